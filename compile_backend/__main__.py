@@ -1,0 +1,3 @@
+from accelerate_awq.cli import main
+
+main()

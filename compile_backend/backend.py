@@ -1,0 +1,98 @@
+"""`torch.compile(..., backend="awq")`: fuse the graph, choose each op's body for the device, and run or hand over."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from accelerate_awq import torch_compat
+from accelerate_awq.custom_ops import ops
+from accelerate_awq.custom_ops.devices import Device, device_for
+from accelerate_awq.passes import run_passes
+from accelerate_awq.passes.matching import value
+
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What became of one graph."""
+
+    ops: Counter[str]  # calls of each of our ops after fusion
+    without_kernel: Counter[str]  # those of them that the device has no kernel for
+    traced_calls: int
+    fused_calls: int
+    runner: str
+    captures_graphs: bool
+
+
+def backend(
+    graph: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    return compile_graph(graph, inputs, mode or "default", options)[0]
+
+
+def compile_graph(
+    graph: fx.GraphModule, inputs: Sequence[Any], mode: str, options: dict[str, Any] | None = None
+) -> tuple[Callable[..., Any], Summary]:
+    places = [tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor)]
+    device = device_for(max(places, key=lambda place: place.type != "cpu", default=torch.device("cpu")))
+    settings = torch_compat.mode_options(mode) | (options or {})
+    settings["triton.cudagraphs"] = device.captures_graphs and settings.get("triton.cudagraphs", False)
+    # On a CPU Inductor adds much compile time and little speed, so there it runs only when asked for.
+    inductor = device.uses_inductor or bool(options) or mode.startswith("max-autotune")
+
+    traced_calls = _calls(graph.graph)
+    run_passes(graph.graph)
+    fused = Counter(_name(node) for node in graph.graph.nodes if node.target in ops.REFERENCES)
+    without_kernel = _choose_bodies(graph.graph, direct=not inductor)
+    summary = Summary(
+        fused,
+        without_kernel,
+        traced_calls,
+        _calls(graph.graph),
+        _runner(device, inductor, settings),
+        settings["triton.cudagraphs"],
+    )
+    if inductor:
+        graph.recompile()
+        return torch_compat.compile_with_inductor(graph, inputs, settings), summary
+    return fx.GraphModule(graph, graph.graph).forward, summary
+
+
+def _choose_bodies(graph: fx.Graph, direct: bool) -> Counter[str]:
+    """Decide once what each op would decide in every call.
+
+    A fused op without a kernel gives way to its reference, which calls the simple ops and lets Inductor fuse the rest.
+    In a graph that is called directly, an op with a kernel gives way to that kernel.
+    """
+    without_kernel: Counter[str] = Counter()
+    for node in graph.nodes:
+        if node.target not in ops.REFERENCES or node.kwargs:
+            continue
+        arguments: Any = fx.node.map_arg(node.args, value)
+        kernel = device_for(arguments[0].device).kernel_for(_name(node), arguments)
+        differentiable = node.target in (ops.awq_matmul, ops.rotary)
+        if kernel is None:
+            without_kernel[_name(node)] += 1
+            node.target = node.target if differentiable else ops.REFERENCES[node.target]
+        elif direct and not (differentiable and any(getattr(x, "requires_grad", False) for x in arguments)):
+            node.target = kernel
+    return without_kernel
+
+
+def _name(node: fx.Node) -> str:
+    return ops.REFERENCES[node.target].__name__
+
+
+def _calls(graph: fx.Graph) -> int:
+    return sum(node.op.startswith("call") for node in graph.nodes)
+
+
+def _runner(device: Device, inductor: bool, settings: dict[str, Any]) -> str:
+    if settings["triton.cudagraphs"]:
+        return f"compiled by Inductor and replayed as a {device.name} graph"
+    return "compiled by Inductor" if inductor else "called directly"

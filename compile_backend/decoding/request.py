@@ -1,0 +1,140 @@
+"""One call of `generate`: it gives transformers our cache, and answers each single-token `forward` from the graph."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from transformers import DynamicCache, GenerationConfig
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from accelerate_awq.decoding.step import CaptureError
+from accelerate_awq.decoding.workspace import StepInputs, Workspace
+from accelerate_awq.model_patches import hf_compat
+from accelerate_awq.model_patches.attention import shallow_copy
+from accelerate_awq.model_patches.cache import SlotCache
+from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
+
+if TYPE_CHECKING:
+    from accelerate_awq.decoding.engine import Engine
+
+_STEP_ARGUMENTS = {"input_ids", "position_ids", "attention_mask", "use_cache", "return_dict", CACHE_ARGUMENT}
+
+
+@dataclass
+class Tally:
+    """How a request's steps after the prompt ran."""
+
+    compiled: int = 0
+    eager: Counter[str] = field(default_factory=Counter)  # by reason
+
+
+class Request:
+    def __init__(self, engine: "Engine") -> None:
+        self.engine, self.model = engine, engine.model
+        self.tally = Tally()
+        self.workspace: Workspace | None = None
+        self._obstacle = engine.obstacle()
+        self._prompt_done = False
+        self._cache_refused = False
+        self._stock_cache: DynamicCache | None = None
+        self._step: tuple[StepInputs, Callable[[], Tensor]] | None = None
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        # AutoAWQ saves `use_cache: false`, which changes nothing but the speed. Only the caller's own is obeyed.
+        self._cache_refused = "use_cache" in kwargs or self.model.generation_config.use_cache is not False
+        stand_in: Any = shallow_copy(self.model)
+        del vars(stand_in)["generate"]
+        vars(stand_in)["forward"] = wraps(self.model.forward)(lambda *a, **k: self._forward(*a, **k))
+        hf_compat.intercept_cache_choice(stand_in, self._choose_cache)
+        try:
+            result = stand_in.generate(*args, **kwargs)
+        finally:
+            vars(stand_in).clear()  # it refers to itself, and would hold the request's tensors until a collection
+        cache = getattr(result, CACHE_ARGUMENT, None)
+        if isinstance(cache, SlotCache) and self._stock_cache is not None:  # the caller's must outlive our next request
+            result[CACHE_ARGUMENT] = cache.copy_into(self._stock_cache)
+        return result
+
+    def _choose_cache(
+        self, settings: GenerationConfig, model_kwargs: dict[str, Any], stock: Callable[[], None]
+    ) -> None:
+        given = model_kwargs.get(CACHE_ARGUMENT) is not None
+        if not self._cache_refused:
+            settings.use_cache = True
+        stock()
+        cache = model_kwargs.get(CACHE_ARGUMENT)
+        self._obstacle = self._obstacle or _cache_obstacle(settings, cache, given)
+        if self._obstacle is None and cache is not None:
+            self._stock_cache = cache
+            self.workspace = self.engine.borrow_workspace(len(cache.layers))
+            model_kwargs[CACHE_ARGUMENT] = self.workspace.cache
+
+    def _forward(self, *args: Any, **kwargs: Any) -> Any:
+        if self.workspace is not None and kwargs.get(CACHE_ARGUMENT) is None and kwargs.get("use_cache"):
+            # Phi-3 drops its cache to start over, once the text outgrows its short rotary.
+            self.workspace.cache.reset()
+            kwargs[CACHE_ARGUMENT] = self.workspace.cache
+        if self._prompt_done:
+            reason = self._obstacle or self._call_obstacle(args, kwargs)
+            if reason is None and self.workspace is not None:
+                try:
+                    return self._decode(self.workspace, kwargs)
+                except CaptureError as error:
+                    reason = self._obstacle = self.engine.give_up(error)
+            self.tally.eager[str(reason)] += 1
+        self._prompt_done = True
+        self._step = None  # an eager call may move the cache
+        return self.model.forward(*args, **kwargs)
+
+    def _call_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if self.workspace is None or args or kwargs.get(CACHE_ARGUMENT) is not self.workspace.cache:
+            return "a custom decoding method calls the model"
+        for name, given in kwargs.items():
+            unset = given is None or given is False or (name == "logits_to_keep" and isinstance(given, int))
+            if name not in _STEP_ARGUMENTS and not unset:
+                return f"the compiled step does not take {name}"
+        if kwargs["input_ids"].shape[1] != 1:
+            return "several tokens are checked at once"
+        if any(getattr(kwargs.get(name), "ndim", 2) != 2 for name in ("position_ids", "attention_mask")):
+            return "the model's positions or masks have more than two dimensions"
+        if self._step is None and not all(layer.length for layer in self.workspace.cache.slots):
+            return "some layers do not use the cache"
+        return None
+
+    def _decode(self, workspace: Workspace, kwargs: dict[str, Any]) -> CausalLMOutputWithPast:
+        cache = workspace.cache
+        slot = cache.slots[0].length
+        if self._step is not None and slot < self._step[0].attention_mask.shape[1]:
+            inputs, step = self._step
+            inputs.set(slot, kwargs["input_ids"], kwargs.get("position_ids"), kwargs.get("attention_mask"))
+            logits = step()
+        else:
+            self._step = None
+            for layer in cache.slots:
+                layer.reserve(slot + 1)
+            inputs = workspace.inputs()
+            inputs.set(slot, kwargs["input_ids"], kwargs.get("position_ids"), kwargs.get("attention_mask"))
+            logits, step = self.engine.step.start(self.model, cache, inputs)
+            self._step = inputs, step
+        for layer in cache.slots:
+            layer.length = slot + 1
+        self.tally.compiled += 1
+        outputs: dict[str, Any] = {"logits": logits, CACHE_ARGUMENT: cache}
+        return CausalLMOutputWithPast(**outputs)
+
+
+def _cache_obstacle(settings: GenerationConfig, cache: Any, given: bool) -> str | None:
+    if given:
+        return "the caller passed a cache"
+    if not settings.use_cache:
+        return "use_cache is False"
+    if settings.disable_compile:
+        return "disable_compile is set"
+    if settings.is_assistant:
+        return "the model is drafting for another"
+    if settings.cache_implementation not in (None, "dynamic"):
+        return f"cache_implementation is {settings.cache_implementation!r}"
+    return None if SlotCache.can_replace(cache) else "the model keeps more than keys and values in its cache"

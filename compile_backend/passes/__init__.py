@@ -1,0 +1,27 @@
+"""Graph passes, shared by every device. They match what a graph computes, and leave alone what they do not know."""
+
+from torch.fx import Graph
+
+from accelerate_awq.passes.attention import fuse_attention
+from accelerate_awq.passes.norm import fuse_norm_residuals, fuse_norms
+from accelerate_awq.passes.projections import fuse_gates, fuse_residuals, fuse_shared_inputs
+from accelerate_awq.passes.rewriting import read_sizes_from_inputs
+from accelerate_awq.passes.rotary import fuse_rotary
+
+# The simple ops come first: the later passes are written in terms of them.
+PASSES = (
+    read_sizes_from_inputs,
+    fuse_norms,
+    fuse_rotary,
+    fuse_attention,
+    fuse_gates,
+    fuse_residuals,
+    fuse_shared_inputs,
+    fuse_norm_residuals,
+)
+
+
+def run_passes(graph: Graph) -> None:
+    for rewrite in PASSES:
+        rewrite(graph)
+    graph.lint()

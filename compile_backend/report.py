@@ -1,0 +1,73 @@
+"""What runs where, and why."""
+
+from collections import Counter
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.decoding.engine import Engine, warm_up
+from accelerate_awq.model_patches.linear import awq_layers
+from accelerate_awq.model_patches.loading.plan import listed
+from accelerate_awq.model_patches.loading.quantizer import Quantizer
+
+
+def describe(model: PreTrainedModel) -> str:
+    device = device_for(model.device)
+    rows = [
+        ("model", f"{type(model).__name__}, {str(model.dtype).removeprefix('torch.')}"),
+        ("device", f"{model.device} ({device.name})"),
+        *_weights(model),
+        ("kernels", device.kernels.description),
+    ]
+    fallbacks = [] if device.kernels.by_op else [f"every op runs as {device.kernels.description}"]
+    if (engine := Engine.of(model)) is None:
+        rows.append(("decode step", "eager: accelerate_awq(model) has not been called"))
+    else:
+        rows += _decoding(engine, fallbacks)
+    rows += [("fallback", reason) for reason in fallbacks] or [("fallbacks", "none")]
+    return "\n".join(f"{label:<13}{text}" for label, text in rows)
+
+
+def _weights(model: PreTrainedModel) -> list[tuple[str, str]]:
+    layers = awq_layers(model).values()
+    quantizer = getattr(model, "hf_quantizer", None)
+    if not layers:
+        return [("weights", "unquantised" if quantizer is None else f"loaded by {type(quantizer).__name__}, not by us")]
+
+    def kinds(values: list[object]) -> str:
+        return "/".join(map(str, dict.fromkeys(values)))
+
+    origin = f" from {quantizer.origin}" if isinstance(quantizer, Quantizer) else ""
+    packed = (
+        f"{len(layers)} layers in 4 bits{origin}, group size {kinds([layer.group_size for layer in layers])}, "
+        f"layout {kinds([layer.layout for layer in layers])}, saved as {kinds([x.stored_as.name for x in layers])}"
+    )
+    dense = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
+    return [("weights", packed), ("unquantised", listed(dense) or "no linear layer")]
+
+
+def _decoding(engine: Engine, fallbacks: list[str]) -> list[tuple[str, str]]:
+    last = engine.last_request
+    obstacle = warm_up(engine.model)
+    rows = [("mode", engine.mode)]
+    if obstacle is None and (summary := engine.step.summary) is not None:
+        calls = f"{summary.traced_calls} traced calls fused into {summary.fused_calls}"
+        rows += [
+            ("decode step", f"one graph, {summary.runner}; {calls}"),
+            ("fusions", _counts(summary.ops) or "none"),
+            ("graphs", f"{engine.step.compilations} compiled"),
+        ]
+        if summary.without_kernel:
+            fallbacks.append(f"no kernel here takes {_counts(summary.without_kernel)}: they run as their references")
+    else:
+        rows.append(("decode step", "eager"))
+        fallbacks.append(f"the decode step is eager, because {obstacle}")
+    if last is not None:
+        rows.append(("last request", f"{last.compiled} compiled steps, {last.eager.total()} eager"))
+        fallbacks += [f"{n} steps were eager, because {why}" for why, n in last.eager.items() if why != obstacle]
+    return rows
+
+
+def _counts(counter: Counter[str]) -> str:
+    return ", ".join(f"{name} x{count}" for name, count in counter.items())

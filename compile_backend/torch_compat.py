@@ -1,0 +1,71 @@
+"""Every use of a private part of torch. The compiler is imported only when it is needed, as that takes seconds."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+
+def mode_options(mode: str) -> dict[str, Any]:
+    from torch._inductor import list_mode_options
+
+    return dict(list_mode_options(mode))
+
+
+def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    from torch._inductor import compile_fx
+
+    compiled: Any = compile_fx.compile_fx(graph, inputs, config_patches=options)
+    return compiled  # type: ignore[no-any-return]
+
+
+def mark_step_input(tensor: Tensor, varying_dims: Sequence[int]) -> None:
+    """Tell the compiler that `tensor` stays at its address between steps, and which sizes differ between requests."""
+    from torch import _dynamo
+
+    _dynamo.mark_static_address(tensor, guard=False)
+    for dim in varying_dims:
+        _dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def is_capture_failure(error: BaseException) -> bool:
+    """Whether tracing or compiling failed, as opposed to running."""
+    from torch._dynamo import exc
+
+    return isinstance(error, exc.TorchDynamoException)
+
+
+def is_plain_fake(value: Any) -> bool:
+    """Whether a traced value is an ordinary tensor, and not a subclass with arithmetic of its own."""
+    from torch._subclasses import FakeTensor
+
+    return type(value) is FakeTensor
+
+
+def mutates(target: Any) -> bool:
+    """Whether `target` is an operator whose schema says that it writes to an argument."""
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return any(mutates(getattr(target, overload)) for overload in target.overloads())
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return True  # its subgraph might
+    return isinstance(target, torch._ops.OpOverload) and target._schema.is_mutable
+
+
+def has_global_module_hooks() -> bool:
+    return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
+
+
+def prepare_thread_for_graphs() -> None:
+    """In torch 2.11, CUDA graph trees have their state only in the thread that first imported them."""
+    from torch._inductor.cudagraph_trees import local
+
+    if not hasattr(local, "tree_manager_containers"):
+        local.tree_manager_containers = {}
+        local.tree_manager_locks = defaultdict(threading.Lock)
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased

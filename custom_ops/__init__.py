@@ -1,0 +1,1 @@
+"""The ops, their references, and the kernels that each device has for them."""

@@ -1,0 +1,1 @@
+"""Native CPU kernels: C++ sources, and the code that builds them on first use."""

@@ -1,0 +1,132 @@
+"""Compile the C++ kernels once for each source, compiler setting, instruction set and torch build.
+
+`torch.utils.cpp_extension` is not used: it needs ninja on PATH, which an environment that was never activated lacks,
+and a killed build leaves a lock file on which every later process waits for ever.
+"""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock
+
+from accelerate_awq.custom_ops.notices import long_step
+
+SOURCES = Path(__file__).parent / "csrc"
+_TORCH = Path(torch.__file__).parent
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_ISA_FLAGS = {"avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"], "avx2": _AVX2, "portable": []}
+
+
+class BuildError(RuntimeError):
+    """The kernels cannot be had. The message gives the cause and the cure."""
+
+
+def supported_isas() -> list[str]:
+    """The instruction sets that this CPU can run, best first."""
+    names = list(_ISA_FLAGS)
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    return names[names.index(best) :] if best in names else ["portable"]
+
+
+def chosen_isa() -> str:
+    supported = supported_isas()
+    isa = os.environ.get("ACCELERATE_AWQ_CPU_ISA", "").lower() or supported[0]
+    if isa not in supported:
+        raise ValueError(f"ACCELERATE_AWQ_CPU_ISA is {isa!r}. Unset it, or choose from {', '.join(supported)}.")
+    return isa
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("ACCELERATE_AWQ_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "accelerate_awq"
+
+
+@cache
+def load_library(isa: str) -> Any:
+    """The namespace of `torch.ops` that holds the kernels for `isa`."""
+    try:
+        _build_and_load(isa, cache_folder())
+    except OSError:  # a read-only or full cache costs a build in every process, and nothing more
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                _build_and_load(isa, Path(scratch))
+        except OSError as error:
+            cure = "Set ACCELERATE_AWQ_CACHE to a writable folder from which programs may run."
+            raise BuildError(f"the kernels could not be stored and loaded ({error}). {cure}") from error
+    return getattr(torch.ops, f"accelerate_awq_{isa}")
+
+
+def library_name(isa: str, sources: Path = SOURCES) -> str:
+    key = hashlib.sha256(repr((torch.__version__, torch.version.git_version, platform.machine(), _flags(isa))).encode())
+    for source in sorted(sources.iterdir()):
+        key.update(source.read_bytes())
+    return f"cpu-{isa}-{key.hexdigest()[:16]}.so"
+
+
+def _build_and_load(isa: str, folder: Path) -> None:
+    library = folder / library_name(isa)
+    if not _is_whole(library):
+        folder.mkdir(parents=True, exist_ok=True)
+        with long_step(f"Building the {isa} CPU kernels (once)"), FileLock(library.with_suffix(".lock")):
+            if not _is_whole(library):  # another process may have built it while this one waited
+                _build(isa, library)
+    torch.ops.load_library(library)
+
+
+def _is_whole(library: Path) -> bool:
+    """Loading a truncated library kills the process, so each ends with a checksum of itself."""
+    content = library.read_bytes() if library.is_file() else b""
+    return hashlib.sha256(content[:-32]).digest() == content[-32:]
+
+
+def _flags(isa: str) -> list[str]:
+    openmp = ["-Xpreprocessor", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
+    return [
+        *("-std=c++20", "-O2", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"),
+        *openmp,
+        *_ISA_FLAGS[isa],
+        f"-DAWQ_LIBRARY=accelerate_awq_{isa}",
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
+    ]
+
+
+def _compiler() -> list[str]:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    for command in [chosen] if chosen else [["g++"], ["c++"], ["clang++"]]:
+        if shutil.which(command[0]):
+            return command
+    missing = f"CXX names {chosen[0]}, which was not found" if chosen else "no C++ compiler was found"
+    raise BuildError(f"{missing}. Install g++ or clang++, or set CXX to one.")
+
+
+def _build(isa: str, library: Path) -> None:
+    compiler = [*_compiler(), *_flags(isa)]
+
+    def run(*arguments: str | Path) -> None:
+        result = subprocess.run([*compiler, *arguments], capture_output=True, text=True, errors="replace", check=False)
+        if result.returncode:
+            cause = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr[-200:])
+            cure = "Set CXX to a compiler with C++20 and OpenMP."
+            raise BuildError(f"{compiler[0]} failed with status {result.returncode} ({cause.strip()}). {cure}")
+
+    with tempfile.TemporaryDirectory(dir=library.parent) as scratch, ThreadPoolExecutor() as pool:
+        objects = {source: Path(scratch, f"{source.stem}.o") for source in sorted(SOURCES.glob("*.cpp"))}
+        list(pool.map(lambda source: run("-isystem", _TORCH / "include", "-c", source, "-o", objects[source]), objects))
+        built = Path(scratch, library.name)
+        late_binding = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+        run("-shared", *objects.values(), "-L", _TORCH / "lib", "-lc10", "-ltorch_cpu", *late_binding, "-o", built)
+        content = built.read_bytes()
+        built.write_bytes(content + hashlib.sha256(content).digest())
+        built.replace(library)

@@ -1,0 +1,320 @@
+// Tensors in, tensors out. Every size is checked here, because the inner loops trust them.
+// The signatures are those of the functions in reference.py.
+#include <ATen/EmptyTensor.h>
+#include <ATen/Parallel.h>
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+#include "kernels.h"
+
+namespace awq {
+
+void parallel(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
+  at::parallel_for(0, count, grain, body);
+}
+
+namespace {
+
+using at::Tensor;
+using Optional = std::optional<Tensor>;
+using Optionals = c10::List<Optional>;
+
+constexpr int64_t kGrain = 16384;  // elements that are worth a thread
+
+Floats strided(const Tensor& tensor) {
+  const auto type = tensor.scalar_type();
+  TORCH_CHECK(tensor.is_cpu(), "expected a tensor on the CPU, found one on ", tensor.device());
+  TORCH_CHECK(type == at::kFloat || type == at::kHalf || type == at::kBFloat16, "no native kernel for ", type);
+  return {const_cast<void*>(tensor.const_data_ptr()),
+          type == at::kFloat ? Type::f32 : type == at::kHalf ? Type::f16 : Type::bf16};
+}
+
+Tensor empty(at::IntArrayRef shape, const Tensor& like) { return at::detail::empty_cpu(shape, like.scalar_type()); }
+
+Tensor with_width(const Tensor& x, int64_t width) {
+  at::DimVector shape(x.sizes());
+  shape.back() = width;
+  return empty(shape, x);
+}
+
+// Hands out checked pointers, and keeps alive the copies that it made of tensors that were not contiguous.
+class Arguments {
+ public:
+  const Tensor& dense(const Tensor& tensor, at::IntArrayRef shape, const char* name) {
+    TORCH_CHECK(tensor.is_cpu(), name, " is on ", tensor.device(), ", but the input is on the CPU");
+    TORCH_CHECK(tensor.sizes() == shape, name, " has the shape ", tensor.sizes(), ", expected ", shape);
+    return tensor.is_contiguous() ? tensor : copies_.emplace_back(tensor.contiguous());
+  }
+  Floats floats(const Tensor& tensor, at::IntArrayRef shape, const char* name) {
+    return strided(dense(tensor, shape, name));
+  }
+  Floats maybe(const Optional& tensor, at::IntArrayRef shape, const char* name) {
+    return tensor ? floats(*tensor, shape, name) : Floats{};
+  }
+  Norm norm(const Optional& weight, int64_t width, double eps, double offset) {
+    return {maybe(weight, {width}, "the norm's weight"), float(eps), float(offset)};
+  }
+
+ private:
+  std::vector<Tensor> copies_;
+};
+
+class Projector : public Arguments {
+ public:
+  Projector(const Tensor& x, c10::string_view layout, int64_t group) : x_(x) {
+    TORCH_CHECK(x.dim() > 0 && x.size(-1) > 0, "the input has no features");
+    TORCH_CHECK(layout == "dense" || layout == "panels", "no native kernel for the layout ", layout);
+    job.x = floats(x, x.sizes(), "the input");
+    job.inputs = x.size(-1);
+    job.rows = x.numel() / job.inputs;
+    job.group = layout == "dense" ? 0 : group;
+    TORCH_CHECK(layout == "dense" || (group > 0 && job.inputs % group == 0), "an input of ", job.inputs,
+                " features does not fit a weight with groups of ", group);
+  }
+
+  void layer(const Tensor& weight, const Optional& scales, const Optional& zeros, const Optional& bias, int64_t outputs) {
+    Linear& layer = job.layers.emplace_back();
+    layer.outputs = outputs;
+    layer.bias = maybe(bias, {outputs}, "the bias");
+    if (!job.group) {
+      layer.dense = floats(weight, {outputs, job.inputs}, "the weight");
+      return;
+    }
+    TORCH_CHECK(scales && zeros, "a packed weight needs scales and zeros");
+    const int64_t panels = (outputs + kTile - 1) / kTile * (kTile / kPanel), groups = job.inputs / job.group;
+    const int64_t depth = groups * ((job.group + 7) / 8);
+    layer.words = reinterpret_cast<const uint32_t*>(
+        dense(weight, {panels, depth, kPanel}, "the packed weight").const_data_ptr<int32_t>());
+    layer.scales = floats(*scales, {panels, groups, kPanel}, "scales");
+    layer.zeros = dense(*zeros, {panels, groups, kPanel}, "zeros").const_data_ptr<uint8_t>();
+  }
+
+  void layers(at::TensorList weights, at::TensorList scales, at::TensorList zeros, const Optionals& biases,
+              at::IntArrayRef outputs) {
+    const size_t count = weights.size(), packed = job.group ? count : 0;
+    TORCH_CHECK(biases.size() == count && outputs.size() == count && scales.size() == packed && zeros.size() == packed,
+                "the lists that describe the layers differ in length");
+    for (size_t i = 0; i < count; ++i)
+      layer(weights[i], packed ? Optional(scales[i]) : Optional(), packed ? Optional(zeros[i]) : Optional(),
+            biases.get(i), outputs[i]);
+  }
+
+  Tensor result(int64_t width) {
+    Tensor out = with_width(x_, width);
+    job.results.push_back(strided(out));
+    return out;
+  }
+
+  Projection job{};
+
+ private:
+  const Tensor& x_;
+};
+
+Tensor awq_matmul(const Tensor& x, const Tensor& words, const Tensor& scales, const Tensor& zeros, const Optional& bias,
+                  c10::string_view layout, int64_t group, int64_t outputs) {
+  Projector call(x, layout, group);
+  call.layer(words, scales, zeros, bias, outputs);
+  Tensor out = call.result(outputs);
+  project(call.job);
+  return out;
+}
+
+Tensor linear_residual(const Tensor& x, const Tensor& residual, const Tensor& weight, const Optional& scales,
+                       const Optional& zeros, const Optional& bias, c10::string_view layout, int64_t group,
+                       int64_t outputs) {
+  Projector call(x, layout, group);
+  call.layer(weight, scales, zeros, bias, outputs);
+  Tensor out = call.result(outputs);
+  call.job.residual = call.floats(residual, out.sizes(), "the residual");
+  project(call.job);
+  return out;
+}
+
+std::vector<Tensor> norm_linears(const Tensor& x, const Optional& norm_weight, double eps, double offset,
+                                 at::TensorList weights, at::TensorList scales, at::TensorList zeros,
+                                 const Optionals& biases, c10::string_view layout, int64_t group,
+                                 at::IntArrayRef outputs) {
+  Projector call(x, layout, group);
+  call.job.norm = call.norm(norm_weight, call.job.inputs, eps, offset);
+  call.layers(weights, scales, zeros, biases, outputs);
+  std::vector<Tensor> results;
+  for (const int64_t width : outputs) results.push_back(call.result(width));
+  project(call.job);
+  return results;
+}
+
+Tensor norm_gated(const Tensor& x, const Optional& norm_weight, double eps, double offset, at::TensorList weights,
+                  at::TensorList scales, at::TensorList zeros, const Optionals& biases, c10::string_view layout,
+                  int64_t group, at::IntArrayRef outputs, c10::string_view activation) {
+  const bool halved = outputs.size() == 1 && outputs[0] % (2 * kTile) == 0;
+  TORCH_CHECK(halved || (outputs.size() == 2 && outputs[0] == outputs[1]), "no gate and up in the widths ", outputs);
+  TORCH_CHECK(activation == "silu" || activation == "gelu" || activation == "gelu_tanh", "no activation ", activation);
+  Projector call(x, layout, group);
+  call.job.norm = call.norm(norm_weight, call.job.inputs, eps, offset);
+  call.job.activation = activation == "silu" ? Activation::silu : activation == "gelu" ? Activation::gelu : Activation::gelu_tanh;
+  call.layers(weights, scales, zeros, biases, outputs);
+  Tensor out = call.result(outputs[0] / (halved ? 2 : 1));
+  project(call.job);
+  return out;
+}
+
+Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps, double offset, const Optional& residual) {
+  Arguments args;
+  const int64_t width = x.size(-1);
+  const Floats from = args.floats(x, x.sizes(), "the input"), added = args.maybe(residual, x.sizes(), "the residual");
+  const Norm norm = args.norm(weight, width, eps, offset);
+  Tensor out = empty(x.sizes(), x);
+  const Floats to = strided(out);
+  if (x.numel() == 0) return out;
+  parallel(x.numel() / width, kGrain / width + 1, [&](int64_t begin, int64_t end) {
+    std::vector<float> row(width);
+    for (int64_t at = begin * width; at < end * width; at += width) {
+      widen(from + at, row.data(), width);
+      normalize(row.data(), width, norm);
+      if (added) add(added + at, row.data(), width);
+      narrow(row.data(), to + at, width);
+    }
+  });
+  return out;
+}
+
+// The cosines and sines of one token at a time, in float32.
+class Angles {
+ public:
+  Angles(Arguments& args, const Optional& cos, const Optional& sin, int64_t batch, int64_t tokens, int64_t width)
+      : tokens_(tokens) {
+    if (!cos) return;
+    TORCH_CHECK(sin && cos->dim() == 3, "cos and sin must be [batch, tokens, channels]");
+    count_ = cos->size(2);
+    shared_ = cos->size(0) == 1;
+    TORCH_CHECK(count_ % 2 == 0 && count_ <= width, "cannot rotate ", count_, " of a head's ", width, " channels");
+    cos_ = args.floats(*cos, {shared_ ? 1 : batch, tokens, count_}, "cos");
+    sin_ = args.floats(*sin, cos->sizes(), "sin");
+    wide_.resize(2 * count_);
+  }
+  void seek(int64_t row, int64_t token) {
+    const int64_t at = ((shared_ ? 0 : row) * tokens_ + token) * count_;
+    widen(cos_ + at, wide_.data(), count_);
+    widen(sin_ + at, wide_.data() + count_, count_);
+  }
+  void turn(float* head) const { rotate(head, wide_.data(), wide_.data() + count_, count_); }
+
+ private:
+  Floats cos_, sin_;
+  int64_t tokens_, count_ = 0;
+  bool shared_ = true;
+  std::vector<float> wide_;
+};
+
+Tensor rotate_heads(const Tensor& given, const Tensor& cos, const Tensor& sin) {
+  TORCH_CHECK(given.dim() == 4, "expected [batch, heads, tokens, channels], found ", given.sizes());
+  const Tensor x = given.stride(3) == 1 ? given : given.contiguous();
+  const int64_t batch = x.size(0), heads = x.size(1), tokens = x.size(2), width = x.size(3);
+  Arguments args;
+  const Angles all(args, cos, sin, batch, tokens, width);
+  Tensor out = empty(x.sizes(), x);
+  const Floats from = strided(x), to = strided(out);
+  parallel(batch * tokens, kGrain / (heads * width + 1) + 1, [&](int64_t begin, int64_t end) {
+    Angles angles = all;
+    std::vector<float> wide(width);
+    for (int64_t i = begin; i < end; ++i) {
+      const int64_t row = i / tokens, token = i % tokens;
+      angles.seek(row, token);
+      for (int64_t head = 0; head < heads; ++head) {
+        widen(from + (row * x.stride(0) + head * x.stride(1) + token * x.stride(2)), wide.data(), width);
+        angles.turn(wide.data());
+        narrow(wide.data(), to + ((row * heads + head) * tokens + token) * width, width);
+      }
+    }
+  });
+  return out;
+}
+
+std::tuple<Tensor, Tensor> rotary(const Tensor& query, const Tensor& key, const Tensor& cos, const Tensor& sin) {
+  return {rotate_heads(query, cos, sin), rotate_heads(key, cos, sin)};
+}
+
+Attention attention_over(Arguments& args, const Tensor& query, const Tensor& keys, const Tensor& values,
+                         const Tensor& mask, const Tensor& position, double scale, double softcap) {
+  TORCH_CHECK(keys.dim() == 4 && keys.numel() > 0, "the cache must be [batch, heads, slots, channels]");
+  Attention job{};
+  job.batch = keys.size(0), job.kv_heads = keys.size(1), job.slots = keys.size(2), job.width = keys.size(3);
+  job.heads = query.numel() / (job.batch * job.width);
+  TORCH_CHECK(job.heads % job.kv_heads == 0, job.heads, " heads cannot share ", job.kv_heads, " key heads");
+  job.keys = args.floats(keys, keys.sizes(), "keys");
+  job.values = args.floats(values, keys.sizes(), "values");
+  const int64_t mask_rows = mask.size(0) == 1 ? 1 : job.batch;
+  job.mask = args.dense(mask, {mask_rows, 1, 1, job.slots}, "the mask").const_data_ptr<bool>();
+  job.mask_stride = mask_rows == 1 ? 0 : job.slots;
+  job.used = *args.dense(position, {1}, "the position").const_data_ptr<int64_t>() + 1;
+  TORCH_CHECK(job.used > 0 && job.used <= job.slots, "position ", job.used - 1, " is outside the ", job.slots, " slots");
+  job.scale = scale, job.softcap = softcap;
+  return job;
+}
+
+Tensor decode_attention(const Tensor& query, const Tensor& keys, const Tensor& values, const Tensor& mask,
+                        const Tensor& position, double scale, double softcap) {
+  Arguments args;
+  Attention job = attention_over(args, query, keys, values, mask, position, scale, softcap);
+  std::vector<float> queries(query.numel());
+  widen(args.floats(query, {job.batch, job.heads, 1, job.width}, "the query"), queries.data(), query.numel());
+  Tensor out = empty({job.batch, 1, job.heads, job.width}, query);
+  job.queries = queries.data(), job.result = strided(out);
+  attend(job);
+  return out;
+}
+
+Tensor rotary_attention(const Tensor& query, const Tensor& key, const Tensor& value, const Optional& query_norm,
+                        const Optional& key_norm, double eps, double offset, const Optional& cos, const Optional& sin,
+                        const Tensor& keys, const Tensor& values, const Tensor& mask, const Tensor& position,
+                        double scale, double softcap) {
+  TORCH_CHECK(keys.is_contiguous() && values.is_contiguous(), "the cache must be contiguous to be written in place");
+  Arguments args;
+  Attention job = attention_over(args, query, keys, values, mask, position, scale, softcap);
+  const int64_t width = job.width;
+  const Floats new_keys = args.floats(key, {job.batch, 1, job.kv_heads * width}, "the key");
+  const Floats new_values = args.floats(value, key.sizes(), "the value");
+  const Norm for_query = args.norm(query_norm, width, eps, offset), for_key = args.norm(key_norm, width, eps, offset);
+  Angles angles(args, cos, sin, job.batch, 1, width);
+  std::vector<float> queries(query.numel()), wide(width);
+  widen(args.floats(query, {job.batch, 1, job.heads * width}, "the query"), queries.data(), query.numel());
+  for (int64_t row = 0; row < job.batch; ++row) {
+    angles.seek(row, 0);
+    for (int64_t head = row * job.heads; head < (row + 1) * job.heads; ++head) {
+      normalize(&queries[head * width], width, for_query);
+      angles.turn(&queries[head * width]);
+    }
+    for (int64_t head = row * job.kv_heads; head < (row + 1) * job.kv_heads; ++head) {
+      const int64_t slot = (head * job.slots + job.used - 1) * width;
+      widen(new_keys + head * width, wide.data(), width);
+      normalize(wide.data(), width, for_key);
+      angles.turn(wide.data());
+      narrow(wide.data(), job.keys + slot, width);
+      widen(new_values + head * width, wide.data(), width);
+      narrow(wide.data(), job.values + slot, width);
+    }
+  }
+  Tensor out = empty(query.sizes(), query);
+  job.queries = queries.data(), job.result = strided(out);
+  attend(job);
+  return out;
+}
+
+}  // namespace
+
+// One namespace for each instruction set, so that several builds can share a process.
+#define AWQ_DEFINE_LIBRARY(name, library) TORCH_LIBRARY(name, library)
+
+AWQ_DEFINE_LIBRARY(AWQ_LIBRARY, library) {
+  library.def("awq_matmul", &awq_matmul);
+  library.def("rotary", &rotary);
+  library.def("rms_norm", &rms_norm);
+  library.def("decode_attention", &decode_attention);
+  library.def("norm_linears", &norm_linears);
+  library.def("norm_gated", &norm_gated);
+  library.def("linear_residual", &linear_residual);
+  library.def("rotary_attention", &rotary_attention);
+}
+
+}  // namespace awq

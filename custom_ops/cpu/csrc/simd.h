@@ -1,0 +1,142 @@
+// One vector type for AVX-512, AVX2 and any other CPU, so that each loop is written once.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <memory>
+#include <new>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#include "kernels.h"
+
+#define AWQ_INLINE inline __attribute__((always_inline))
+#define AWQ_UNROLL _Pragma("GCC unroll 16")
+
+namespace awq {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+
+constexpr int64_t round_up(int64_t count, int64_t step) { return (count + step - 1) / step * step; }
+
+template <class V>
+AWQ_INLINE V read(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+AWQ_INLINE void write(void* to, V value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+AWQ_INLINE Vec splat(float value) { return value - Vec{}; }
+AWQ_INLINE Vec to_float(Words small) { return __builtin_convertvector((Ints)small, Vec); }
+
+#if defined(__AVX512F__)
+AWQ_INLINE Words extend(Halves v) { return (Words)_mm512_cvtepu16_epi32((__m256i)v); }
+AWQ_INLINE Words extend_bytes(const uint8_t* from) { return (Words)_mm512_cvtepu8_epi32(read<__m128i>(from)); }
+AWQ_INLINE Vec from_f16(Halves v) { return _mm512_cvtph_ps((__m256i)v); }
+AWQ_INLINE Halves to_f16(Vec v) { return (Halves)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+AWQ_INLINE float sum(Vec v) { return _mm512_reduce_add_ps(v); }
+#elif defined(__AVX2__)
+AWQ_INLINE Words extend(Halves v) { return (Words)_mm256_cvtepu16_epi32((__m128i)v); }
+AWQ_INLINE Words extend_bytes(const uint8_t* from) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
+AWQ_INLINE Vec from_f16(Halves v) { return _mm256_cvtph_ps((__m128i)v); }
+AWQ_INLINE Halves to_f16(Vec v) { return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+AWQ_INLINE float sum(Vec v) {
+  __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
+  four += _mm_movehl_ps(four, four);
+  return four[0] + four[1];
+}
+#else
+AWQ_INLINE Words extend(Halves v) { return __builtin_convertvector(v, Words); }
+AWQ_INLINE Words extend_bytes(const uint8_t* from) { return __builtin_convertvector(read<Bytes>(from), Words); }
+AWQ_INLINE float sum(Vec v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+
+AWQ_INLINE Vec from_f16(Halves v) {
+  const Words bits = extend(v), size = bits & 0x7FFF;
+  Words wide = (size << 13) + (112 << 23);
+  wide = size >= 0x7C00 ? wide | 0x7F800000 : wide;
+  wide = size < 0x0400 ? (Words)(to_float(size) * 0x1p-24f) : wide;
+  return (Vec)(wide | (bits & 0x8000) << 16);
+}
+
+AWQ_INLINE Halves to_f16(Vec v) {
+  const Words bits = (Words)v, size = bits & 0x7FFFFFFF;
+  Words half = (size - (112 << 23) + 0x0FFF + (size >> 13 & 1)) >> 13;
+  half = size < (113 << 23) ? (Words)((Vec)size + 0.5f) - (126 << 23) : half;  // the addition rounds a subnormal
+  half = size >= (143 << 23) ? Words{} + 0x7C00 : half;
+  half = size > 0x7F800000 ? Words{} + 0x7E00 : half;
+  return __builtin_convertvector(half | (bits >> 16 & 0x8000), Halves);
+}
+#endif
+
+AWQ_INLINE Halves to_bf16(Vec v) {
+  const Words bits = (Words)v, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  return __builtin_convertvector(v == v ? rounded : Words{} + 0x7FC0, Halves);
+}
+
+template <Type T>
+AWQ_INLINE Vec load(const void* base, int64_t at) {
+  if constexpr (T == Type::f32) return read<Vec>(static_cast<const float*>(base) + at);
+  const Halves halves = read<Halves>(static_cast<const uint16_t*>(base) + at);
+  return T == Type::f16 ? from_f16(halves) : (Vec)(extend(halves) << 16);
+}
+
+AWQ_INLINE Vec load(Floats from, int64_t at) {
+  if (from.type == Type::f16) return load<Type::f16>(from.data, at);
+  return from.type == Type::bf16 ? load<Type::bf16>(from.data, at) : load<Type::f32>(from.data, at);
+}
+
+// The first `count` lanes, with zeros in the rest.
+AWQ_INLINE Vec load(Floats from, int64_t at, int64_t count) {
+  if (count >= kLanes) return load(from, at);
+  Vec staged{};
+  std::memcpy(&staged, (from + at).data, count * (from.type == Type::f32 ? 4 : 2));
+  return load({&staged, from.type}, 0);
+}
+
+AWQ_INLINE void store(Floats to, int64_t at, int64_t count, Vec v) {
+  void* target = (to + at).data;
+  if (to.type == Type::f32) return count >= kLanes ? write(target, v) : void(std::memcpy(target, &v, 4 * count));
+  const Halves halves = to.type == Type::f16 ? to_f16(v) : to_bf16(v);
+  return count >= kLanes ? write(target, halves) : void(std::memcpy(target, &halves, 2 * count));
+}
+
+// e^x within 2 ulp; zero below -87, and held at e^88 above that.
+AWQ_INLINE Vec exponential(Vec x) {
+  const Vec bounded = x > 88.f ? splat(88.f) : x;
+  const Vec shifted = bounded * 1.44269504f + 0x1.8p23f, whole = shifted - 0x1.8p23f;
+  const Vec r = bounded - whole * 0.693359375f + whole * 2.12194440e-4f;
+  Vec series = splat(1.f / 5040);
+  AWQ_UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) series = series * r + term;
+  return x < -87.f ? Vec{} : series * (Vec)(((Words)shifted + 127) << 23);
+}
+
+// Uninitialised floats that start on a cache line.
+class Scratch {
+ public:
+  explicit Scratch(int64_t count) : memory_(new float[count + 16]) {}
+  float* get() const { return reinterpret_cast<float*>(round_up(reinterpret_cast<intptr_t>(memory_.get()), 64)); }
+
+ private:
+  std::unique_ptr<float[]> memory_;
+};
+
+}  // namespace awq

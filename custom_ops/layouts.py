@@ -1,0 +1,96 @@
+"""How a device keeps a 4-bit weight in memory. Ops take the layout's name beside the tensors."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles, round_up, unpack_nibbles
+
+DENSE = "dense"
+"""The layout name under which fused ops take an unquantised `[N, K]` weight."""
+
+
+class Packed(NamedTuple):
+    words: Tensor
+    scales: Tensor
+    zeros: Tensor
+
+
+class Layout(ABC):
+    """A lossless arrangement of a weight. `unpack` runs inside references, so it must not read values on the host."""
+
+    name: str
+
+    @abstractmethod
+    def pack(self, weight: QuantizedWeight) -> Packed: ...
+
+    @abstractmethod
+    def unpack(self, packed: Packed, group_size: int, out_features: int) -> QuantizedWeight: ...
+
+
+def _resize_groups(words: Tensor, groups: int, old: int, new: int) -> Tensor:
+    """Pad or trim every group from `old` to `new` inputs."""
+    if old == new:
+        return words
+    codes = unpack_nibbles(words, groups * old).unflatten(0, (groups, old))
+    return pack_nibbles(F.pad(codes, (0, 0, 0, new - old)).flatten(0, 1))
+
+
+class Rows(Layout):
+    """Words `[K / 8, N]`, scales and zeros `[G, N]`: neighbouring GPU threads read neighbouring outputs."""
+
+    name = "rows"
+    group_multiple = 32  # groups are padded to this, so that a kernel's step never spans two of them
+
+    def pack(self, weight: QuantizedWeight) -> Packed:
+        size = weight.group_size
+        words = _resize_groups(weight.words, len(weight.scales), size, round_up(size, self.group_multiple))
+        return Packed(words.contiguous(), weight.scales.contiguous(), weight.zeros.contiguous())
+
+    def unpack(self, packed: Packed, group_size: int, out_features: int) -> QuantizedWeight:
+        words = _resize_groups(packed.words, len(packed.scales), round_up(group_size, self.group_multiple), group_size)
+        return QuantizedWeight(words, packed.zeros, packed.scales, group_size)
+
+
+class Panels(Layout):
+    """Words `[N / 16, K / 8, 16]`, scales and zeros `[N / 16, G, 16]`: a CPU reads each panel front to back.
+
+    Outputs are padded to whole tiles of four panels, and groups to whole words.
+    """
+
+    name = "panels"
+    width = 16
+    tile = 64
+
+    def pack(self, weight: QuantizedWeight) -> Packed:
+        def split(matrix: Tensor) -> Tensor:
+            if missing := -weight.out_features % self.tile:
+                matrix = F.pad(matrix, (0, missing))
+            return matrix.unflatten(1, (-1, self.width)).transpose(0, 1).contiguous()
+
+        words = _resize_groups(weight.words, len(weight.scales), weight.group_size, round_up(weight.group_size, 8))
+        return Packed(split(words), split(weight.scales), split(weight.zeros))
+
+    def unpack(self, packed: Packed, group_size: int, out_features: int) -> QuantizedWeight:
+        words, scales, zeros = (panels.transpose(0, 1).flatten(1)[:, :out_features] for panels in packed)
+        words = _resize_groups(words, len(scales), round_up(group_size, 8), group_size)
+        return QuantizedWeight(words, zeros, scales, group_size)
+
+
+ROWS, PANELS = Rows(), Panels()
+_layouts: dict[str, Layout] = {ROWS.name: ROWS, PANELS.name: PANELS}
+
+
+def register_layout(layout: Layout) -> None:
+    taken = _layouts.get(layout.name, layout)
+    if type(taken) is not type(layout) or layout.name == DENSE:
+        raise ValueError(f"The layout name {layout.name!r} is taken. Give {type(layout).__name__} another name.")
+    _layouts[layout.name] = layout
+
+
+def layout_named(name: str) -> Layout:
+    if name not in _layouts:
+        raise ValueError(f"No weight layout is named {name!r}. Import the package whose device packed these weights.")
+    return _layouts[name]

@@ -1,0 +1,60 @@
+"""The neutral form of a 4-bit weight, which checkpoint formats produce and device layouts consume."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)
+
+
+def round_up(count: int, step: int) -> int:
+    return ceil_div(count, step) * step
+
+
+def pack_nibbles(values: Tensor) -> Tensor:
+    """Pack `[R, C]` values in 0..15 into int32 `[ceil(R / 8), C]`. Row `r` lands in nibble `r % 8`."""
+    rows = F.pad(values, (0, 0, 0, -len(values) % 8)).unflatten(0, (-1, 8))
+    words = rows[:, 0].to(torch.int32, copy=True)
+    for nibble in range(1, 8):
+        words |= rows[:, nibble].to(torch.int32) << 4 * nibble
+    return words
+
+
+def unpack_nibbles(words: Tensor, rows: int) -> Tensor:
+    """The inverse of `pack_nibbles`: uint8 `[rows, C]`."""
+    nibbles = [((words >> shift) & 15).to(torch.uint8) for shift in range(0, 32, 4)]
+    return torch.stack(nibbles, dim=1).flatten(0, 1)[:rows]
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """`W[n, k] = (code[k, n] - zeros[k // group_size, n]) * scales[k // group_size, n]`.
+
+    The codes stay packed, so that converting a checkpoint moves words and not single values.
+    """
+
+    words: Tensor  # int32 [ceil(K / 8), N], as from `pack_nibbles`
+    zeros: Tensor  # uint8 [G, N]
+    scales: Tensor  # any float type, [G, N]
+    group_size: int
+
+    @property
+    def in_features(self) -> int:
+        return len(self.scales) * self.group_size
+
+    @property
+    def out_features(self) -> int:
+        return self.scales.shape[1]
+
+    def codes(self) -> Tensor:
+        """uint8 `[K, N]`."""
+        return unpack_nibbles(self.words, self.in_features)
+
+    def dequantize(self) -> Tensor:
+        """float32 `[N, K]`, the orientation of `nn.Linear.weight`."""
+        groups = self.codes().unflatten(0, (-1, self.group_size)).float()
+        return ((groups - self.zeros[:, None]) * self.scales[:, None].float()).flatten(0, 1).T

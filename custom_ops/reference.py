@@ -1,0 +1,184 @@
+"""Each op in plain PyTorch: its specification, and what runs where a device has no kernel.
+
+A function's signature is its op's schema. Nothing here reads a value on the host, so all of it can be captured in a
+CUDA graph. Fused ops call the simple *ops*, so a device's kernels for those are used inside them.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.layouts import DENSE, Packed, layout_named
+
+_ops = torch.ops.accelerate_awq
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
+
+
+def awq_matmul(
+    x: Tensor,
+    words: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    bias: Tensor | None,
+    layout: str,
+    group_size: int,
+    out_features: int,
+) -> Tensor:
+    """`x @ W.T + bias` for a packed 4-bit `W`, summed in float32 and returned in `x`'s dtype."""
+    weight = layout_named(layout).unpack(Packed(words, scales, zeros), group_size, out_features).dequantize()
+    wide = torch.promote_types(x.dtype, torch.float32)
+    return F.linear(x.to(wide), weight.to(wide), None if bias is None else bias.to(wide)).to(x.dtype)
+
+
+def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotate channel `i` with channel `i + R / 2` in the first `R` channels of each head.
+
+    `query` and `key` are `[B, heads, T, D]`; `cos` and `sin` are `[B or 1, T, R]`. The results are contiguous.
+    """
+
+    def rotate(heads: Tensor) -> Tensor:
+        turning = heads[..., : cos.shape[-1]].float()
+        first, second = turning.chunk(2, dim=-1)
+        turned = turning * cos[:, None] + torch.cat((-second, first), dim=-1) * sin[:, None]
+        return torch.cat((turned.to(heads.dtype), heads[..., cos.shape[-1] :]), dim=-1).contiguous()
+
+    return rotate(query), rotate(key)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, residual: Tensor | None) -> Tensor:
+    """`x / rms(x) * (weight + offset) + residual`. The offset is 0 in Llama and 1 in Gemma."""
+    wide = x.float()
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * (weight.float() + offset)
+    return (normed if residual is None else normed + residual).to(x.dtype).contiguous()
+
+
+def decode_attention(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, position: Tensor, scale: float, softcap: float
+) -> Tensor:
+    """One token's attention over a cache, as `[B, 1, heads, D]`.
+
+    `query` is `[B, heads, 1, D]`, the cache `[B, kv_heads, S, D]`, and `mask` is `[B or 1, 1, 1, S]` and true where
+    visible. The mask hides every slot after `position` (int64 `[1]`), so a kernel need not read them.
+    A `softcap` of 0 means none.
+    """
+    batch, heads, _, width = query.shape
+    grouped = query.reshape(batch, keys.shape[1], -1, width)  # heads that share K and V act as rows of one head
+    if softcap:
+        scores = torch.tanh(grouped.float() @ keys.float().mT * (scale / softcap)) * softcap
+        mixed = scores.masked_fill(~mask, -torch.inf).softmax(-1).to(values.dtype) @ values
+    else:
+        mixed = F.scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
+    return mixed.reshape(batch, 1, heads, width).contiguous()
+
+
+def _part(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """Call `function`'s op if the device has a kernel for it; otherwise `function`, in which Inductor can fuse."""
+    if device_for(args[0].device).kernel_for(function.__name__, args):
+        function = getattr(_ops, function.__name__)
+    return function(*args)
+
+
+def norm_linears(
+    x: Tensor,
+    norm_weight: Tensor | None,
+    eps: float,
+    offset: float,
+    weights: Sequence[Tensor],
+    scales: Sequence[Tensor],
+    zeros: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    layout: str,
+    group_size: int,
+    out_features: Sequence[int],
+) -> list[Tensor]:
+    """An optional `rms_norm`, then several linear layers on its result. Dense layers have no scales or zeros."""
+    if norm_weight is not None:
+        x = _part(rms_norm, x, norm_weight, eps, offset, None)
+    if layout == DENSE:
+        return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+    return [
+        _ops.awq_matmul(x, *tensors, layout, group_size, width)
+        for *tensors, width in zip(weights, scales, zeros, biases, out_features, strict=True)
+    ]
+
+
+def norm_gated(
+    x: Tensor,
+    norm_weight: Tensor | None,
+    eps: float,
+    offset: float,
+    weights: Sequence[Tensor],
+    scales: Sequence[Tensor],
+    zeros: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    layout: str,
+    group_size: int,
+    out_features: Sequence[int],
+    activation: str,
+) -> Tensor:
+    """`activation(gate) * up`, where gate and up are two `norm_linears`, or the halves of one."""
+    parts = norm_linears(x, norm_weight, eps, offset, weights, scales, zeros, biases, layout, group_size, out_features)
+    gate, up = parts if len(parts) == 2 else parts[0].chunk(2, dim=-1)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def linear_residual(
+    x: Tensor,
+    residual: Tensor,
+    weight: Tensor,
+    scales: Tensor | None,
+    zeros: Tensor | None,
+    bias: Tensor | None,
+    layout: str,
+    group_size: int,
+    out_features: int,
+) -> Tensor:
+    """A linear layer, packed or dense, plus `residual`."""
+    if layout == DENSE:
+        projected = F.linear(x, weight, bias)
+    else:
+        projected = _ops.awq_matmul(x, weight, scales, zeros, bias, layout, group_size, out_features)
+    return (projected + residual).contiguous()
+
+
+def rotary_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    eps: float,
+    offset: float,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    position: Tensor,
+    scale: float,
+    softcap: float,
+) -> Tensor:
+    """Optional norms on each head, optional `rotary`, a write to the cache at `position`, and `decode_attention`.
+
+    `query`, `key`, `value` and the result are `[B, 1, heads * D]`, as the projections give and take them.
+    """
+    query, key, value = (flat.unflatten(-1, (-1, keys.shape[-1])).transpose(1, 2) for flat in (query, key, value))
+    if query_norm is not None:
+        query = _part(rms_norm, query, query_norm, eps, offset, None)
+    if key_norm is not None:
+        key = _part(rms_norm, key, key_norm, eps, offset, None)
+    if cos is not None:
+        query, key = _ops.rotary(query, key, cos, sin)
+    keys.index_copy_(2, position, key)
+    values.index_copy_(2, position, value)
+    return _part(decode_attention, query, keys, values, mask, position, scale, softcap).flatten(2)

@@ -1,0 +1,71 @@
+"""A stand-in for the model whose attention is our op, for tracing the decode step. The user's model is not touched."""
+
+from types import MethodType
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers.masking_utils import sdpa_mask
+
+from accelerate_awq.custom_ops import ops
+from accelerate_awq.model_patches import hf_compat
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_NAME = "accelerate_awq_step"
+# The mask already holds all that these say.
+_IRRELEVANT = ("sliding_window", "position_ids", "use_cache", "is_causal", "output_attentions", "cache_position")
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    attention_mask: Tensor,
+    *,
+    step_position: Tensor,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    dropout: float = 0.0,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    unknown = [name for name, value in others.items() if name not in _IRRELEVANT and value not in (None, False)]
+    if unknown or dropout or keys.shape[-1] != values.shape[-1]:
+        raise NotImplementedError("this model's attention has a feature that decode_attention lacks")
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return ops.decode_attention(query, keys, values, attention_mask, step_position, scale, softcap or 0.0), None
+
+
+def shallow_copy(module: Module) -> Module:
+    """Another module object with the same children, tensors and hooks, whose own attributes can be set freely."""
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        is_own_method = isinstance(value, MethodType) and value.__self__ is module
+        vars(twin)[name] = MethodType(value.__func__, twin) if is_own_method else value
+    return twin
+
+
+def with_step_attention(model: PreTrainedModel) -> PreTrainedModel:
+    """`model` as it is now, sharing its weights. Its `forward` needs a `StepCache` and `step_position=`."""
+    AttentionInterface.register(_NAME, _attention)
+    AttentionMaskInterface.register(_NAME, sdpa_mask)
+    configs: dict[int, PreTrainedConfig] = {}
+
+    def convert(module: Any) -> Any:
+        if module is None:
+            return None
+        children = {name: convert(child) for name, child in module._modules.items()}
+        config = vars(module).get("config")
+        if not isinstance(config, PreTrainedConfig) and children == module._modules:
+            return module
+        twin = shallow_copy(module)
+        vars(twin)["_modules"] = children
+        if isinstance(config, PreTrainedConfig):
+            if id(config) not in configs:
+                configs[id(config)] = hf_compat.with_attention(config, _NAME)
+            vars(twin)["config"] = configs[id(config)]
+        return twin
+
+    stand_in: PreTrainedModel = convert(model)
+    return stand_in

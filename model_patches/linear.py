@@ -1,0 +1,130 @@
+"""The modules that stand in a quantised model."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from accelerate_awq.custom_ops import ops
+from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.layouts import Packed, layout_named
+from accelerate_awq.custom_ops.packing import QuantizedWeight
+from accelerate_awq.model_patches.formats import GEMM, Format, Geometry
+
+
+class AwqLinear(nn.Module):
+    """A frozen 4-bit linear layer.
+
+    Its buffers are in the layout of the device they are on. `state_dict` and `load_state_dict` speak the checkpoint
+    format `stored_as` instead, so what is saved on one device loads on any other.
+    """
+
+    words: Tensor
+    scales: Tensor
+    zeros: Tensor
+    bias: Tensor | None
+
+    def __init__(self, weight: QuantizedWeight, bias: Tensor | None, stored_as: Format = GEMM) -> None:
+        super().__init__()
+        self.in_features, self.out_features = weight.in_features, weight.out_features
+        self.group_size = weight.group_size
+        self.stored_as = stored_as
+        self._pack(weight)
+        self.register_buffer("bias", bias)
+
+    @property
+    def geometry(self) -> Geometry:
+        return Geometry(self.in_features, self.out_features, self.group_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        result: Tensor = ops.awq_matmul(
+            x, self.words, self.scales, self.zeros, self.bias, self.layout, self.group_size, self.out_features
+        )
+        return result
+
+    def unpack(self) -> QuantizedWeight:
+        packed = Packed(self.words, self.scales, self.zeros)
+        return layout_named(self.layout).unpack(packed, self.group_size, self.out_features)
+
+    def bind(self) -> None:
+        """Repack, if the device that the buffers are on wants another layout."""
+        if device_for(self.words.device).layout.name != self.layout:
+            self._pack(self.unpack())
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}, group_size={self.group_size}"
+        return f"{sizes}, bias={self.bias is not None}, layout={self.layout}"
+
+    def _pack(self, weight: QuantizedWeight) -> None:
+        layout = device_for(weight.words.device).layout
+        for name, tensor in layout.pack(weight)._asdict().items():
+            self.register_buffer(name, tensor)
+        self.layout = layout.name
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "AwqLinear":
+        def keeping_precision(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+
+        super()._apply(keeping_precision, recurse)
+        self.bind()
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if keep_vars:  # the caller wants the live tensors
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+            return
+        tensors = self.stored_as.write(self.unpack()) | ({} if self.bias is None else {"bias": self.bias})
+        for name, tensor in tensors.items():
+            as_half = self.stored_as is GEMM and tensor.is_floating_point() and is_exact_in_half(tensor)
+            destination[prefix + name] = (tensor.half() if as_half else tensor).contiguous()
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        shapes = {name: expected.shape for name, expected in self.stored_as.expected(self.geometry).items()}
+        if self.bias is not None:
+            shapes["bias"] = (self.out_features,)
+        given = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
+        unexpected_keys += [prefix + name for name in given.keys() - shapes.keys()]
+        if missing := shapes.keys() - given.keys():
+            missing_keys += [prefix + name for name in missing]
+        elif wrong := [name for name, shape in shapes.items() if given[name].shape != shape]:
+            error_msgs += [f"{prefix}{name} has the shape {given[name].shape}, not {shapes[name]}" for name in wrong]
+        else:
+            tensors = {name: given[name].to(self.words.device, copy=True) for name in shapes}
+            self._pack(self.stored_as.read(tensors, self.geometry))
+            self.bias = tensors.get("bias")
+
+
+class ScaledActivation(nn.Module):
+    """`activation(x) / scales`: where an MLP has no gate, AWQ cannot fold its scaling into another layer."""
+
+    scales: Tensor
+
+    def __init__(self, activation: nn.Module, scales: Tensor) -> None:
+        super().__init__()
+        self.activation = activation
+        self.register_buffer("scales", scales)
+
+    def forward(self, x: Tensor) -> Tensor:
+        scaled: Tensor = self.activation(x) / self.scales
+        return scaled.to(x.dtype)
+
+
+def is_exact_in_half(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float16 or tensor.is_meta or torch.equal(tensor.half().to(tensor.dtype), tensor)
+
+
+def awq_layers(model: nn.Module) -> dict[str, AwqLinear]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, AwqLinear)}

@@ -1,0 +1,1 @@
+"""Our loader inside `from_pretrained`."""
