@@ -1,4 +1,4 @@
-"""Random weights in the shape of a published model. Speed depends on shapes and not on values, so nothing is downloaded."""
+"""Random weights in the shape of a published model. Speed depends on shapes only, so nothing is downloaded."""
 
 import torch
 from transformers import AutoModelForCausalLM, PreTrainedModel, Qwen2Config

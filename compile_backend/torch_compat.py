@@ -19,7 +19,7 @@ def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any], options:
     from torch._inductor import compile_fx
 
     compiled: Any = compile_fx.compile_fx(graph, inputs, config_patches=options)
-    return compiled  # type: ignore[no-any-return]
+    return compiled
 
 
 def mark_step_input(tensor: Tensor, varying_dims: Sequence[int]) -> None:

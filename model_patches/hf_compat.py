@@ -78,7 +78,7 @@ def intercept_cache_choice(
     model: PreTrainedModel, choose: Callable[[GenerationConfig, dict[str, Any], Callable[[], None]], None]
 ) -> None:
     """Have `generate` call `choose(settings, model_kwargs, choose_stock)` once it has resolved all its settings."""
-    stock = model._prepare_cache_for_generation
+    stock: Any = model._prepare_cache_for_generation
 
     def prepare(settings: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         choose(settings, model_kwargs, lambda: stock(settings, model_kwargs, *args, **kwargs))

@@ -1,1 +1,1 @@
-"""`generate` with a compiled decode step. transformers keeps its loop and its rules; we answer its calls to `forward`."""
+"""`generate` with a compiled decode step. transformers keeps its loop and rules; we answer its `forward` calls."""

@@ -36,7 +36,7 @@ class Engine:
     @property
     def __wrapped__(self) -> Any:
         """The stock method, whose signature this has."""
-        return MethodType(type(self.model).generate, self.model)
+        return MethodType(inspect.getattr_static(type(self.model), "generate"), self.model)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied or pickled model compiles for itself."""

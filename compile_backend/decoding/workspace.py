@@ -1,4 +1,4 @@
-"""The memory that a request decodes in. It is kept for the next one, so that a recorded graph's addresses stay valid."""
+"""The memory that a request decodes in. It is kept for the next one, so a recorded graph's addresses stay valid."""
 
 import torch
 from torch import Tensor

@@ -60,7 +60,8 @@ def _write_to(cache: Any, position: Any, attention: Node) -> Node | None:
 
 
 def _rotary_of(query: Any, key: Any) -> Node | None:
-    if m.name_of(query) != "getitem" or m.name_of(key) != "getitem" or len(query.users) + len(key.users) != 2:
+    query, key = m.private_source(query), m.private_source(key)
+    if m.name_of(query) != "getitem" or m.name_of(key) != "getitem":
         return None
     rotary: Node = query.args[0]
     return rotary if m.calls(rotary, ops.rotary) and (query.args, key.args) == ((rotary, 0), (rotary, 1)) else None

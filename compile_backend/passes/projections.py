@@ -49,7 +49,7 @@ def fuse_residuals(graph: Graph) -> None:
             if layer and m.is_tensor(residual) and m.alike(m.value(layer.node), m.value(residual)):
                 tensors = (layer.weight, layer.scales, layer.zeros, layer.bias)
                 sizes = (layer.layout, layer.group_size, layer.width)
-                fuse(node, ops.linear_residual, (m.source(layer.x), residual, *tensors, *sizes))
+                fuse(node, ops.linear_residual, (layer.x, residual, *tensors, *sizes))
                 break
 
 
@@ -88,7 +88,7 @@ def _arguments(layers: Sequence[_Linear]) -> tuple[Any, ...]:
     if norm is not None and is_plain_norm(norm) and all(layer.x is first.x for layer in layers):
         start = tuple(norm.args[:4])
     else:
-        start = (m.source(first.x), None, 0.0, 0.0)
+        start = (first.x, None, 0.0, 0.0)
     packed = [] if first.layout == DENSE else layers
     return (
         *start,

@@ -1,4 +1,4 @@
-"""Changing Dynamo's graph safely: a fused op reads its inputs at one moment, where the original read them at several."""
+"""Changing Dynamo's graph safely: a fused op reads its inputs at one moment, and the original read them at several."""
 
 import operator
 from collections.abc import Collection, Sequence

@@ -87,6 +87,8 @@ def _angles(node: Any, x: Node) -> Node | None:
 
 def _whole_head(x: Node, result: Node) -> tuple[Node, Node]:
     """Widen a partial rotation to the head that `x` was cut from, if the other channels are joined on again."""
+    if m.is_cast(cast := m.only_user(result)) and cast and m.value(result).dtype != m.value(x).dtype:
+        result = cast  # OLMo rotates by float32 angles, and rounds afterwards
     cut, user = m.channels(x), m.only_user(result)
     if cut and user and cut[1] == 0 and (parts := _joined(user)) and parts[0] is result:
         head, _, stop = cut

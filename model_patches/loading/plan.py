@@ -1,4 +1,4 @@
-"""Compare a checkpoint's headers with an empty model, before any weight is allocated. The files decide what is 4-bit."""
+"""Compare a checkpoint's headers with an empty model, before any weight is allocated."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -56,7 +56,7 @@ def plan_loading(model: PreTrainedModel, stored: Mapping[str, Stored], allowed: 
             siblings = modules[path.rpartition(".")[0]].children()
             shapes[f"{path}.scales"] = next(((s.out_features,) for s in siblings if isinstance(s, nn.Linear)), ())
 
-    folder = next(iter(stored.values())).file.parent if stored else Path(model.name_or_path)
+    folder = next(iter(stored.values())).file.parent if stored else Path(str(model.name_or_path))
     _check_names(model, shapes, found, folder)
     for name in sorted(shapes.keys() & found.keys() - reshaped):
         if found[name].shape != shapes[name]:

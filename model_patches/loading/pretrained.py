@@ -36,14 +36,14 @@ def load_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> Pre
     if accelerator is not None and not options.keys() & {"device_map", "tp_plan", "distributed_config"}:
         options = options | {"device_map": accelerator.type}
 
-    model, report = AutoModelForCausalLM.from_pretrained(name, **options | {"output_loading_info": True})
+    loaded: Any = AutoModelForCausalLM.from_pretrained(name, **options | {"output_loading_info": True})
+    model, report = loaded
     if random := sorted(report["missing_keys"]):
         raise CheckpointError(
             f"{name} has no values for {listed(random)}, which would be left random. If the checkpoint is quantised, "
             "its config.json needs a quantization_config; otherwise download it again."
         )
-    loaded: PreTrainedModel = model
-    return loaded
+    return model
 
 
 def placed_on(device: str | None) -> dict[str, Any]:

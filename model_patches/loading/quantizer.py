@@ -1,7 +1,7 @@
 """The `HfQuantizer` that loads 4-bit checkpoints, and its registration in front of the stock ones."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -155,7 +155,7 @@ def _take_over(method: str, read: Callable[[dict[str, Any]], Any]) -> None:
             return stock_quantizer(config, **kwargs)
 
     AUTO_QUANTIZATION_CONFIG_MAPPING[method] = Config
-    AUTO_QUANTIZER_MAPPING[method] = Chooser
+    AUTO_QUANTIZER_MAPPING[method] = cast(Any, Chooser)
 
 
 def register() -> None:

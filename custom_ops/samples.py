@@ -1,0 +1,158 @@
+"""Random arguments for each op, and the comparison of a kernel with its reference on them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx.node import map_aggregate
+
+from accelerate_awq.custom_ops.layouts import DENSE, layout_named
+from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles
+
+Arguments = tuple[Any, ...]
+
+# Relative to the largest expected value: a few roundings to the dtype, and for float32 a different order of summing.
+TOLERANCES = {torch.float32: 5e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of an attention layer, with `rotated` channels of each head under the rotary."""
+
+    queries: int
+    keys: int
+    width: int
+    rotated: int
+
+
+class Samples:
+    """Each method named after an op returns arguments for it. The global random state is not touched."""
+
+    def __init__(self, device: torch.device | str, dtype: torch.dtype, layout: str, seed: int = 0) -> None:
+        self.device, self.dtype, self.layout = torch.device(device), dtype, layout
+        self._generator = torch.Generator().manual_seed(seed)
+
+    def floats(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._generator).to(self.device, self.dtype)
+
+    def weight(
+        self, inputs: int, outputs: int, group_size: int, scale_type: torch.dtype = torch.float16
+    ) -> QuantizedWeight:
+        def nibbles(rows: int) -> Tensor:
+            return torch.randint(16, (rows, outputs), generator=self._generator, dtype=torch.uint8).to(self.device)
+
+        scales = (self.floats(inputs // group_size, outputs) * 0.15 * inputs**-0.5).to(scale_type)
+        return QuantizedWeight(pack_nibbles(nibbles(inputs)), nibbles(len(scales)), scales, group_size)
+
+    def awq_matmul(self, rows: int, inputs: int, outputs: int, group_size: int, bias: bool = True) -> Arguments:
+        return (
+            self.floats(rows, inputs),
+            *self._layer(inputs, outputs, group_size, bias),
+            self.layout,
+            group_size,
+            outputs,
+        )
+
+    def linear_residual(self, rows: int, inputs: int, outputs: int, group_size: int, bias: bool = True) -> Arguments:
+        x, *rest = self.awq_matmul(rows, inputs, outputs, group_size, bias)
+        return x, self.floats(rows, outputs), *rest
+
+    def norm_linears(
+        self,
+        rows: int,
+        inputs: int,
+        widths: Sequence[int],
+        group_size: int,
+        bias: bool = True,
+        offset: float | None = 0.0,
+    ) -> Arguments:
+        """An `offset` of None leaves out the norm."""
+        weights, scales, zeros, biases = zip(*(self._layer(inputs, n, group_size, bias) for n in widths), strict=True)
+        packing = ([], []) if self.layout == DENSE else (list(scales), list(zeros))
+        norm = (None if offset is None else self.floats(inputs), 1e-5, offset or 0.0)
+        return (
+            self.floats(rows, inputs),
+            *norm,
+            list(weights),
+            *packing,
+            list(biases),
+            self.layout,
+            group_size,
+            list(widths),
+        )
+
+    def norm_gated(self, *sizes: Any, activation: str = "silu", **options: Any) -> Arguments:
+        return *self.norm_linears(*sizes, **options), activation
+
+    def rms_norm(self, rows: int, width: int, offset: float = 0.0, residual: bool = True) -> Arguments:
+        return (
+            self.floats(rows, width),
+            self.floats(width),
+            1e-5,
+            offset,
+            self.floats(rows, width) if residual else None,
+        )
+
+    def rotary(self, batch: int, tokens: int, heads: Heads, shared_angles: bool = False) -> Arguments:
+        query, key = (self.floats(batch, tokens, n, heads.width).transpose(1, 2) for n in (heads.queries, heads.keys))
+        return query, key, *self._angles(1 if shared_angles else batch, tokens, heads)
+
+    def decode_attention(self, batch: int, heads: Heads, slots: int, position: int, softcap: float = 0.0) -> Arguments:
+        """Each row hides a run of slots from the start, as padding and sliding windows do, and some single ones."""
+        slot = torch.arange(slots)
+        first = torch.randint(position + 1, (batch, 1), generator=self._generator)
+        holes = torch.rand((batch, slots), generator=self._generator) < 0.1
+        mask = ((slot >= first) & (slot < position) & ~holes) | (slot == position)
+        cache = (self.floats(batch, heads.keys, slots, heads.width) for _ in range(2))
+        where = (mask[:, None, None].to(self.device), torch.tensor([position], device=self.device))
+        return self.floats(batch, heads.queries, 1, heads.width), *cache, *where, heads.width**-0.5, softcap
+
+    def rotary_attention(
+        self, batch: int, heads: Heads, slots: int, position: int, softcap: float = 0.0, offset: float | None = None
+    ) -> Arguments:
+        new = (self.floats(batch, 1, count * heads.width) for count in (heads.queries, heads.keys, heads.keys))
+        norms = (None if offset is None else self.floats(heads.width) * 0.5 for _ in range(2))
+        angles = self._angles(batch, 1, heads) if heads.rotated else (None, None)
+        return (
+            *new,
+            *norms,
+            1e-5,
+            offset or 0.0,
+            *angles,
+            *self.decode_attention(batch, heads, slots, position, softcap)[1:],
+        )
+
+    def _angles(self, batch: int, tokens: int, heads: Heads) -> tuple[Tensor, Tensor]:
+        angles = self.floats(batch, tokens, heads.rotated)
+        return angles.cos(), angles.sin()
+
+    def _layer(self, inputs: int, outputs: int, group_size: int, bias: bool) -> tuple[Tensor | None, ...]:
+        if self.layout == DENSE:
+            tensors: tuple[Tensor | None, ...] = (self.floats(outputs, inputs) * inputs**-0.5, None, None)
+        else:
+            tensors = layout_named(self.layout).pack(self.weight(inputs, outputs, group_size))
+        return *tensors, self.floats(outputs) if bias else None
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], arguments: Any) -> Any:
+    return map_aggregate(arguments, lambda item: function(item) if isinstance(item, Tensor) else item)
+
+
+def tensors_in(structure: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_aggregate(structure, lambda item: found.append(item) if isinstance(item, Tensor) else None)
+    return found
+
+
+def difference(actual: Any, expected: Any, dtype: torch.dtype) -> str | None:
+    """How the tensors in `actual` differ from those in `expected` by more than rounding to `dtype` explains."""
+    for got, wanted in zip(tensors_in(actual), tensors_in(expected), strict=True):
+        if got.shape != wanted.shape:
+            return f"gives the shape {list(got.shape)}, not {list(wanted.shape)}"
+        if got.numel() and got.is_floating_point():
+            error, size = float((got.float() - wanted.float()).abs().max()), max(float(wanted.abs().max()), 1.0)
+            if not error <= TOLERANCES[dtype] * size:  # NaN fails too
+                return f"is off by {error:.3g}, where values reach {size:.3g}"
+    return None

@@ -1,0 +1,47 @@
+"""A trained model, from the command line that quantises it to the text."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+
+from accelerate_awq import accelerate_awq
+from support.models import summary, tally, twin_of
+from support.processes import run_command
+
+pytestmark = pytest.mark.hub
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France?"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("real") / "awq"
+    assert run_command("quantize", NAME, folder, "--method", "rtn") == 0
+    return folder
+
+
+def test_it_answers_through_pipeline_as_its_twin_does(folder):
+    hf_model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    twin, model = twin_of(hf_model), accelerate_awq(hf_model)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    for question in (QUESTION, "Write two sentences about the sea."):
+        messages = [{"role": "user", "content": question}]
+        answers = [
+            pipeline("text-generation", model=candidate, tokenizer=tokenizer)(
+                messages, max_new_tokens=40, do_sample=False
+            )
+            for candidate in (model, twin)
+        ]
+        assert answers[0] == answers[1]
+        assert tally(model)[0] > 3
+        assert tally(model)[1] == {}
+    assert summary(model).ops == {"norm_linears": 31, "rotary_attention": 30, "linear_residual": 60, "norm_gated": 30}
+
+
+def test_the_command_streams_the_answer_and_then_its_speed(folder, capsys):
+    assert run_command("generate", folder, QUESTION, "--max-new-tokens", 20, "--mode", "eager") == 0
+    output = capsys.readouterr()
+    assert "Paris" in output.out
+    assert QUESTION not in output.out
+    assert output.err.strip().endswith("tokens/s")

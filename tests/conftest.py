@@ -1,0 +1,41 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+from hypothesis import HealthCheck, settings
+from transformers.utils import logging
+
+from support.models import Sample
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+logging.disable_progress_bar()
+
+
+def pytest_configure(config):
+    # Not in pyproject.toml: pytest would import the package, and with it Triton, before this file runs.
+    config.addinivalue_line("filterwarnings", "error::accelerate_awq.custom_ops.notices.FallbackWarning")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA or ROCm device")
+
+
+@pytest.fixture(scope="session")
+def qwen():
+    """A sample whose accelerated float32 model is shared, so tests must leave it as they found it."""
+    return Sample("qwen2-gemm")
+
+
+@pytest.fixture
+def fresh_dynamo():
+    """For tests that call torch.compile on transformers' own functions, which share one limit on recompiles."""
+    with torch._dynamo.config.patch(recompile_limit=256):
+        yield

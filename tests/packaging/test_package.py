@@ -1,0 +1,59 @@
+import shutil
+import zipfile
+
+import pytest
+
+import accelerate_awq
+from support.processes import TESTS, run_python
+
+ROOT = TESTS.parent
+FOLDERS = {
+    "compile_backend": "accelerate_awq",
+    "custom_ops": "accelerate_awq/custom_ops",
+    "model_patches": "accelerate_awq/model_patches",
+}
+
+
+def test_the_wheel_holds_every_source_under_one_name(tmp_path):
+    pytest.importorskip("build.__main__")
+    expected = set()
+    for folder, package in FOLDERS.items():
+        copied = shutil.copytree(
+            ROOT / folder, tmp_path / folder, ignore=shutil.ignore_patterns("__pycache__", "*.egg-info")
+        )
+        expected |= {f"{package}/{file.relative_to(copied).as_posix()}" for file in copied.rglob("*") if file.is_file()}
+    for file in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / file, tmp_path)
+    run_python("-m", "build", "--no-isolation", tmp_path)  # the source archive, and the wheel from that
+
+    with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
+        metadata = wheel.read(next(name for name in wheel.namelist() if name.endswith("METADATA"))).decode()
+    assert all("extra ==" in line for line in metadata.splitlines() if line.startswith("Requires-Dist: triton"))
+
+
+def test_the_public_names():
+    assert accelerate_awq.__all__ == ["accelerate_awq", "explain", "load", "quantize"]
+
+
+def test_importing_registers_the_loader_and_nothing_else(tmp_path):
+    code = """
+import os, sys, threading, torch
+from transformers import AttentionInterface, PreTrainedModel
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING as loaders
+from torch._dynamo import config as dynamo
+from torch._inductor import config as inductor
+
+def state():
+    settings = dynamo.get_config_copy(), inductor.get_config_copy()
+    return dict(os.environ), threading.active_count(), list(AttentionInterface()), repr(settings)
+
+before, stock = state(), dict(loaders)
+import accelerate_awq
+assert state() == before
+assert {name for name in loaders if loaders[name] is not stock[name]} == {"awq", "compressed-tensors"}
+assert not torch.cuda.is_initialized()
+assert not any(name.startswith("accelerate_awq.custom_ops.triton") for name in sys.modules)
+"""
+    run_python("-c", code, ACCELERATE_AWQ_CACHE=tmp_path)
+    assert not list(tmp_path.iterdir())

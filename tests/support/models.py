@@ -1,0 +1,125 @@
+"""Sample checkpoints, tiny random models, and their dequantised stock twins."""
+
+import copy
+import json
+import shutil
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from accelerate_awq import load
+from accelerate_awq.decoding.engine import Engine
+
+CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
+SAMPLES = sorted(path.name for path in CHECKPOINTS.iterdir() if path.is_dir())
+GREEDY = {"do_sample": False, "max_new_tokens": 16}
+
+
+class Sample:
+    def __init__(self, name):
+        self.path = CHECKPOINTS / name
+        expected = load_file(self.path / "expected.safetensors")
+        self.input_ids, self.logits, self.greedy = expected["input_ids"], expected["logits"], expected["greedy"]
+
+    def load(self, **options):
+        return load(self.path, **{"dtype": torch.float32, "device_map": "cpu"} | options)
+
+    @cached_property
+    def model(self):
+        return self.load()
+
+    @cached_property
+    def twin(self):
+        return twin_of(self.model)
+
+    def error(self, model):
+        """The largest error in the prompt's logits."""
+        with torch.no_grad():
+            return (model(self.input_ids.to(model.device)).logits.float().cpu() - self.logits).abs().max().item()
+
+    def continues(self, model):
+        output = model.generate(self.input_ids.to(model.device), **GREEDY)
+        return torch.equal(output[:, self.input_ids.shape[1] :].cpu(), self.greedy)
+
+    def copy_to(self, folder):
+        return shutil.copytree(self.path, folder / self.path.name)
+
+
+@contextmanager
+def edit_config(folder):
+    config = json.loads((folder / "config.json").read_text())
+    yield config
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@contextmanager
+def edit_tensors(folder):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
+    yield tensors
+    save_file({name: t.contiguous() for name, t in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
+
+
+def tiny(family, **changes):
+    """A float32 model whose norms and biases are random too, with weights large enough for attention to matter."""
+    settings = {
+        "hidden_size": 128,
+        "intermediate_size": 192,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": 256,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": None,
+        "initializer_range": 0.1,
+    }
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **settings | changes)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter += torch.randn_like(parameter) * 0.2
+    return model
+
+
+def twin_of(model):
+    """The same weights in stock, unquantised, eager transformers."""
+    twin = copy.deepcopy(model)
+    vars(twin).pop("generate", None)
+    return twin.dequantize() if getattr(twin, "is_quantized", False) else twin
+
+
+def tally(model):
+    """(compiled steps, {reason: eager steps}) of the last request."""
+    last = Engine.of(model).last_request
+    return last.compiled, dict(last.eager)
+
+
+def summary(model):
+    return Engine.of(model).step.summary
+
+
+def compilations(model):
+    return Engine.of(model).step.compilations
+
+
+def assert_same_generation(model, twin, input_ids, tolerance=2e-3, **options):
+    """Tokens and the logits of every step agree."""
+    options = GREEDY | {"return_dict_in_generate": True, "output_logits": True} | options
+    outputs = []
+    for candidate in (model, twin):
+        torch.manual_seed(0)
+        outputs.append(candidate.generate(input_ids, **options))
+    actual, expected = outputs
+    assert torch.equal(actual.sequences, expected.sequences)
+    torch.testing.assert_close(torch.stack(actual.logits), torch.stack(expected.logits), atol=tolerance, rtol=0)
+    return actual
+
+
+def prompt(length, batch=1, seed=0):
+    return torch.randint(3, 256, (batch, length), generator=torch.Generator().manual_seed(seed))

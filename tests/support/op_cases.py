@@ -1,0 +1,64 @@
+"""Hypothesis strategies for each op's arguments, and one fixed example of each."""
+
+import torch
+from hypothesis import strategies as st
+
+from accelerate_awq.custom_ops.layouts import DENSE
+from accelerate_awq.custom_ops.reference import ACTIVATIONS
+from accelerate_awq.custom_ops.samples import Heads, Samples
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+OFFSETS = st.sampled_from([None, 0.0, 1.0])
+
+
+def example(op, device, layout, dtype=torch.float32):
+    heads = Heads(4, 2, 32, 32)
+    sizes = {
+        "awq_matmul": (3, 128, 72, 64),
+        "linear_residual": (3, 128, 72, 64),
+        "norm_linears": (3, 128, [72, 16], 64),
+        "norm_gated": (3, 128, [72, 72], 64),
+        "rms_norm": (3, 100),
+        "rotary": (2, 3, heads),
+        "decode_attention": (2, heads, 40, 20),
+        "rotary_attention": (2, heads, 40, 20),
+    }
+    return getattr(Samples(device, dtype, layout), op)(*sizes[op])
+
+
+@st.composite
+def cases(draw, op, device, layout, dense=False, most_rows=400):
+    if dense and op in ("norm_linears", "norm_gated", "linear_residual") and draw(st.booleans()):
+        layout, most_rows = DENSE, 16
+    samples = Samples(device, draw(st.sampled_from(DTYPES)), layout, seed=draw(st.integers(0, 1000)))
+    rows = draw(st.just(1) | st.integers(0, 16) | st.integers(1, most_rows))
+    group = draw(st.sampled_from([128, 64, 32, 16, 8, 20, 3, 200]))
+    inputs, outputs, bias = group * draw(st.integers(1, 5)), draw(st.integers(1, 150)), draw(st.booleans())
+    if op in ("awq_matmul", "linear_residual"):
+        return getattr(samples, op)(rows, inputs, outputs, group, bias)
+    if op == "norm_linears":
+        widths = draw(st.lists(st.integers(1, 150), min_size=1, max_size=3))
+        return samples.norm_linears(rows, inputs, widths, group, bias, draw(OFFSETS))
+    if op == "norm_gated":
+        widths = draw(st.sampled_from([[outputs, outputs], [128], [256]]))
+        activation = draw(st.sampled_from(sorted(ACTIVATIONS)))
+        return samples.norm_gated(rows, inputs, widths, group, bias, draw(OFFSETS), activation=activation)
+    if op == "rms_norm":
+        return samples.rms_norm(rows, inputs, draw(OFFSETS) or 0.0, draw(st.booleans()))
+
+    batch, keys, width = draw(st.integers(1, 3)), draw(st.integers(1, 3)), draw(st.sampled_from([64, 128, 32, 80, 6]))
+    rotated = draw(st.sampled_from([width, width // 4 * 2] + [0] * (op == "rotary_attention")))
+    heads = Heads(keys * draw(st.sampled_from([1, 2, 7])), keys, width, rotated)
+    if op == "rotary":
+        return samples.rotary(batch, draw(st.integers(1, 9)), heads, draw(st.booleans()))
+    slots = draw(st.sampled_from([256, 768, 1, 45]))
+    where = (slots, draw(st.integers(0, slots - 1) | st.just(slots - 1)), draw(st.sampled_from([0.0, 2.0])))
+    if op == "decode_attention":
+        return samples.decode_attention(batch, heads, *where)
+    return samples.rotary_attention(batch, heads, *where, draw(OFFSETS))
+
+
+def among_nans(tensor):
+    """A copy with the same strides in the middle of a buffer of NaN, or of set bits for integers."""
+    room = torch.full((tensor.numel() + 512,), torch.nan if tensor.is_floating_point() else 127, device=tensor.device)
+    return room.to(tensor.dtype).as_strided(tensor.shape, tensor.stride(), 256).copy_(tensor)
