@@ -30,7 +30,7 @@ def _turn(
     partner = tl.where(channel < HALF, channel + HALF, channel - HALF)
     own = tl.load(source + head * head_stride + channel, inside, other=0).to(tl.float32)
     other = tl.load(source + head * head_stride + partner, inside & turning, other=0).to(tl.float32)
-    turned = own * tl.load(cos + channel, turning, other=1).to(tl.float32)
+    turned = own * tl.where(turning, tl.load(cos + channel, turning, other=0).to(tl.float32), 1.0)
     turned += tl.where(channel < HALF, -other, other) * tl.load(sin + channel, turning, other=0).to(tl.float32)
     tl.store(target + head * tokens * WIDTH + channel, turned, inside)
 
