@@ -1,5 +1,6 @@
 """`torch.compile(..., backend="awq")`: fuse the graph, choose each op's body for the device, and run or hand over."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from torch import fx
 from accelerate_awq import torch_compat
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices import Device, device_for
+from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.passes import run_passes
 from accelerate_awq.passes.matching import value
 
@@ -23,21 +25,45 @@ class Summary:
 
     ops: Counter[str]  # calls of each of our ops after fusion
     without_kernel: Counter[str]  # those of them that the device has no kernel for
+    left_to_torch: Counter[str]  # the same for unquantised layers, where `torch.matmul` is no fallback
     traced_calls: int
     fused_calls: int
     runner: str
     captures_graphs: bool
 
 
+@dataclass(frozen=True)
+class Compiled:
+    run: Callable[..., Any]
+    direct: Callable[..., Any]  # the fused graph without Inductor
+    needs_check: bool  # `run` is Inductor's work on an accelerator, so `direct` must have tuned the kernels first
+    summary: Summary
+
+
 def backend(
     graph: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
-    return compile_graph(graph, inputs, mode or "default", options)[0]
+    compiled = compile_graph(graph, inputs, mode or "default", options)
+    if not compiled.needs_check:
+        return compiled.run
+    seen: set[tuple[int, ...]] = set()
+
+    def run(*args: Any) -> Any:
+        if (sizes := tuple(arg for arg in args if isinstance(arg, int))) in seen:
+            return compiled.run(*args)
+        seen.add(sizes)
+        return compiled.direct(*args)
+
+    return run
+
+
+def replays_graphs(device: Device, mode: str) -> bool:
+    return device.captures_graphs and bool(torch_compat.mode_options(mode).get("triton.cudagraphs"))
 
 
 def compile_graph(
     graph: fx.GraphModule, inputs: Sequence[Any], mode: str, options: dict[str, Any] | None = None
-) -> tuple[Callable[..., Any], Summary]:
+) -> Compiled:
     places = [tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor)]
     device = device_for(max(places, key=lambda place: place.type != "cpu", default=torch.device("cpu")))
     settings = torch_compat.mode_options(mode) | (options or {})
@@ -47,20 +73,25 @@ def compile_graph(
 
     traced_calls = _calls(graph.graph)
     run_passes(graph.graph)
-    fused = Counter(_name(node) for node in graph.graph.nodes if node.target in ops.REFERENCES)
-    without_kernel = _choose_bodies(graph.graph, direct=not inductor)
+    ours = [node for node in graph.graph.nodes if node.target in ops.REFERENCES]
+    fused, dense = Counter(map(_name, ours)), Counter(_name(node) for node in ours if DENSE in node.args)
+    plain = copy.deepcopy(graph.graph) if inductor else graph.graph
+    without_kernel = _choose_bodies(plain, direct=True)
     summary = Summary(
         fused,
-        without_kernel,
+        without_kernel - dense,
+        without_kernel & dense,
         traced_calls,
-        _calls(graph.graph),
+        _calls(plain),
         _runner(device, inductor, settings),
         settings["triton.cudagraphs"],
     )
-    if inductor:
-        graph.recompile()
-        return torch_compat.compile_with_inductor(graph, inputs, settings), summary
-    return fx.GraphModule(graph, graph.graph).forward, summary
+    direct = fx.GraphModule(graph, plain).forward
+    if not inductor:
+        return Compiled(direct, direct, False, summary)
+    _choose_bodies(graph.graph, direct=False)
+    graph.recompile()
+    return Compiled(torch_compat.compile_with_inductor(graph, inputs, settings), direct, device.uses_inductor, summary)
 
 
 def _choose_bodies(graph: fx.Graph, direct: bool) -> Counter[str]:

@@ -7,6 +7,8 @@ from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.decoding.engine import Engine, warm_up
+from accelerate_awq.decoding.programs import PROMPT, PROMPT_BUCKETS
+from accelerate_awq.decoding.step import CompiledStep
 from accelerate_awq.model_patches.linear import awq_layers
 from accelerate_awq.model_patches.loading.plan import listed
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
@@ -20,12 +22,14 @@ def describe(model: PreTrainedModel) -> str:
         *_weights(model),
         ("kernels", device.kernels.description),
     ]
-    fallbacks = [] if device.kernels.by_op else [f"every op runs as {device.kernels.description}"]
+    journal = device.kernels.journal
+    fallbacks = [] if device.kernels.by_op or journal.fallbacks else [f"every op runs as {device.kernels.description}"]
     if (engine := Engine.of(model)) is None:
         rows.append(("decode step", "eager: accelerate_awq(model) has not been called"))
     else:
         rows += _decoding(engine, fallbacks)
-    rows += [("fallback", reason) for reason in fallbacks] or [("fallbacks", "none")]
+    rows += [("tuned", f"{call}: {choice}") for call, choice in journal.choices.items() if choice != "default"]
+    rows += [("fallback", reason) for reason in (*journal.fallbacks, *fallbacks)] or [("fallbacks", "none")]
     return "\n".join(f"{label:<13}{text}" for label, text in rows)
 
 
@@ -56,8 +60,13 @@ def _decoding(engine: Engine, fallbacks: list[str]) -> list[tuple[str, str]]:
         rows += [
             ("decode step", f"one graph, {summary.runner}; {calls}"),
             ("fusions", _counts(summary.ops) or "none"),
-            ("graphs", f"{engine.step.compilations} compiled"),
+            ("graphs", _graphs(engine.step)),
         ]
+        if summary.left_to_torch:
+            rows.append(("torch.matmul", f"for the unquantised layers in {_counts(summary.left_to_torch)}"))
+        if engine.replays_graphs:
+            rows.append(("prompts", f"up to {PROMPT_BUCKETS[-1]} tokens in one graph; {_graphs(engine.prompt_step)}"))
+        fallbacks += filter(None, (*engine.step.fallbacks, *engine.prompt_step.fallbacks, engine.failure(PROMPT)))
         if summary.without_kernel:
             fallbacks.append(f"no kernel here takes {_counts(summary.without_kernel)}: they run as their references")
     else:
@@ -67,6 +76,12 @@ def _decoding(engine: Engine, fallbacks: list[str]) -> list[tuple[str, str]]:
         rows.append(("last request", f"{last.compiled} compiled steps, {last.eager.total()} eager"))
         fallbacks += [f"{n} steps were eager, because {why}" for why, n in last.eager.items() if why != obstacle]
     return rows
+
+
+def _graphs(step: CompiledStep) -> str:
+    if step.summary is None or not step.summary.captures_graphs:
+        return f"{step.compilations} compiled"
+    return f"{step.compilations} compiled, {sum(calls >= 3 for calls in step.recordings.values())} recorded"
 
 
 def _counts(counter: Counter[str]) -> str:

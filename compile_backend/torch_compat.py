@@ -3,6 +3,7 @@
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -29,6 +30,27 @@ def mark_step_input(tensor: Tensor, varying_dims: Sequence[int]) -> None:
     _dynamo.mark_static_address(tensor, guard=False)
     for dim in varying_dims:
         _dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def sizes_of_one_symbolic() -> AbstractContextManager[None]:
+    """Otherwise Dynamo takes a size of 1 for a constant, and batch 1 needs a graph of its own."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def expecting_many_recordings() -> AbstractContextManager[None]:
+    """Inductor warns from the ninth recorded size on. We bound their number ourselves."""
+    from torch._inductor import config
+
+    return config.patch({"triton.cudagraph_dynamic_shape_warn_limit": None})
+
+
+def skipped_recordings() -> int:
+    """How often Inductor has declined to record a graph. It says so only in its log."""
+    from torch._dynamo.utils import counters
+
+    return counters["inductor"]["cudagraph_skips"]
 
 
 def is_capture_failure(error: BaseException) -> bool:

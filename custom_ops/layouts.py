@@ -1,8 +1,10 @@
 """How a device keeps a 4-bit weight in memory. Ops take the layout's name beside the tensors."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -38,8 +40,18 @@ def _resize_groups(words: Tensor, groups: int, old: int, new: int) -> Tensor:
     return pack_nibbles(F.pad(codes, (0, 0, 0, new - old)).flatten(0, 1))
 
 
+def _move_nibbles(words: Tensor, sources: Sequence[int]) -> Tensor:
+    moved = torch.zeros_like(words)
+    for target, source in enumerate(sources):
+        moved |= ((words >> 4 * source) & 15) << 4 * target
+    return moved
+
+
 class Rows(Layout):
-    """Words `[K / 8, N]`, scales and zeros `[G, N]`: neighbouring GPU threads read neighbouring outputs."""
+    """Words `[K / 8, N]`, scales and zeros `[G, N]`: neighbouring GPU threads read neighbouring outputs.
+
+    A word holds its inputs in the order 0, 2, 4, 6, 1, 3, 5, 7, so that one mask leaves two neighbours in 16 bits each.
+    """
 
     name = "rows"
     group_multiple = 32  # groups are padded to this, so that a kernel's step never spans two of them
@@ -47,10 +59,12 @@ class Rows(Layout):
     def pack(self, weight: QuantizedWeight) -> Packed:
         size = weight.group_size
         words = _resize_groups(weight.words, len(weight.scales), size, round_up(size, self.group_multiple))
+        words = _move_nibbles(words, (0, 2, 4, 6, 1, 3, 5, 7))
         return Packed(words.contiguous(), weight.scales.contiguous(), weight.zeros.contiguous())
 
     def unpack(self, packed: Packed, group_size: int, out_features: int) -> QuantizedWeight:
-        words = _resize_groups(packed.words, len(packed.scales), round_up(group_size, self.group_multiple), group_size)
+        words = _move_nibbles(packed.words, (0, 4, 1, 5, 2, 6, 3, 7))
+        words = _resize_groups(words, len(packed.scales), round_up(group_size, self.group_multiple), group_size)
         return QuantizedWeight(words, packed.zeros, packed.scales, group_size)
 
 

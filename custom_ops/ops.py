@@ -11,6 +11,8 @@ from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.layouts import Packed, layout_named
 
 _library = torch.library.Library("accelerate_awq", "DEF")
+# Every body takes any strides. Unless Inductor knows, it makes each layer a copy of the angles and the mask.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.flexible_layout)
 
 REFERENCES: dict[Any, Callable[..., Any]] = {}
 """Every op, with its reference. The two share a name."""
@@ -18,7 +20,7 @@ REFERENCES: dict[Any, Callable[..., Any]] = {}
 
 def _define(function: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()) -> Any:
     name = function.__name__
-    _library.define(name + torch.library.infer_schema(function, mutates_args=mutates), tags=torch.Tag.pt2_compliant_tag)
+    _library.define(name + torch.library.infer_schema(function, mutates_args=mutates), tags=_TAGS)
 
     def run(*args: Any) -> Any:
         return (device_for(args[0].device).kernel_for(name, args) or function)(*args)

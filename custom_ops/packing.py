@@ -1,10 +1,13 @@
 """The neutral form of a 4-bit weight, which checkpoint formats produce and device layouts consume."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+_SLAB_WEIGHTS = 1 << 23
 
 
 def ceil_div(count: int, step: int) -> int:
@@ -49,6 +52,12 @@ class QuantizedWeight:
     @property
     def out_features(self) -> int:
         return self.scales.shape[1]
+
+    def slabs(self) -> Iterator["QuantizedWeight"]:
+        """Runs of outputs that are small enough to dequantise on a device that the model nearly fills."""
+        outputs = max(_SLAB_WEIGHTS // self.in_features, 1)
+        for parts in zip(*(part.split(outputs, dim=1) for part in (self.words, self.zeros, self.scales)), strict=True):
+            yield QuantizedWeight(*parts, group_size=self.group_size)  # type: ignore[misc]
 
     def codes(self) -> Tensor:
         """uint8 `[K, N]`."""

@@ -35,9 +35,10 @@ def awq_matmul(
     out_features: int,
 ) -> Tensor:
     """`x @ W.T + bias` for a packed 4-bit `W`, summed in float32 and returned in `x`'s dtype."""
-    weight = layout_named(layout).unpack(Packed(words, scales, zeros), group_size, out_features).dequantize()
-    wide = torch.promote_types(x.dtype, torch.float32)
-    return F.linear(x.to(wide), weight.to(wide), None if bias is None else bias.to(wide)).to(x.dtype)
+    weight = layout_named(layout).unpack(Packed(words, scales, zeros), group_size, out_features)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    result = torch.cat([F.linear(wide, slab.dequantize().to(wide.dtype)) for slab in weight.slabs()], dim=-1)
+    return (result if bias is None else result + bias).to(x.dtype)
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

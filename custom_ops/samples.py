@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from accelerate_awq.custom_ops.layouts import DENSE, layout_named
-from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles
+from accelerate_awq.custom_ops.packing import QuantizedWeight, ceil_div
 
 Arguments = tuple[Any, ...]
 
@@ -33,18 +33,22 @@ class Samples:
     def __init__(self, device: torch.device | str, dtype: torch.dtype, layout: str, seed: int = 0) -> None:
         self.device, self.dtype, self.layout = torch.device(device), dtype, layout
         self._generator = torch.Generator().manual_seed(seed)
+        self._origin = "meta" if self.device.type == "meta" else "cpu"  # the same values on every device
 
     def floats(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._generator).to(self.device, self.dtype)
+        return torch.randn(shape, generator=self._generator, device=self._origin).to(self.device, self.dtype)
 
     def weight(
         self, inputs: int, outputs: int, group_size: int, scale_type: torch.dtype = torch.float16
     ) -> QuantizedWeight:
-        def nibbles(rows: int) -> Tensor:
-            return torch.randint(16, (rows, outputs), generator=self._generator, dtype=torch.uint8).to(self.device)
+        def integers(low: int, high: int, rows: int, dtype: torch.dtype) -> Tensor:
+            options: dict[str, Any] = {"generator": self._generator, "dtype": dtype, "device": self._origin}
+            return torch.randint(low, high, (rows, outputs), **options).to(self.device)
 
         scales = (self.floats(inputs // group_size, outputs) * 0.15 * inputs**-0.5).to(scale_type)
-        return QuantizedWeight(pack_nibbles(nibbles(inputs)), nibbles(len(scales)), scales, group_size)
+        words = integers(-(2**31), 2**31, ceil_div(inputs, 8), torch.int32)
+        words[-1] &= -1 if inputs % 8 == 0 else 16 ** (inputs % 8) - 1
+        return QuantizedWeight(words, integers(0, 16, len(scales), torch.uint8), scales, group_size)
 
     def awq_matmul(self, rows: int, inputs: int, outputs: int, group_size: int, bias: bool = True) -> Arguments:
         return (

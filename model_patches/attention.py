@@ -37,6 +37,12 @@ def _attention(
     return ops.decode_attention(query, keys, values, attention_mask, step_position, scale, softcap or 0.0), None
 
 
+def _mask(*args: Any, attention_mask: Tensor, **settings: Any) -> Tensor:
+    """The step's padding mask covers the whole cache, so it needs none of the indexing that transformers would do."""
+    settings["allow_is_causal_skip"] = False
+    return sdpa_mask(*args, attention_mask=None, **settings) & attention_mask[:, None, None]
+
+
 def shallow_copy(module: Module) -> Module:
     """Another module object with the same children, tensors and hooks, whose own attributes can be set freely."""
     twin = object.__new__(type(module))
@@ -49,7 +55,7 @@ def shallow_copy(module: Module) -> Module:
 def with_step_attention(model: PreTrainedModel) -> PreTrainedModel:
     """`model` as it is now, sharing its weights. Its `forward` needs a `StepCache` and `step_position=`."""
     AttentionInterface.register(_NAME, _attention)
-    AttentionMaskInterface.register(_NAME, sdpa_mask)
+    AttentionMaskInterface.register(_NAME, _mask)
     configs: dict[int, PreTrainedConfig] = {}
 
     def convert(module: Any) -> Any:

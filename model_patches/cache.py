@@ -1,5 +1,6 @@
-"""The key/value cache that we own, and its face inside the traced decode step."""
+"""The key/value cache that we own."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,9 +16,15 @@ def capacity_for(length: int) -> int:
     return round_up(length, max(256, 1 << max(length.bit_length() - 2, 0)))
 
 
+def batch_bucket(rows: int) -> int:
+    """1, 2, 3, 4, 6, 8, 12, 16, 24, ...: likewise."""
+    return round_up(rows, 1 << max(rows.bit_length() - 2, 0))
+
+
 class SlotLayer(CacheLayerMixin):
     """Behaves as a `DynamicLayer`, but fills buffers `[B, heads, capacity, D]` that are kept between requests.
 
+    Buffers of every shape start at the same address until they outgrow the memory, so recorded graphs stay valid.
     Unused slots hold zeros, because a masked NaN would still poison attention that reads the whole buffer. Sliding
     windows are left to the mask.
     """
@@ -25,38 +32,52 @@ class SlotLayer(CacheLayerMixin):
     is_sliding = False
     is_croppable = True
 
-    def __init__(self) -> None:
+    def __init__(self, pads_batch: bool = False) -> None:
         super().__init__()
+        self.pads_batch = pads_batch
         self.buffers: tuple[Tensor, ...] = ()
-        self.length = 0
+        self.rows = self.length = 0
+        self.touched = 0  # slots that may be non-zero, if more than `length`
+        self._memory: tuple[Tensor, ...] = ()
+        self._capacities: dict[int, int] = {}  # the last for each size of batch
 
     # What `generate` and its helpers read: the used part only.
-    keys = property(lambda self: self.buffers[0][:, :, : self.length] if self.buffers else None, lambda *_: None)
-    values = property(lambda self: self.buffers[1][:, :, : self.length] if self.buffers else None, lambda *_: None)
+    keys = property(lambda self: self._used(0), lambda *_: None)
+    values = property(lambda self: self._used(1), lambda *_: None)
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        self.buffers = tuple(states[:, :, :0] for states in (key_states, value_states))
+        """Take the heads, width, dtype and device from these."""
+        self.buffers = tuple(
+            states.new_empty((0, states.shape[1], 0, states.shape[3])) for states in (key_states, value_states)
+        )
+        self._memory, self._capacities = tuple(buffer.flatten() for buffer in self.buffers), {}
+        self.length = self.touched = 0
         self.is_initialized = True
 
-    def reserve(self, length: int) -> bool:
-        """Make room for `length` tokens, and say whether the buffers moved."""
-        if length <= self.buffers[0].shape[2]:
-            return False
-        with torch.inference_mode(False):  # they must stay writable in later requests, whatever the mode of this one
-            grown = [old.new_zeros((*old.shape[:2], capacity_for(length), old.shape[3])) for old in self.buffers]
-        for new, old in zip(grown, self.buffers, strict=True):
-            new[:, :, : self.length] = old[:, :, : self.length]
-        self.buffers = tuple(grown)
-        return True
+    def begin(self, rows: int, capacity: int | None = None) -> None:
+        """Shape the empty buffers for a batch."""
+        self.reset()
+        self.rows, batch = rows, batch_bucket(rows) if self.pads_batch else rows
+        self._arrange(batch, self._capacities.get(batch, 0) if capacity is None else capacity)
+
+    def reserve(self, length: int) -> None:
+        if length > self.buffers[0].shape[2]:
+            kept = [buffer[:, :, : self.length].clone() for buffer in self.buffers]
+            self._clear(0)
+            self._arrange(len(self.buffers[0]), capacity_for(length))
+            for buffer, states in zip(self.buffers, kept, strict=True):
+                buffer[:, :, : self.length] = states
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        if self.length == 0 and not (self.buffers and _kind(self.buffers[0]) == _kind(key_states)):
-            self.lazy_initialization(key_states, value_states)
+        if self.length == 0:
+            if not self.buffers or _kind(self.buffers[0]) != _kind(key_states):
+                self.lazy_initialization(key_states, value_states)
+            self.begin(len(key_states))
         end = self.length + key_states.shape[2]
         self.reserve(end)
+        start, self.length = self.length, end
         for buffer, states in zip(self.buffers, (key_states, value_states), strict=True):
-            buffer[:, :, self.length : end] = states
-        self.length = end
+            buffer[: self.rows, :, start:end] = states
         return self.keys, self.values
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -71,25 +92,44 @@ class SlotLayer(CacheLayerMixin):
     def crop(self, count: int) -> None:
         """Drop the last `-count` tokens. Older transformers also passes the positive length to keep."""
         kept = min(count, self.length) if count > 0 else max(self.length + count, 0)
-        for buffer in self.buffers:
-            buffer[:, :, kept : self.length] = 0
+        self._clear(kept)
         self.length = kept
 
     def reset(self) -> None:
         self.crop(-self.length)
 
     def reorder_cache(self, beam_idx: torch.LongTensor) -> None:
-        for buffer in self.buffers:
-            buffer[:, :, : self.length] = buffer[beam_idx.to(buffer.device), :, : self.length]
+        for states in (self.keys, self.values):
+            states.copy_(states[beam_idx.to(states.device)])
+
+    def _used(self, index: int) -> Tensor | None:
+        return self.buffers[index][: self.rows, :, : self.length] if self.buffers else None
+
+    def _clear(self, start: int) -> None:
+        if start < (stop := max(self.length, self.touched)):
+            for buffer in self.buffers:
+                buffer[:, :, start:stop] = 0
+        self.touched = 0
+
+    def _arrange(self, batch: int, capacity: int) -> None:
+        shapes = [(batch, buffer.shape[1], capacity, buffer.shape[3]) for buffer in self.buffers]
+        if shapes[0] == self.buffers[0].shape:
+            return
+        with torch.inference_mode(False):  # they must stay writable in later requests, whatever the mode of this one
+            if math.prod(shapes[0]) > len(self._memory[0]):
+                self._memory = tuple(old.new_zeros(math.prod(n)) for old, n in zip(self._memory, shapes, strict=True))
+            # Detached, so that the compiler does not trace them as views.
+            self.buffers = tuple(m[: math.prod(n)].view(n).detach() for m, n in zip(self._memory, shapes, strict=True))
+        self._capacities[batch] = capacity
 
 
 def _kind(states: Tensor) -> tuple[Any, ...]:
-    return states.shape[:2], states.shape[3], states.dtype, states.device
+    return states.shape[1], states.shape[3], states.dtype, states.device
 
 
 class SlotCache(Cache):
-    def __init__(self, depth: int) -> None:
-        self.slots = [SlotLayer() for _ in range(depth)]
+    def __init__(self, depth: int, pads_batch: bool = False) -> None:
+        self.slots = [SlotLayer(pads_batch) for _ in range(depth)]
         super().__init__(layers=list(self.slots))
 
     @staticmethod
@@ -104,39 +144,3 @@ class SlotCache(Cache):
             if layer.length:
                 cache.update(layer.keys, layer.values, index)
         return cache
-
-
-class _StepLayer(CacheLayerMixin):
-    is_compileable = True
-    is_sliding = False
-
-    def __init__(self, keys: Tensor, values: Tensor, position: Tensor) -> None:
-        super().__init__()
-        self.buffers = (keys, values)
-        self.position = position
-        self.is_initialized = True
-
-    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """The buffers exist from the start."""
-
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        keys, values = self.buffers
-        keys.index_copy_(2, self.position, key_states)
-        values.index_copy_(2, self.position, value_states)
-        return keys, values
-
-    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        return self.get_max_length(), 0
-
-    def get_seq_length(self) -> Any:
-        return self.position[0]
-
-    def get_max_length(self) -> int:
-        return self.buffers[0].shape[2]
-
-
-class StepCache(Cache):
-    """A `SlotCache`'s buffers for one token, whose slot is the tensor `position` (int64 `[1]`), not a Python number."""
-
-    def __init__(self, cache: SlotCache, position: Tensor) -> None:
-        super().__init__(layers=[_StepLayer(layer.buffers[0], layer.buffers[1], position) for layer in cache.slots])

@@ -61,6 +61,11 @@ def uses_attention_interface(model: PreTrainedModel) -> bool:
     return bool(model._supports_attention_backend)
 
 
+def has_plain_attention(model: PreTrainedModel) -> bool:
+    """Flash attention's wrapper reads the padding mask on the host, and no graph can hold that."""
+    return model.config.get_text_config(decoder=True)._attn_implementation in ("sdpa", "eager")
+
+
 def with_attention(config: PreTrainedConfig, implementation: str) -> PreTrainedConfig:
     """A copy of `config` that names another attention function. The public setter would change shared sub-configs."""
     changed = copy.copy(config)

@@ -1,5 +1,6 @@
 """The modules that stand in a quantised model."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,8 @@ from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.layouts import Packed, layout_named
 from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.model_patches.formats import GEMM, Format, Geometry
+
+_repacking = threading.Lock()
 
 
 class AwqLinear(nn.Module):
@@ -38,6 +41,8 @@ class AwqLinear(nn.Module):
         return Geometry(self.in_features, self.out_features, self.group_size)
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            self.bind()
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         result: Tensor = ops.awq_matmul(
@@ -50,16 +55,22 @@ class AwqLinear(nn.Module):
         return layout_named(self.layout).unpack(packed, self.group_size, self.out_features)
 
     def bind(self) -> None:
-        """Repack, if the device that the buffers are on wants another layout."""
-        if device_for(self.words.device).layout.name != self.layout:
-            self._pack(self.unpack())
+        """Load the kernels of the device that the buffers are on, and repack if they want another layout."""
+        device = device_for(self.words.device)
+        if (device.kernels.layout or device.layout).name != self.layout:
+            self._repack()
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}, group_size={self.group_size}"
         return f"{sizes}, bias={self.bias is not None}, layout={self.layout}"
 
+    def _repack(self) -> None:
+        with _repacking, torch.inference_mode(False):
+            if device_for(self.words.device).current_layout.name != self.layout:
+                self._pack(self.unpack())
+
     def _pack(self, weight: QuantizedWeight) -> None:
-        layout = device_for(weight.words.device).layout
+        layout = device_for(weight.words.device).current_layout
         for name, tensor in layout.pack(weight)._asdict().items():
             self.register_buffer(name, tensor)
         self.layout = layout.name
@@ -70,7 +81,7 @@ class AwqLinear(nn.Module):
             return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
         super()._apply(keeping_precision, recurse)
-        self.bind()
+        self._repack()
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationConfig
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from accelerate_awq.decoding.programs import DECODE, PROMPT, PROMPT_BUCKETS
 from accelerate_awq.decoding.step import CaptureError
 from accelerate_awq.decoding.workspace import StepInputs, Workspace
 from accelerate_awq.model_patches import hf_compat
@@ -20,13 +21,15 @@ from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 if TYPE_CHECKING:
     from accelerate_awq.decoding.engine import Engine
 
+_MOST_PROMPT_TOKENS = 1024  # in all rows together
 _STEP_ARGUMENTS = {"input_ids", "position_ids", "attention_mask", "use_cache", "return_dict", CACHE_ARGUMENT}
 
 
 @dataclass
 class Tally:
-    """How a request's steps after the prompt ran."""
+    """How a request's prompt and the steps after it ran."""
 
+    prompt_bucket: int | None = None  # None if it ran eagerly
     compiled: int = 0
     eager: Counter[str] = field(default_factory=Counter)  # by reason
 
@@ -78,13 +81,20 @@ class Request:
             self.workspace.cache.reset()
             kwargs[CACHE_ARGUMENT] = self.workspace.cache
         if self._prompt_done:
-            reason = self._obstacle or self._call_obstacle(args, kwargs)
+            reason = self._obstacle or self._step_obstacle(args, kwargs)
             if reason is None and self.workspace is not None:
                 try:
                     return self._decode(self.workspace, kwargs)
                 except CaptureError as error:
-                    reason = self._obstacle = self.engine.give_up(error)
+                    reason = self._obstacle = self.engine.give_up(DECODE, error)
             self.tally.eager[str(reason)] += 1
+        elif self.workspace is not None and self.engine.replays_graphs:
+            self._prompt_done = True
+            if (tokens := self._prompt_bucket(self.workspace, args, kwargs)) is not None:
+                try:
+                    return self._prefill(self.workspace, tokens, kwargs)
+                except CaptureError as error:
+                    self.engine.give_up(PROMPT, error)
         self._prompt_done = True
         self._step = None  # an eager call may move the cache
         return self.model.forward(*args, **kwargs)
@@ -96,34 +106,68 @@ class Request:
             unset = given is None or given is False or (name == "logits_to_keep" and isinstance(given, int))
             if name not in _STEP_ARGUMENTS and not unset:
                 return f"the compiled step does not take {name}"
-        if kwargs["input_ids"].shape[1] != 1:
-            return "several tokens are checked at once"
         if any(getattr(kwargs.get(name), "ndim", 2) != 2 for name in ("position_ids", "attention_mask")):
             return "the model's positions or masks have more than two dimensions"
+        return None
+
+    def _step_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+        if (reason := self._call_obstacle(args, kwargs)) or self.workspace is None:
+            return reason
+        if kwargs["input_ids"].shape[1] != 1:
+            return "several tokens are checked at once"
         if self._step is None and not all(layer.length for layer in self.workspace.cache.slots):
             return "some layers do not use the cache"
         return None
 
+    def _prompt_bucket(self, workspace: Workspace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+        """The length to pad the prompt to, if it is short enough to be bound by launches and a graph can take it."""
+        if self._call_obstacle(args, kwargs) or self.engine.failure(PROMPT) or kwargs.get("logits_to_keep") != 1:
+            return None
+        rows, length = kwargs["input_ids"].shape
+        tokens = next((bucket for bucket in PROMPT_BUCKETS if length <= bucket), None)
+        if tokens is None or rows * tokens > _MOST_PROMPT_TOKENS or not hf_compat.has_plain_attention(self.model):
+            return None
+        if not workspace.cache.slots[0].buffers:  # one eager token shows what the cache must hold
+            self.model.forward(kwargs["input_ids"][:1, :1], use_cache=True, **{CACHE_ARGUMENT: workspace.cache})
+            workspace.cache.reset()
+        return tokens if all(layer.buffers for layer in workspace.cache.slots) else None
+
+    def _prefill(self, workspace: Workspace, tokens: int, kwargs: dict[str, Any]) -> CausalLMOutputWithPast:
+        rows, length = kwargs["input_ids"].shape
+        for layer in workspace.cache.slots:
+            layer.begin(rows)
+            layer.reserve(tokens)
+            layer.touched = tokens
+        inputs = workspace.inputs(tokens)
+        inputs.set(0, kwargs["input_ids"], kwargs.get("position_ids"), kwargs.get("attention_mask"))
+        logits, _ = self.engine.prompt_step.start(self.model, workspace, inputs)
+        self.tally.prompt_bucket = tokens
+        return _advanced(workspace.cache, length, logits)
+
     def _decode(self, workspace: Workspace, kwargs: dict[str, Any]) -> CausalLMOutputWithPast:
         cache = workspace.cache
         slot = cache.slots[0].length
-        if self._step is not None and slot < self._step[0].attention_mask.shape[1]:
-            inputs, step = self._step
-            inputs.set(slot, kwargs["input_ids"], kwargs.get("position_ids"), kwargs.get("attention_mask"))
-            logits = step()
-        else:
-            self._step = None
-            for layer in cache.slots:
-                layer.reserve(slot + 1)
-            inputs = workspace.inputs()
-            inputs.set(slot, kwargs["input_ids"], kwargs.get("position_ids"), kwargs.get("attention_mask"))
-            logits, step = self.engine.step.start(self.model, cache, inputs)
-            self._step = inputs, step
+        is_bound = self._step is not None and slot < self._step[0].attention_mask.shape[1]
         for layer in cache.slots:
-            layer.length = slot + 1
+            if not is_bound:
+                layer.reserve(slot + 1)
+            layer.touched = max(layer.touched, slot + 1)
+        inputs = self._step[0] if self._step is not None and is_bound else workspace.inputs()
+        inputs.set(slot, kwargs["input_ids"], kwargs.get("position_ids"), kwargs.get("attention_mask"))
+        if self._step is not None and is_bound:
+            logits = self._step[1]()
+        else:
+            logits, step = self.engine.step.start(self.model, workspace, inputs)
+            self._step = inputs, step
         self.tally.compiled += 1
-        outputs: dict[str, Any] = {"logits": logits, CACHE_ARGUMENT: cache}
-        return CausalLMOutputWithPast(**outputs)
+        return _advanced(cache, slot + 1, logits)
+
+
+def _advanced(cache: SlotCache, length: int, logits: Tensor) -> CausalLMOutputWithPast:
+    for layer in cache.slots:
+        layer.length = length
+    outputs: dict[str, Any] = {"logits": logits[: cache.slots[0].rows], CACHE_ARGUMENT: cache}
+    return CausalLMOutputWithPast(**outputs)
 
 
 def _cache_obstacle(settings: GenerationConfig, cache: Any, given: bool) -> str | None:

@@ -8,41 +8,54 @@ from accelerate_awq.model_patches.cache import SlotCache
 
 
 class StepInputs:
-    """The decode step's small inputs. They are overwritten in place before each step."""
+    """A graph's small inputs. They are overwritten in place before each call, except in rows that pad the batch."""
 
-    def __init__(self, batch: int, capacity: int, device: torch.device) -> None:
-        self.kind = (batch, capacity, device)
+    def __init__(self, batch: int, tokens: int, mask_width: int, device: torch.device) -> None:
         with torch.inference_mode(False):
-            self.input_ids = torch.zeros((batch, 1), dtype=torch.long, device=device)
+            self.input_ids = torch.zeros((batch, tokens), dtype=torch.long, device=device)
             self.position_ids = torch.zeros_like(self.input_ids)  # for the rotary: padding does not count
-            self.position = torch.zeros(1, dtype=torch.long, device=device)  # the slot in the cache
-            self.attention_mask = torch.ones((batch, capacity), dtype=torch.bool, device=device)
+            self.position = torch.zeros(1, dtype=torch.long, device=device)  # the last token's slot in the cache
+            self.attention_mask = torch.ones((batch, mask_width), dtype=torch.bool, device=device)
+        for tensor in (self.input_ids, self.position_ids):
+            torch_compat.mark_step_input(tensor, varying_dims=(0,) if tokens == 1 else (0, 1))
+        torch_compat.mark_step_input(self.attention_mask, varying_dims=(0, 1))
+        torch_compat.mark_step_input(self.position, varying_dims=())
 
-    def set(self, slot: int, input_ids: Tensor, position_ids: Tensor | None, attention_mask: Tensor | None) -> None:
-        self.input_ids.copy_(input_ids)
-        self.position.fill_(slot)
-        self.position_ids.copy_(self.position if position_ids is None else position_ids)
+    def set(self, start: int, input_ids: Tensor, position_ids: Tensor | None, attention_mask: Tensor | None) -> None:
+        """Tokens from slot `start` on. If they are too few, the last is repeated, which no earlier one can see."""
+        rows, count = input_ids.shape
+        if position_ids is None:
+            position_ids = torch.arange(start, start + count, device=input_ids.device)[None]
+        for target, given in ((self.input_ids, input_ids), (self.position_ids, position_ids)):
+            target[:rows, :count] = given
+            if count < target.shape[1]:
+                target[:rows, count:] = given[:, -1:]
+        self.position.fill_(start + count - 1)
         if attention_mask is not None:
-            self.attention_mask[:, : slot + 1] = attention_mask
+            self.attention_mask[:rows, : start + count] = attention_mask
 
 
 class Workspace:
-    def __init__(self, depth: int) -> None:
-        self.cache = SlotCache(depth)
-        self._inputs: StepInputs | None = None
+    def __init__(self, depth: int, pads_batch: bool = False) -> None:
+        self.cache = SlotCache(depth, pads_batch)
+        self._inputs: dict[tuple[int, int, int, torch.device], StepInputs] = {}
 
-    def inputs(self) -> StepInputs:
+    def inputs(self, tokens: int = 1) -> StepInputs:
         """Inputs that fit the cache as it is now, with everything marked for the compiler."""
         buffers = [buffer for layer in self.cache.slots for buffer in layer.buffers]
-        kind = (buffers[0].shape[0], buffers[0].shape[2], buffers[0].device)
-        if self._inputs is None or self._inputs.kind != kind:
-            self._inputs = StepInputs(*kind)
-        inputs = self._inputs
-        inputs.attention_mask.fill_(True)
         for buffer in buffers:
             torch_compat.mark_step_input(buffer, varying_dims=(0, 2))
-        torch_compat.mark_step_input(inputs.input_ids, varying_dims=(0,))
-        torch_compat.mark_step_input(inputs.position_ids, varying_dims=(0,))
-        torch_compat.mark_step_input(inputs.attention_mask, varying_dims=(0, 1))
-        torch_compat.mark_step_input(inputs.position, varying_dims=())
-        return inputs
+        batch, _, capacity, _ = buffers[0].shape
+        kind = (batch, tokens, capacity if tokens == 1 else tokens, buffers[0].device)
+        if kind not in self._inputs:
+            self._inputs[kind] = StepInputs(*kind)
+        self._inputs[kind].attention_mask.fill_(True)
+        return self._inputs[kind]
+
+    def scratch(self, rows: int, capacity: int) -> "Workspace":
+        """A small, empty one for the same model."""
+        other = Workspace(len(self.cache.slots))
+        for layer, like in zip(other.cache.slots, self.cache.slots, strict=True):
+            layer.lazy_initialization(*like.buffers)
+            layer.begin(rows, capacity)
+        return other

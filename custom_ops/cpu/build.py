@@ -20,6 +20,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from accelerate_awq.custom_ops.caches import cache_folder
 from accelerate_awq.custom_ops.notices import long_step
 
 SOURCES = Path(__file__).parent / "csrc"
@@ -45,12 +46,6 @@ def chosen_isa() -> str:
     if isa not in supported:
         raise ValueError(f"ACCELERATE_AWQ_CPU_ISA is {isa!r}. Unset it, or choose from {', '.join(supported)}.")
     return isa
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("ACCELERATE_AWQ_CACHE"):
-        return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "accelerate_awq"
 
 
 @cache

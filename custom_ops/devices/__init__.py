@@ -6,13 +6,14 @@ from importlib.metadata import entry_points
 import torch
 
 from accelerate_awq.custom_ops.devices.cpu import CPU
-from accelerate_awq.custom_ops.devices.gpu import CUDA, ROCM
+from accelerate_awq.custom_ops.devices.gpu import CUDA, ROCM, XPU
+from accelerate_awq.custom_ops.devices.mps import MPS
 from accelerate_awq.custom_ops.devices.record import Device, Kernel, Kernels, KernelsUnavailable
 from accelerate_awq.custom_ops.layouts import register_layout
 
 __all__ = ["Device", "Kernel", "Kernels", "KernelsUnavailable", "device_for", "register_device", "unregister_device"]
 
-_devices = [Device("generic", claims=lambda _: True), CPU, CUDA, ROCM]
+_devices = [Device("generic", claims=lambda _: True), CPU, CUDA, ROCM, XPU, MPS]
 
 
 def register_device(device: Device) -> None:

@@ -50,4 +50,10 @@ def native_kernels(isa: str | None = None) -> Kernels:
     return Kernels(f"native {isa}, float32 arithmetic", kernels)
 
 
-CPU = Device("CPU", claims=lambda where: where.type == "cpu", layout=PANELS, load_kernels=native_kernels)
+def _builtin_kernels() -> Kernels:
+    from accelerate_awq.custom_ops.builtin import builtin_kernels
+
+    return builtin_kernels("cpu")
+
+
+CPU = Device("CPU", lambda where: where.type == "cpu", PANELS, native_kernels, spare_kernels=_builtin_kernels)

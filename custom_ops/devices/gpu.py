@@ -1,28 +1,37 @@
-"""CUDA and ROCm: Triton kernels for the matmul and the rotary. Inductor compiles the rest."""
+"""CUDA, ROCm and XPU: one set of Triton kernels, each tuned and checked on the card at its first use."""
 
+import hashlib
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
-from accelerate_awq.custom_ops.devices.record import FLOAT_TYPES, Device, Kernel, Kernels, KernelsUnavailable
+from accelerate_awq.custom_ops.devices.record import Device, Journal, Kernel, Kernels, KernelsUnavailable
 from accelerate_awq.custom_ops.layouts import ROWS
+
+_SOURCES = Path(__file__).parents[1] / "triton"
 
 
 def triton_kernels() -> Kernels:
     try:
         import triton
 
-        from accelerate_awq.custom_ops.triton.matmul import awq_matmul
-        from accelerate_awq.custom_ops.triton.rotary import rotary
+        from accelerate_awq.custom_ops.triton.families import FAMILIES
     except ImportError as error:
         raise KernelsUnavailable(
             f"Triton cannot be imported ({error}). Install the build of torch for your GPU, which brings it."
         ) from error
-    kernels = {
-        "awq_matmul": Kernel(awq_matmul, lambda *a: a[0].dtype in FLOAT_TYPES and a[5] == ROWS.name),
-        "rotary": Kernel(rotary, lambda *a: a[0].dtype in FLOAT_TYPES),
-    }
-    return Kernels(f"Triton {triton.__version__}, float32 sums", kernels)
+    from accelerate_awq.custom_ops.tuning.tuner import Family, Tuned
+
+    source = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(_SOURCES.glob("*.py")))).hexdigest()
+    journal = Journal()
+
+    def kernel(family: Family) -> Kernel:
+        tuned = Tuned(family, journal, f"{torch.__version__} {triton.__version__} {source}")
+        return Kernel(tuned, lambda *args: family.accepts(args))
+
+    by_op = {op: kernel(family) for op, family in FAMILIES.items()}
+    return Kernels(f"Triton {triton.__version__}, float32 sums", by_op, journal)
 
 
 CUDA = Device(
@@ -34,3 +43,4 @@ CUDA = Device(
     captures_graphs=True,
 )
 ROCM = replace(CUDA, name="ROCm", claims=lambda where: where.type == "cuda" and torch.version.hip is not None)
+XPU = replace(CUDA, name="XPU", claims=lambda where: where.type == "xpu", captures_graphs=False)

@@ -1,8 +1,11 @@
 """What a device tells the rest of the package about itself."""
 
+import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +15,19 @@ from accelerate_awq.custom_ops.layouts import ROWS, Layout
 from accelerate_awq.custom_ops.notices import FallbackWarning
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+DISABLE_VARIABLE = "ACCELERATE_AWQ_DISABLE_KERNELS"
+
+_references_only = ContextVar("references_only", default=False)
+
+
+@contextmanager
+def references_only() -> Iterator[None]:
+    """In this block and thread, every op runs as its reference."""
+    token = _references_only.set(True)
+    try:
+        yield
+    finally:
+        _references_only.reset(token)
 
 
 @dataclass(frozen=True)
@@ -23,15 +39,29 @@ class Kernel:
 
 
 @dataclass(frozen=True)
+class Journal:
+    """What kernels have found out while running, for the report."""
+
+    choices: dict[str, str] = field(default_factory=dict)  # the configuration for each op and shape
+    fallbacks: dict[str, None] = field(default_factory=dict)  # reasons, in order
+
+
+@dataclass(frozen=True)
 class Kernels:
     """A device's kernels by op name, and how the report should describe them."""
 
     description: str
     by_op: Mapping[str, Kernel] = field(default_factory=dict)
+    journal: Journal = field(default_factory=Journal)
+    layout: Layout | None = None  # if these need another than the device's
 
 
 class KernelsUnavailable(RuntimeError):
-    """Raised by `Device.load_kernels`, with the cause and the cure. The references run instead."""
+    """Raised by `Device.load_kernels`, with the cause and the cure. `spare_kernels` or the references run instead."""
+
+
+def _no_kernels() -> Kernels:
+    return Kernels("the much slower PyTorch references")
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,17 +72,38 @@ class Device:
     load_kernels: Callable[[], Kernels] = lambda: Kernels("PyTorch references (this device has no kernels)")
     uses_inductor: bool = False  # otherwise the fused graph is called as it is
     captures_graphs: bool = False  # Inductor records CUDA or HIP graphs in "reduce-overhead" mode
+    spare_kernels: Callable[[], Kernels] = _no_kernels
 
     @cached_property
     def kernels(self) -> Kernels:
         """Loaded, and built if need be, on first use."""
         try:
-            return self.load_kernels()
+            return _without_disabled(self.load_kernels())
         except KernelsUnavailable as error:
-            message = f"{self.name} runs the much slower PyTorch references: {error}"
-            warnings.warn(message, FallbackWarning, stacklevel=2)
-            return Kernels(f"PyTorch references, because {error}")
+            try:
+                spare = _without_disabled(self.spare_kernels())
+            except KernelsUnavailable:
+                spare = _no_kernels()
+            reason = f"{self.name} runs {spare.description}, because {error}"
+            spare.journal.fallbacks[reason] = None
+            warnings.warn(reason, FallbackWarning, stacklevel=2)
+            return spare
+
+    @property
+    def current_layout(self) -> Layout:
+        """The layout to pack for. Asking builds nothing: a model may only be passing through this device."""
+        return (self.kernels.layout if "kernels" in vars(self) else None) or self.layout
 
     def kernel_for(self, op: str, args: Sequence[Any]) -> Callable[..., Any] | None:
-        kernel = self.kernels.by_op.get(op)
+        kernel = None if _references_only.get() else self.kernels.by_op.get(op)
         return kernel.run if kernel is not None and kernel.accepts(*args) else None
+
+
+def _without_disabled(kernels: Kernels) -> Kernels:
+    names = set(os.environ.get(DISABLE_VARIABLE, "").replace(",", " ").split())
+    if unknown := [name for name in names - {"all"} if not hasattr(torch.ops.accelerate_awq, name)]:
+        raise ValueError(f"{DISABLE_VARIABLE} names {unknown[0]!r}. Choose from all, {', '.join(kernels.by_op)}.")
+    kept = {op: kernel for op, kernel in kernels.by_op.items() if not names & {op, "all"}}
+    if disabled := [op for op in kernels.by_op if op not in kept]:
+        kernels.journal.fallbacks[f"{DISABLE_VARIABLE} turns off {', '.join(disabled)}"] = None
+    return replace(kernels, by_op=kept)

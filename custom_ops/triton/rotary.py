@@ -1,85 +1,84 @@
-"""The rotary embedding of queries and keys in one launch."""
+"""The rotary embedding of queries and keys in one launch, and as a part of attention."""
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from accelerate_awq.custom_ops.packing import ceil_div
-from accelerate_awq.custom_ops.triton.launching import on_device_of
+from accelerate_awq.custom_ops.triton.launching import aligned, launch
 
 _HEADS_IN_BLOCK = 8
 
 
 @triton.jit
-def _turn(
-    source: tl.tensor,
-    head_stride: int,
-    target: tl.tensor,
-    heads: int,
-    tokens: int,
+def turned_heads(
+    heads: tl.tensor,
+    is_head: tl.tensor,
+    gain: tl.tensor,
+    eps: float,
+    offset: float,
     cos: tl.tensor,
     sin: tl.tensor,
     WIDTH: tl.constexpr,
     HALF: tl.constexpr,
-    BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
-) -> None:
-    head = (tl.program_id(1).to(tl.int64) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+) -> tl.tensor:
+    """The heads that start at `heads` `[H, 1]`, in float32: normed if there is a gain, then turned if by any angles."""
     channel = tl.arange(0, BLOCK_D)[None, :]
-    inside, turning = (head < heads) & (channel < WIDTH), channel < 2 * HALF
-    partner = tl.where(channel < HALF, channel + HALF, channel - HALF)
-    own = tl.load(source + head * head_stride + channel, inside, other=0).to(tl.float32)
-    other = tl.load(source + head * head_stride + partner, inside & turning, other=0).to(tl.float32)
-    turned = own * tl.where(turning, tl.load(cos + channel, turning, other=0).to(tl.float32), 1.0)
-    turned += tl.where(channel < HALF, -other, other) * tl.load(sin + channel, turning, other=0).to(tl.float32)
-    tl.store(target + head * tokens * WIDTH + channel, turned, inside)
+    own = tl.load(heads + channel, is_head & (channel < WIDTH), other=0).to(tl.float32)
+    if gain is not None:
+        factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / WIDTH + eps)
+        own *= factor * (tl.load(gain + channel, channel < WIDTH, other=0).to(tl.float32) + offset)
+    if cos is not None:
+        turning = channel < 2 * HALF
+        partner = (channel + HALF) % (2 * HALF)
+        other = tl.load(heads + partner, is_head & turning, other=0).to(tl.float32)
+        if gain is not None:
+            other *= factor * (tl.load(gain + partner, turning, other=0).to(tl.float32) + offset)
+        own *= tl.where(turning, tl.load(cos + channel, turning, other=0).to(tl.float32), 1.0)
+        own += tl.where(channel < HALF, -other, other) * tl.load(sin + channel, turning, other=0).to(tl.float32)
+    return own
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["tokens", "angle_rows"])
 def rotary_kernel(
-    query: tl.tensor,
-    key: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    query_out: tl.tensor,
-    key_out: tl.tensor,
-    query_row: int,
-    query_head: int,
-    query_token: int,
-    key_row: int,
-    key_head: int,
-    key_token: int,
-    angle_row: int,
-    query_heads: int,
-    key_heads: int,
+    sources: tl.tuple,
+    targets: tl.tuple,
     tokens: int,
+    angle_rows: int,
+    HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """One token's block of query heads, and its block of key heads. `*_row`, `*_head` and `*_token` are strides."""
-    row, token = tl.program_id(0).to(tl.int64) // tokens, tl.program_id(0).to(tl.int64) % tokens
-    cos += row * angle_row + token * 2 * HALF
-    sin += row * angle_row + token * 2 * HALF
-    query += row * query_row + token * query_token
-    key += row * key_row + token * key_token
-    query_out += (row * query_heads * tokens + token) * WIDTH
-    key_out += (row * key_heads * tokens + token) * WIDTH
-    _turn(query, query_head, query_out, query_heads, tokens, cos, sin, WIDTH, HALF, BLOCK_H, BLOCK_D)
-    _turn(key, key_head, key_out, key_heads, tokens, cos, sin, WIDTH, HALF, BLOCK_H, BLOCK_D)
+    """One token's block of query heads and of key heads, from `[B, T, heads, D]` to `[B, heads, T, D]`."""
+    index = tl.program_id(0).to(tl.int64)
+    row, token = index // tokens, index % tokens
+    angles = (row % angle_rows * tokens + token) * 2 * HALF
+    head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    channel = tl.arange(0, BLOCK_D)[None, :]
+    for side in tl.static_range(2):
+        source, is_head = sources[side] + (index * HEADS[side] + head) * WIDTH, head < HEADS[side]
+        turned = turned_heads(source, is_head, None, 0.0, 0.0, cos + angles, sin + angles, WIDTH, HALF, BLOCK_D)
+        target = targets[side] + ((row * HEADS[side] + head) * tokens + token) * WIDTH
+        tl.store(target + channel, turned, is_head & (channel < WIDTH))
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    query, key = (heads if heads.stride(3) == 1 else heads.contiguous() for heads in (query, key))
-    batch, query_heads, tokens, width = query.shape
+    batch, _, tokens, width = query.shape
+    heads, rotated = (query.shape[1], key.shape[1]), cos.shape[-1]
+    fits = key.shape == (batch, heads[1], tokens, width) and rotated <= width and cos.shape == sin.shape
+    if not fits or cos.shape not in ((batch, tokens, rotated), (1, tokens, rotated)):
+        raise RuntimeError(f"the shapes {[list(tensor.shape) for tensor in (query, key, cos, sin)]} do not fit")
+    # Projections leave the heads of a token side by side, so this copies nothing.
+    sources = aligned(query.transpose(1, 2)), aligned(key.transpose(1, 2))
     results = query.new_empty(query.shape), key.new_empty(key.shape)
-    if query.numel():
-        with on_device_of(query):
-            rotary_kernel[batch * tokens, ceil_div(max(query_heads, key.shape[1]), _HEADS_IN_BLOCK)](
-                *(query, key, cos.contiguous(), sin.contiguous(), *results),
-                *(*query.stride()[:3], *key.stride()[:3], 0 if len(cos) == 1 else cos[0].numel()),
-                *(query_heads, key.shape[1], tokens),
-                *(width, cos.shape[-1] // 2, _HEADS_IN_BLOCK, triton.next_power_of_2(width)),
-            )
+    launch(
+        *(rotary_kernel, (batch * tokens, ceil_div(max(heads), _HEADS_IN_BLOCK)), aligned(cos), aligned(sin)),
+        *(sources, results, tokens, len(cos), heads, width, rotated // 2),
+        *(_HEADS_IN_BLOCK, triton.next_power_of_2(width)),
+    )
     return results

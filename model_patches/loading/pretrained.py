@@ -48,10 +48,15 @@ def load_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> Pre
 
 def placed_on(device: str | None) -> dict[str, Any]:
     """The option of `load_pretrained` that puts a model on the device that the user named, if any."""
-    if device is None:
-        return {}
+    return {} if device is None else {"device_map": usable_device(device)}
+
+
+def usable_device(device: str | None) -> torch.device:
+    """The device that the user named, or the best one."""
     try:
-        return {"device_map": torch.empty(0, device=device).device}
+        return torch.empty(
+            0, device=device or torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        ).device
     except (RuntimeError, AssertionError, ImportError) as error:
         raise ValueError(f"The device {device!r} cannot be used ({first_line(error)}). Try cpu.") from error
 

@@ -2,8 +2,11 @@
 
 import pytest
 import torch
+import transformers
+from packaging.version import Version
 
 from accelerate_awq import accelerate_awq, load, quantize
+from accelerate_awq.custom_ops.notices import FallbackWarning
 from support.models import assert_same_generation, prompt, summary, tally, tiny, twin_of
 
 FIVE = {"norm_linears": 1, "rotary_attention": 1, "linear_residual": 2, "norm_gated": 1}
@@ -61,5 +64,8 @@ def test_phi3_switches_to_its_long_rotary_in_mid_answer():
     model = tiny("phi3", rope_parameters=rope, max_position_embeddings=64, original_max_position_embeddings=16)
     twin = twin_of(model)
     accelerate_awq(model)
+    if Version(transformers.__version__) < Version("5.18"):  # there the switch is a branch on a tensor's value
+        with pytest.warns(FallbackWarning, match="Data-dependent branching"):
+            model.generate(prompt(4), max_new_tokens=2)
     for length in (9, 30, 4):
         assert_same_generation(model, twin, prompt(length))

@@ -17,9 +17,9 @@ def fusions(function, *shapes):
     found = {}
 
     def backend(graph, inputs):
-        compiled, summary = compile_graph(graph, inputs, "default")
-        found.update(summary.ops)
-        return compiled
+        compiled = compile_graph(graph, inputs, "default")
+        found.update(compiled.summary.ops)
+        return compiled.run
 
     torch.manual_seed(0)
     inputs = [torch.randn(shape) for shape in shapes]

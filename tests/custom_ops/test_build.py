@@ -77,4 +77,5 @@ print(explain(sample.model))
     result = run_python("-c", code, CXX="no-such-compiler", ACCELERATE_AWQ_CACHE=tmp_path)
     assert result.stderr.count("FallbackWarning") == 1
     assert "no-such-compiler, which was not found" in result.stdout
+    assert "kernels      PyTorch's built-in int4 matmul" in result.stdout
     assert "15 compiled steps, 0 eager" in result.stdout

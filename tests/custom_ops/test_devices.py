@@ -43,7 +43,7 @@ def test_a_model_moves_to_another_package_s_device_and_back_after_generating(qwe
         assert qwen.continues(model)
         assert calls == [torch.uint8] * 14 * 16  # its one kernel ran inside every fused op
         assert tally(model) == (15, {})
-        assert summary(model).without_kernel == summary(model).ops
+        assert summary(model).without_kernel + summary(model).left_to_torch == summary(model).ops
         assert "abacus" in explain(model)
         assert "a counting matmul" in explain(model)
 

@@ -1,6 +1,6 @@
 """Every kernel against its reference: each native build that this CPU can run, and Triton on a GPU or interpreted."""
 
-from functools import cache
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accelerate_awq.custom_ops import ops, reference
+from accelerate_awq.custom_ops.chips import TARGETS, chip_of
 from accelerate_awq.custom_ops.cpu.build import supported_isas
 from accelerate_awq.custom_ops.devices import Device
 from accelerate_awq.custom_ops.devices.cpu import native_kernels
-from accelerate_awq.custom_ops.devices.gpu import triton_kernels
 from accelerate_awq.custom_ops.layouts import layout_named
 from accelerate_awq.custom_ops.samples import Heads, Samples, difference, map_tensors, tensors_in
 from support.devices import TRITON_DEVICE, bounds_checked, registered
@@ -20,15 +20,25 @@ from support.op_cases import DTYPES, among_nans, cases, example
 OPS = [function.__name__ for function in ops.REFERENCES.values()]
 NATIVE = supported_isas()
 BUILDS = [*NATIVE, "triton"]
-PAIRS = [(isa, op) for isa in NATIVE for op in OPS] + [("triton", op) for op in ("awq_matmul", "rotary")]
+CHIPS = ("sm_75", "sm_90", "gfx1100")  # the others' tilings differ from these only in their warps
+PAIRS = [(build, op) for build in BUILDS for op in OPS]
 
 
-@cache
-def kernel(build, op):
+def variants(build, op, arguments):
+    """A native kernel, or a Triton kernel in each configuration that tuning could select on any chip."""
     if build != "triton":
-        return native_kernels(build).by_op[op].run
+        return [native_kernels(build).by_op[op].run]
     pytest.importorskip("triton")
-    return bounds_checked(triton_kernels().by_op[op].run)
+    from accelerate_awq.custom_ops.triton.families import FAMILIES
+
+    here = chip_of(torch.device(TRITON_DEVICE))
+    chips = [here] if TRITON_DEVICE != "cpu" else [replace(TARGETS[name], processors=4) for name in CHIPS]
+    configs = dict.fromkeys(config for chip in chips for config in FAMILIES[op].candidates(arguments, chip))
+    return [bounds_checked(lambda *args, config=config: FAMILIES[op].run(config, here, args)) for config in configs]
+
+
+def kernel(build, op):
+    return lambda *arguments: variants(build, op, arguments)[0](*arguments)
 
 
 def place(build):
@@ -49,12 +59,22 @@ def on_cpu(structure):
 @pytest.mark.parametrize(("build", "op"), PAIRS)
 @given(data=st.data())
 def test_kernel_matches_reference(build, op, data):
-    limits = {"most_rows": 80} if build == "triton" else {"dense": True}
+    limits = {"most_rows": 80, "most_outputs": 70} if build == "triton" else {"dense": True}
     arguments = map_tensors(among_nans, data.draw(cases(op, *place(build), **limits)))
     expected = exact(op, arguments)
-    results = kernel(build, op)(*arguments)
+    results = data.draw(st.sampled_from(variants(build, op, arguments)))(*arguments)
     assert difference(on_cpu((results, arguments)), expected, arguments[0].dtype) is None
     assert all(result.dtype == arguments[0].dtype and result.is_contiguous() for result in tensors_in(results))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 20, 130])
+@pytest.mark.parametrize("op", ["norm_linears", "norm_gated", "linear_residual"])
+def test_every_triton_tiling_with_inputs_enough_to_split(op, rows):
+    widths = {"norm_linears": [24, 8], "norm_gated": [48], "linear_residual": 40}[op]
+    arguments = getattr(Samples(TRITON_DEVICE, torch.float16, "rows"), op)(rows, 2176 if rows < 4 else 512, widths, 128)
+    expected = exact(op, arguments)[0]
+    for variant in variants("triton", op, arguments):
+        assert difference(on_cpu(variant(*map_tensors(among_nans, arguments))), expected, torch.float16) is None
 
 
 @pytest.mark.parametrize(("build", "op"), PAIRS)
@@ -69,9 +89,8 @@ def test_repeated_runs_give_the_same_bits(build, op):
 def test_float16_activations_near_the_limit_stay_finite(build, rows):
     x, *rest = Samples(place(build)[0], torch.float16, place(build)[1]).awq_matmul(rows, 256, 64, 128)
     arguments = (x.sign() * 60_000, rest[0], rest[1] / 8, *rest[2:])
-    assert (
-        difference(on_cpu(kernel(build, "awq_matmul")(*arguments)), exact("awq_matmul", arguments)[0], x.dtype) is None
-    )
+    for variant in variants(build, "awq_matmul", arguments):
+        assert difference(on_cpu(variant(*arguments)), exact("awq_matmul", arguments)[0], x.dtype) is None
 
 
 @pytest.mark.parametrize("build", BUILDS)

@@ -27,17 +27,17 @@ def example(op, device, layout, dtype=torch.float32):
 
 
 @st.composite
-def cases(draw, op, device, layout, dense=False, most_rows=400):
+def cases(draw, op, device, layout, dense=False, most_rows=400, most_outputs=150):
     if dense and op in ("norm_linears", "norm_gated", "linear_residual") and draw(st.booleans()):
         layout, most_rows = DENSE, 16
     samples = Samples(device, draw(st.sampled_from(DTYPES)), layout, seed=draw(st.integers(0, 1000)))
     rows = draw(st.just(1) | st.integers(0, 16) | st.integers(1, most_rows))
     group = draw(st.sampled_from([128, 64, 32, 16, 8, 20, 3, 200]))
-    inputs, outputs, bias = group * draw(st.integers(1, 5)), draw(st.integers(1, 150)), draw(st.booleans())
+    inputs, outputs, bias = group * draw(st.integers(1, 5)), draw(st.integers(1, most_outputs)), draw(st.booleans())
     if op in ("awq_matmul", "linear_residual"):
         return getattr(samples, op)(rows, inputs, outputs, group, bias)
     if op == "norm_linears":
-        widths = draw(st.lists(st.integers(1, 150), min_size=1, max_size=3))
+        widths = draw(st.lists(st.integers(1, most_outputs), min_size=1, max_size=3))
         return samples.norm_linears(rows, inputs, widths, group, bias, draw(OFFSETS))
     if op == "norm_gated":
         widths = draw(st.sampled_from([[outputs, outputs], [128], [256]]))

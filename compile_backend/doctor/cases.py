@@ -1,0 +1,40 @@
+"""The calls that the doctor tries: a decoder layer's ops, in the shapes of real models."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from accelerate_awq.custom_ops.samples import Arguments, Heads, Samples
+
+Case = tuple[str, Arguments]
+
+
+@dataclass(frozen=True)
+class Layer:
+    hidden: int
+    intermediate: int
+    heads: Heads
+    group_size: int
+    softcap: float = 0.0
+    head_norm: float | None = None  # its offset
+
+
+QWEN_7B = Layer(3584, 18944, Heads(28, 4, 128, 128), 128)
+SMOL_360M = Layer(960, 2560, Heads(15, 5, 64, 64), 64, head_norm=0.0)
+UNUSUAL = Layer(1440, 2336, Heads(4, 4, 256, 128), 32, softcap=50.0, head_norm=1.0)
+
+
+def projections(samples: Samples, layer: Layer, row_counts: Sequence[int]) -> Iterator[Case]:
+    heads, group = layer.heads, layer.group_size
+    qkv = [count * heads.width for count in (heads.queries, heads.keys, heads.keys)]
+    for rows in row_counts:
+        yield "norm_linears", samples.norm_linears(rows, layer.hidden, qkv, group)
+        yield "norm_gated", samples.norm_gated(rows, layer.hidden, [layer.intermediate] * 2, group, bias=False)
+        yield "linear_residual", samples.linear_residual(rows, layer.intermediate, layer.hidden, group, bias=False)
+
+
+def others(samples: Samples, layer: Layer) -> Iterator[Case]:
+    yield "awq_matmul", samples.awq_matmul(20, layer.hidden, layer.hidden, layer.group_size)
+    yield "rms_norm", samples.rms_norm(5, layer.hidden)
+    yield "rotary", samples.rotary(2, 9, layer.heads)
+    yield "decode_attention", samples.decode_attention(4, layer.heads, 768, 700, layer.softcap)
+    yield "rotary_attention", samples.rotary_attention(1, layer.heads, 768, 700, layer.softcap, layer.head_norm)

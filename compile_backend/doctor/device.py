@@ -1,0 +1,78 @@
+"""Run every kernel and a compiled model on the device that is here, against the references."""
+
+import warnings
+from collections.abc import Iterator
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from accelerate_awq.api import accelerate_awq, quantize
+from accelerate_awq.custom_ops import reference
+from accelerate_awq.custom_ops.chips import chip_of
+from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.devices.record import references_only
+from accelerate_awq.custom_ops.notices import FallbackWarning
+from accelerate_awq.custom_ops.samples import Arguments, Samples, difference, map_tensors
+from accelerate_awq.custom_ops.tuning.tuner import Tuned
+from accelerate_awq.decoding.engine import Engine
+from accelerate_awq.doctor.cases import SMOL_360M, UNUSUAL, others, projections
+from accelerate_awq.doctor.findings import Check
+
+_SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512, "head_dim": 64}
+_FAMILIES = {"qwen3": {}, "mistral": {"sliding_window": 12}}
+
+
+def check_kernels(where: torch.device) -> Iterator[Check]:
+    device = device_for(where)
+    kernels = device.kernels
+    yield Check(f"kernels: {kernels.description}", next(iter(kernels.journal.fallbacks), None))
+    plan = [(torch.float16, SMOL_360M, (1, 4, 50, 600)), (torch.float32, UNUSUAL, (1,))]
+    if where.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False):
+        plan.append((torch.bfloat16, UNUSUAL, (1, 4, 200)))
+    for dtype, layer, rows in plan:
+        samples = Samples(where, dtype, device.current_layout.name)
+        for op, args in (*projections(samples, layer, rows), *others(samples, layer)):
+            yield from _check_call(op, args)
+
+
+def _check_call(op: str, args: Arguments) -> Iterator[Check]:
+    """Every configuration that tuning could select."""
+    kernel = device_for(args[0].device).kernel_for(op, args)
+    if isinstance(kernel, Tuned):
+        expected = kernel.expected(args)
+        for config in kernel.family.candidates(args, chip_of(args[0].device)):
+            yield Check(f"{op} ({kernel.family.shape(args)}): {config}", kernel.problem_with(config, args, expected))
+    elif kernel is not None:
+        copies = map_tensors(torch.clone, args)
+        with references_only():
+            expected = getattr(reference, op)(*copies), copies
+        name = f"{op} ({'x'.join(map(str, args[0].shape))}, {str(args[0].dtype).removeprefix('torch.')})"
+        yield Check(name, difference((kernel(*args), args), expected, args[0].dtype))
+
+
+def check_models(where: torch.device) -> Iterator[Check]:
+    for family, changes in _FAMILIES.items():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", FallbackWarning)
+            problem, runner = _problem_with_model(family, changes, where)
+        fallbacks = [str(warning.message) for warning in caught if warning.category is FallbackWarning]
+        yield Check(f"generate with a synthetic {family}: {runner}", fallbacks[0] if fallbacks else problem)
+
+
+def _problem_with_model(family: str, changes: dict[str, int], where: torch.device) -> tuple[str | None, str]:
+    """Each request comes four times, as a graph is first replayed in its fourth call."""
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, num_attention_heads=4, num_key_value_heads=2, **_SIZES, **changes)
+    model = quantize(AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval(), method="rtn").to(where)
+    engine = Engine.of(accelerate_awq(model))
+    settings = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "max_new_tokens": 8}
+    for rows in (1, 1, 1, 1, 5, 5, 5, 5):
+        prompt = torch.randint(1, config.vocab_size, (rows, 10), device=where)
+        output = model.generate(prompt, output_logits=True, return_dict_in_generate=True, **settings)
+        with torch.no_grad(), references_only():
+            expected = model(output.sequences[:, :-1]).logits[:, 9:]
+        if problem := difference(torch.stack(output.logits, dim=1), expected, torch.bfloat16):
+            return f"a batch of {rows} {problem}", "failed"
+    if engine is None or engine.step.summary is None or engine.last_request is None or engine.last_request.eager:
+        return "the decode step was not compiled", "eager"
+    return None, engine.step.summary.runner

@@ -1,0 +1,60 @@
+"""Compile the kernels for a chip that need not be here, and judge what the compiler made."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+
+import torch
+
+from accelerate_awq.custom_ops.chips import Chip
+from accelerate_awq.custom_ops.layouts import ROWS
+from accelerate_awq.custom_ops.notices import first_line
+from accelerate_awq.custom_ops.samples import Samples
+from accelerate_awq.custom_ops.triton import offline
+from accelerate_awq.custom_ops.triton.families import FAMILIES
+from accelerate_awq.doctor.cases import QWEN_7B, SMOL_360M, UNUSUAL, Case, others, projections
+from accelerate_awq.doctor.findings import Check
+
+
+def cases(chip: Chip) -> Iterator[Case]:
+    half, brain, single = (Samples("meta", t, ROWS.name) for t in (torch.float16, torch.bfloat16, torch.float32))
+    second = brain if chip.has_matrix_units else single  # a T4 has no bfloat16
+    for samples, layer, rows in (
+        (half, QWEN_7B, (1, 4, 512, 4096)),
+        (second, SMOL_360M, (1, 4, 64)),
+        (half, UNUSUAL, (4,)),
+    ):
+        yield from projections(samples, layer, rows)
+        yield from others(samples, layer)
+
+
+def check_target(chip: Chip) -> Iterator[Check]:
+    """One check for each kernel that a default configuration launches."""
+    seen = set()
+    for op, args in cases(chip):
+        family = FAMILIES[op]
+        config = family.candidates(args, chip)[0]
+        name = f"{op} ({family.shape(args)}): {config}"
+        with offline.compiling_for(chip) as kernels:
+            try:
+                family.run(config, chip, args)
+            except Exception as error:
+                yield Check(name, f"does not compile: {first_line(error)}")
+        for kernel in kernels:
+            if kernel.hash not in seen:
+                seen.add(kernel.hash)
+                binary = offline.inspect(kernel)
+                yield Check(name, problem_with(binary, chip, config, args[0].dtype), asdict(binary))
+
+
+def problem_with(binary: offline.Binary, chip: Chip, config: Any, dtype: torch.dtype) -> str | None:
+    if binary.spilled_bytes:
+        return f"spills {binary.spilled_bytes} bytes"
+    if binary.shared_bytes > chip.shared_bytes:
+        return f"needs {binary.shared_bytes} bytes of shared memory, and a block has {chip.shared_bytes}"
+    if binary.has_atomics:
+        return "uses atomics"
+    if binary.kernel in ("project_kernel", "dequantize_kernel") and binary.weight_load_bits != 128:
+        return f"loads weights {binary.weight_load_bits} bits at a time"
+    is_batched = binary.kernel == "project_kernel" and config.rows > 1 and dtype != torch.float32
+    return "uses no matrix instructions" if is_batched and not binary.has_matrix_instructions else None

@@ -1,0 +1,12 @@
+"""Apple's GPUs: PyTorch's built-in int4 matmul, and the references for the rest."""
+
+from accelerate_awq.custom_ops.devices.record import Device, Kernels
+
+
+def _kernels() -> Kernels:
+    from accelerate_awq.custom_ops.builtin import builtin_kernels
+
+    return builtin_kernels("mps")
+
+
+MPS = Device("MPS", claims=lambda where: where.type == "mps", load_kernels=_kernels)

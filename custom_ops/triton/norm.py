@@ -1,0 +1,50 @@
+"""The RMS norm, alone and as a part of other kernels."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from accelerate_awq.custom_ops.triton.launching import aligned, launch
+
+_BLOCK = tl.constexpr(2048)
+
+
+@triton.jit
+def inverse_rms(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+    squares = tl.zeros((_BLOCK,), tl.float32)
+    for first in range(0, WIDTH, _BLOCK):
+        channel = first + tl.arange(0, _BLOCK)
+        values = tl.load(x + channel, channel < WIDTH, other=0).to(tl.float32)
+        squares += values * values
+    return tl.rsqrt(tl.sum(squares) / WIDTH + eps)
+
+
+@triton.jit
+def norm_kernel(
+    x: tl.tensor,
+    gain: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    offset: float,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    channel = tl.arange(0, BLOCK)
+    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + channel, channel < WIDTH
+    values = tl.load(x + at, inside, other=0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+    values *= tl.load(gain + channel, inside, other=0).to(tl.float32) + offset
+    if residual is not None:
+        values += tl.load(residual + at, inside, other=0).to(tl.float32)
+    tl.store(out + at, values, inside)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, residual: Tensor | None) -> Tensor:
+    width, out = x.shape[-1], x.new_empty(x.shape)
+    if weight.shape != (width,) or (residual is not None and residual.shape != x.shape):
+        raise RuntimeError(f"an input of shape {list(x.shape)} does not fit the norm's weight or the residual")
+    block = triton.next_power_of_2(width)
+    tensors = aligned(x), aligned(weight), None if residual is None else aligned(residual), out
+    launch(norm_kernel, (x.numel() // width,), *tensors, eps, offset, width, block, num_warps=min(8, block // 512 or 1))
+    return out

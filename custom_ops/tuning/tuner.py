@@ -1,0 +1,154 @@
+"""A kernel that picks its configuration on first use for each shape, and proves it on the device before it is used."""
+
+import hashlib
+import os
+import threading
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accelerate_awq.custom_ops import reference
+from accelerate_awq.custom_ops.caches import read_entry, write_entry
+from accelerate_awq.custom_ops.chips import Chip, chip_of
+from accelerate_awq.custom_ops.devices.record import DISABLE_VARIABLE, Journal, references_only
+from accelerate_awq.custom_ops.notices import FallbackWarning, first_line, long_step
+from accelerate_awq.custom_ops.samples import Arguments, difference
+from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
+from accelerate_awq.custom_ops.tuning.timing import seconds, synchronize
+
+_searching = threading.RLock()  # two searches at once would time each other
+_CLEAR_WIN = 0.97  # a later candidate must take less than this share of the best time so far
+
+
+class Family(ABC):
+    """The configurations of one op's kernel. Every method takes the op's arguments as a tuple."""
+
+    def __init__(self, op: str) -> None:
+        self.op = op
+
+    @abstractmethod
+    def accepts(self, args: Arguments) -> bool: ...
+
+    @abstractmethod
+    def shape(self, args: Arguments) -> Hashable:
+        """Equal for calls that share a configuration and a binary. Its `str` is shown to users."""
+
+    @abstractmethod
+    def probe(self, args: Arguments) -> Arguments:
+        """Arguments of the same `shape` with lively values, the same each time, that a kernel may write to."""
+
+    @abstractmethod
+    def run(self, config: Any, chip: Chip, args: Arguments) -> Any: ...
+
+    def candidates(self, args: Arguments, chip: Chip) -> Sequence[Any]:
+        """The default first."""
+        return ["default"]
+
+    def validate(self, args: Arguments) -> None:  # noqa: B027
+        """Raise if the caller is at fault, so that the kernel is not blamed."""
+
+    def precision(self, args: Arguments) -> torch.dtype:
+        """The type whose rounding the results may show."""
+        return args[0].dtype
+
+    def written(self, args: Arguments) -> Sequence[Tensor]:
+        return ()
+
+
+class Tuned:
+    """`family` as a plain kernel. `version` tells apart the builds whose measurements must not be mixed."""
+
+    def __init__(self, family: Family, journal: Journal, version: str) -> None:
+        self.family, self.journal, self.version = family, journal, version
+        self.__name__ = family.op  # for `torch.fx`, in whose graphs this is called
+        self._reference = getattr(reference, family.op)
+        self._chosen: dict[tuple[torch.device, Hashable], Any] = {}
+
+    def __call__(self, *args: Any) -> Any:
+        device, shape = key = args[0].device, self.family.shape(args)
+        if key not in self._chosen and args[0].numel():
+            if is_capturing(device):
+                cure = "Run the model once with these shapes before capturing it."
+                self._fell_back(f"{self.family.op} ({shape}) was first called inside a graph capture. {cure}")
+            else:
+                with _searching, torch.no_grad(), torch.autocast(device.type, enabled=False):
+                    if key not in self._chosen:
+                        self._chosen[key] = self._choose(args, shape)
+        config = self._chosen.get(key)
+        return self._reference(*args) if config is None else self.family.run(config, chip_of(device), args)
+
+    def problem_with(self, config: Any, args: Arguments, expected: Any) -> str | None:
+        """Why `config` cannot be used, after running it on the probe of `args`."""
+        device, probe = args[0].device, self.family.probe(args)
+        try:
+            results = self.family.run(config, chip_of(device), probe), self.family.written(probe)
+            return difference(results, expected, self.family.precision(args))
+        except Exception as error:
+            raise_if_broken(device, f"the {self.family.op} kernel", f"{DISABLE_VARIABLE}={self.family.op}")
+            return f"failed with {first_line(error)}"
+
+    def expected(self, args: Arguments) -> Any:
+        probe = self.family.probe(args)
+        with references_only():
+            return self._reference(*probe), self.family.written(probe)
+
+    def _choose(self, args: Arguments, shape: Hashable) -> Any:
+        label = f"{self.family.op} ({shape})"
+        self.family.validate(args)
+        device, chip = args[0].device, chip_of(args[0].device)
+        synchronize(device)  # an earlier fault is not this kernel's
+        candidates = list(self.family.candidates(args, chip))
+        entry = (
+            "tuning/" + hashlib.sha256(repr((self.version, chip, label, shape, candidates)).encode()).hexdigest()[:32]
+        )
+        remembered = [config for config in candidates if repr(config).encode() == read_entry(entry)]
+        measures = not remembered and len(candidates) > 1 and _may_measure(device)
+
+        sound, problems = [], []
+        with long_step(f"{'Tuning' if measures else 'Checking'} {label}"):
+            expected = self.expected(args)
+            for config in dict.fromkeys([*remembered, *candidates]):
+                if problem := self.problem_with(config, args, expected):
+                    problems.append(f"{config} {problem}")
+                    continue
+                sound.append(config)
+                if not measures:
+                    break
+            if measures and sound and (fastest := self._fastest(sound, chip, self.family.probe(args))) is not None:
+                sound = [fastest]
+                write_entry(entry, repr(fastest).encode())
+
+        if problems:
+            self._fell_back(f"{label} runs as {sound[0] if sound else 'its reference'}, because {problems[0]}")
+        self.journal.choices[label] = str(sound[0]) if sound else "reference"
+        return sound[0] if sound else None
+
+    def _fastest(self, configs: Sequence[Any], chip: Chip, probe: Arguments) -> Any:
+        best, least = None, torch.inf
+        try:
+            for config in configs:
+                if (taken := seconds(partial(self.family.run, config, chip, probe), probe[0].device)) < least:
+                    best, least = config, taken * _CLEAR_WIN
+        except torch.OutOfMemoryError:  # the default will do until a later process has room to measure
+            return None
+        return best
+
+    def _fell_back(self, reason: str) -> None:
+        is_first = not self.journal.fallbacks
+        self.journal.fallbacks[reason] = None
+        if is_first:
+            warnings.warn(f"{reason}. explain(model) lists all fallbacks.", FallbackWarning, stacklevel=2)
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def _may_measure(device: torch.device) -> bool:
+    """Times in Triton's interpreter mean nothing."""
+    return device.type != "cpu" and os.environ.get("ACCELERATE_AWQ_TUNE") != "0"

@@ -1,0 +1,69 @@
+"""A `SlotCache`'s faces inside traced graphs, where no length is a Python number."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Cache
+from transformers.cache_utils import CacheLayerMixin
+
+from accelerate_awq.model_patches.cache import SlotCache
+
+
+class _TracedLayer(CacheLayerMixin):
+    is_compileable = True
+    is_sliding = False
+
+    def __init__(self, buffers: tuple[Tensor, ...], position: Tensor) -> None:
+        super().__init__()
+        self.buffers = buffers
+        self.position = position
+        self.is_initialized = True
+
+    def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
+        """The buffers exist from the start."""
+
+    def get_max_length(self) -> int:
+        return self.buffers[0].shape[2]
+
+    def _write(self, slots: Tensor, key_states: Tensor, value_states: Tensor) -> None:
+        self.buffers[0].index_copy_(2, slots, key_states)
+        self.buffers[1].index_copy_(2, slots, value_states)
+
+
+class _StepLayer(_TracedLayer):
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self._write(self.position, key_states, value_states)
+        return self.buffers[0], self.buffers[1]
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_max_length(), 0
+
+    def get_seq_length(self) -> Any:
+        return self.position[0]
+
+
+class _PromptLayer(_TracedLayer):
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self._write(torch.arange(key_states.shape[2], device=key_states.device), key_states, value_states)
+        return key_states, value_states
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return query_length, 0
+
+    def get_seq_length(self) -> int:
+        return 0
+
+
+class StepCache(Cache):
+    """For one token, whose slot is `position` (int64 `[1]`). Attention gets the whole buffers."""
+
+    def __init__(self, cache: SlotCache, position: Tensor) -> None:
+        super().__init__(layers=[_StepLayer(layer.buffers, position) for layer in cache.slots])
+
+
+class PromptCache(Cache):
+    """For the first tokens. They are stored, and attention gets them alone."""
+
+    def __init__(self, cache: SlotCache, position: Tensor) -> None:
+        super().__init__(layers=[_PromptLayer(layer.buffers, position) for layer in cache.slots])

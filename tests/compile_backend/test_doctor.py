@@ -1,0 +1,33 @@
+import json
+import sys
+from dataclasses import replace
+
+import pytest
+
+from accelerate_awq.custom_ops.devices import Kernel
+from accelerate_awq.custom_ops.devices.cpu import CPU
+from accelerate_awq.doctor import speed
+from support.devices import registered
+from support.processes import run_command
+
+
+@pytest.fixture(autouse=True)
+def few_rows(monkeypatch):
+    monkeypatch.setattr(speed, "ROW_COUNTS", (1, 4))
+
+
+def test_it_checks_every_op_and_times_the_matmul(capsys):
+    assert run_command("doctor", "--json", "--device", "cpu") == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["passed"]
+    assert {check["name"].split()[0] for check in report["checks"]} == {*CPU.kernels.by_op, "kernels:", "generate"}
+    assert {"torch", "transformers", "triton"} <= report["versions"].keys()
+    assert report["matmul"]["timings"][1]["microseconds"].keys() == {"ours", "bfloat16", "float32", "tinygemm"}
+
+
+def test_a_wrong_kernel_fails_it(capsys, monkeypatch):
+    monkeypatch.setattr(sys.modules["accelerate_awq.cli.doctor"], "check_models", lambda where: [])
+    wrong = replace(CPU.kernels, by_op={"rms_norm": Kernel(lambda x, *_: x)})
+    with registered(replace(CPU, load_kernels=lambda: wrong)):
+        assert run_command("doctor", "--device", "cpu") == 1
+    assert "FAILED  rms_norm" in capsys.readouterr().out

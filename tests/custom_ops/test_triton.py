@@ -1,0 +1,81 @@
+"""What is particular to the Triton kernels. test_kernels.py compares each configuration with the reference."""
+
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+triton = pytest.importorskip("triton")
+
+from accelerate_awq.custom_ops import ops  # noqa: E402
+from accelerate_awq.custom_ops.chips import TARGETS, chip_of  # noqa: E402
+from accelerate_awq.custom_ops.samples import Heads, Samples, map_tensors, tensors_in  # noqa: E402
+from accelerate_awq.custom_ops.triton import launching  # noqa: E402
+from accelerate_awq.custom_ops.triton.families import FAMILIES  # noqa: E402
+from accelerate_awq.custom_ops.triton.norm import norm_kernel  # noqa: E402
+from support.devices import TRITON_DEVICE, checking_bounds  # noqa: E402
+from support.op_cases import example  # noqa: E402
+
+
+def test_every_op_has_a_kernel():
+    assert FAMILIES.keys() == {function.__name__ for function in ops.REFERENCES.values()}
+
+
+@pytest.mark.parametrize("op", FAMILIES)
+def test_no_body_reads_a_value_on_the_host(op):
+    """Fake tensors have no values, so a host read or a shape that depends on values raises."""
+    arguments, launches = example(op, "cpu", "rows", torch.float16), []
+    with FakeTensorMode(), launching.diverting(lambda *launch: launches.append(launch)):
+        fakes = map_tensors(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta"), arguments)
+        promised = tensors_in(getattr(ops, op)(*fakes))
+        for chip in TARGETS.values():
+            for config in FAMILIES[op].candidates(fakes, chip):
+                made = tensors_in(FAMILIES[op].run(config, chip, fakes))
+                assert [(t.shape, t.stride(), t.dtype) for t in made] == [
+                    (t.shape, t.stride(), t.dtype) for t in promised
+                ]
+    assert len(launches) >= len(TARGETS)
+
+
+@pytest.mark.parametrize(
+    ("rows", "kinds"), [(1, "gemv gemv"), (8, "dot gemv"), (200, "dot dequantize"), (4096, "dequantize dequantize")]
+)
+def test_the_default_kernel_follows_the_rows_and_the_chip(rows, kinds):
+    arguments = Samples("meta", torch.float16, "rows").awq_matmul(rows, 4096, 4096, 128)
+    defaults = [FAMILIES["awq_matmul"].candidates(arguments, TARGETS[target])[0] for target in ("sm_90", "sm_75")]
+    assert [tiling.kind for tiling in defaults] == kinds.split()
+
+
+def test_attention_reads_no_hidden_slot_with_any_split():
+    family, chip = FAMILIES["decode_attention"], chip_of(torch.device(TRITON_DEVICE))
+    arguments = Samples(TRITON_DEVICE, torch.float16, "rows").decode_attention(1, Heads(4, 2, 64, 64), 512, 300)
+    poisoned = map_tensors(torch.clone, arguments)
+    for buffer in poisoned[1:3]:
+        buffer.masked_fill_(~arguments[3].mT, torch.nan)
+    poisoned[3][..., 301:] = True  # not even the mask is read beyond the position
+    for split in family.candidates(arguments, chip):
+        assert torch.equal(family.run(split, chip, poisoned), family.run(split, chip, arguments))
+
+
+def test_a_launch_happens_on_the_tensor_s_card(monkeypatch):
+    events = []
+
+    @contextmanager
+    def make_current(device):
+        events.append(device)
+        yield
+        events.append("restored")
+
+    monkeypatch.setattr(torch, "get_device_module", lambda device: SimpleNamespace(device=make_current))
+    tensor = SimpleNamespace(is_cpu=False, device=torch.device("cuda", 1))
+    launching.launch({(1,): lambda *_: events.append("launched")}, (1,), tensor)
+    assert events == [tensor.device, "launched", "restored"]
+
+
+@pytest.mark.skipif(TRITON_DEVICE != "cpu", reason="needs Triton's interpreter")
+def test_the_bounds_check_catches_a_row_too_many():
+    x, gain, out = torch.ones(4, 8), torch.ones(8), torch.ones(4, 8)
+    with checking_bounds(), pytest.raises(Exception, match="reached outside"):
+        norm_kernel[(4,)](x[:3], gain, None, out, 1e-5, 0.0, 8, 8)

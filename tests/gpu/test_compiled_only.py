@@ -1,0 +1,99 @@
+"""What can be proved about the GPU path with no GPU, by compiling for one."""
+
+import json
+
+import pytest
+
+from accelerate_awq.custom_ops.chips import TARGETS, chip_named
+from support.processes import run_command, run_python
+
+pytest.importorskip("triton")
+
+FAMILIES = ["llama", "qwen2", "qwen3", "mistral"]
+
+
+@pytest.fixture(scope="module")
+def steps():
+    return json.loads(run_python("-m", "support.fake_cuda", *FAMILIES).stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize("name", [*FAMILIES, "prompt"])
+def test_one_cuda_graph_that_writes_the_cache_in_place(steps, name):
+    step = steps[name]
+    assert step["graphs"] == 1
+    assert (step["mutated"], step["mutated_but_not_static"]) == (4, 0)  # keys and values of two layers
+    assert step["cache_sized_buffers"] == []
+    assert step["calls"].count("norm_gated") == 2
+    assert step["calls"].count("rotary" if name == "prompt" else "rotary_attention") == 2
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("batch", "most"), [(1, 8), (4, 13)])
+def test_launches_in_a_layer_whatever_tuning_selects(steps, family, batch, most):
+    launches = steps[family][f"layer at batch {batch}"]
+    assert len(launches) <= most
+    assert (launches.count("project_kernel"), launches.count("attend_kernel")) == (4, 1)
+    assert steps[family]["masks"] == 1
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])  # .ci/targets has all of them
+def test_the_kernels_compile_well(target):
+    report = json.loads(run_python("-m", "accelerate_awq", "doctor", "--target", target, "--json").stdout)
+    binaries = [check["figures"] for check in report["checks"]]
+    assert report["passed"]
+    assert {binary["kernel"].removesuffix("_kernel") for binary in binaries} == {
+        *("project", "finish", "dequantize", "attend", "combine", "norm", "rotary")
+    }
+    assert any(binary["has_matrix_instructions"] for binary in binaries if binary["kernel"] == "project_kernel")
+
+
+def test_the_inspection_rejects_a_bad_kernel(tmp_path):
+    (tmp_path / "bad.py").write_text("""
+import torch, triton, triton.language as tl
+from accelerate_awq.custom_ops.chips import chip_named
+from accelerate_awq.custom_ops.triton import offline
+from accelerate_awq.custom_ops.triton.launching import launch
+
+@triton.jit
+def bad(words, out):
+    narrow = tl.load(words + tl.arange(0, 32768) * 3).to(tl.float32)
+    tl.atomic_add(out + tl.arange(0, 32768), narrow / tl.sum(narrow))
+
+for target in ("sm_80", "gfx1100"):
+    with offline.compiling_for(chip_named(target)) as kernels:
+        launch(bad, (1,), torch.empty(1, dtype=torch.int32), torch.empty(1), num_warps=4)
+    found = offline.inspect(kernels[0])
+    print(found.spilled_bytes > 0, found.weight_load_bits, found.has_atomics, found.has_matrix_instructions)
+""")
+    assert run_python(tmp_path / "bad.py").stdout.splitlines() == ["True 32 True False"] * 2
+
+
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ({}, None),
+        ({"spilled_bytes": 8}, "spills 8 bytes"),
+        ({"shared_bytes": 100_000}, "shared memory"),
+        ({"weight_load_bits": 64}, "64 bits"),
+        ({"has_matrix_instructions": False}, "no matrix instructions"),
+        ({"has_atomics": True}, "atomics"),
+    ],
+    ids=str,
+)
+def test_each_limit_is_enforced(change, problem):
+    from dataclasses import replace
+
+    import torch
+
+    from accelerate_awq.custom_ops.triton.offline import Binary
+    from accelerate_awq.custom_ops.triton.projection import Tiling
+    from accelerate_awq.doctor.target import problem_with
+
+    binary = replace(Binary("project_kernel", 90, 0, 16_000, 128, True, False), **change)
+    found = problem_with(binary, chip_named("gfx942"), Tiling("dot", 16, 64, 128), torch.float16)
+    assert found is None if problem is None else problem in found
+
+
+def test_an_unknown_target_lists_the_known_ones():
+    message = run_command("doctor", "--target", "sm_42")
+    assert all(target in message for target in TARGETS)

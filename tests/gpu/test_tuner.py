@@ -1,0 +1,133 @@
+"""Choosing, remembering and checking a kernel's configuration, with a made-up kernel."""
+
+import pytest
+import torch
+
+from accelerate_awq import explain
+from accelerate_awq.custom_ops import reference
+from accelerate_awq.custom_ops.devices import Device, Kernel, Kernels
+from accelerate_awq.custom_ops.devices.cpu import CPU
+from accelerate_awq.custom_ops.devices.record import Journal
+from accelerate_awq.custom_ops.notices import FallbackWarning
+from accelerate_awq.custom_ops.tuning import faults, tuner
+from support.devices import registered
+from support.op_cases import example
+
+TIMES = {"slow": 3.0, "quick": 1.0, "as quick": 0.99, "wrong": 0.1, "unbuildable": 0.1}
+ARGUMENTS = example("awq_matmul", "cpu", "rows")
+
+
+class Matmuls(tuner.Family):
+    def __init__(self, *configs):
+        super().__init__("awq_matmul")
+        self.configs, self.ran = configs, []
+
+    def accepts(self, args):
+        return True
+
+    def shape(self, args):
+        return args[0].shape[-1], args[-1]
+
+    def probe(self, args):
+        return torch.linspace(-1, 1, args[0].shape[-1], dtype=args[0].dtype)[None], *args[1:]
+
+    def candidates(self, args, chip):
+        return self.configs
+
+    def run(self, config, chip, args):
+        self.ran.append(config)
+        if config == "unbuildable":
+            raise RuntimeError("out of shared memory")
+        return reference.awq_matmul(*args) * (1.05 if config == "wrong" else 1)
+
+
+@pytest.fixture(autouse=True)
+def timed(tmp_path, monkeypatch):
+    """The configurations that were timed, on a clock that reads `TIMES`."""
+    configs = []
+    monkeypatch.setenv("ACCELERATE_AWQ_CACHE", str(tmp_path))
+    monkeypatch.setattr(tuner, "_may_measure", lambda device: True)
+    monkeypatch.setattr(tuner, "seconds", lambda call, device: configs.append(call.args[0]) or TIMES[call.args[0]])
+    return configs
+
+
+def used(*configs, version="1"):
+    """What a new process would run."""
+    family, journal = Matmuls(*configs), Journal()
+    kernel = tuner.Tuned(family, journal, version)
+    for _ in range(2):
+        assert torch.equal(kernel(*ARGUMENTS), reference.awq_matmul(*ARGUMENTS))
+    [choice] = journal.choices.values()
+    return choice, family.ran
+
+
+def test_the_clearly_fastest_is_chosen_and_a_later_process_only_checks_it(timed):
+    assert used("slow", "quick", "as quick")[0] == "quick"
+    assert used("slow", "quick", "as quick") == ("quick", ["quick"] * 3)  # one check and two calls
+    assert timed == ["slow", "quick", "as quick"]
+
+
+def test_a_stale_or_damaged_entry_is_measured_again(timed, tmp_path):
+    used("slow", "quick")
+    [entry] = (tmp_path / "tuning").iterdir()
+    entry.write_bytes(b"\xff")
+    assert used("slow", "quick")[0] == used("slow", "quick", version="2")[0] == "quick"
+    assert len(timed) == 6
+
+
+def test_a_cache_that_cannot_be_written_is_survived(tmp_path):
+    (tmp_path / "tuning").write_text("a file where the folder should be")
+    assert used("slow", "quick")[0] == "quick"
+
+
+@pytest.mark.parametrize(("bad", "why"), [("wrong", "is off by"), ("unbuildable", "out of shared memory")])
+def test_a_bad_configuration_is_never_used(timed, bad, why):
+    with pytest.warns(FallbackWarning, match=f"runs as slow, because {bad} .*{why}"):
+        assert used(bad, "slow")[0] == "slow"
+    with pytest.warns(FallbackWarning, match="runs as its reference"):
+        assert used(bad)[0] == "reference"
+    assert bad not in timed
+
+
+def test_a_wrong_kernel_warns_once_and_the_answer_is_still_right(qwen):
+    journal = Journal()
+    kernels = Kernels("wrong", {"awq_matmul": Kernel(tuner.Tuned(Matmuls("wrong"), journal, "1"))}, journal)
+    with registered(Device("faulty", CPU.claims, load_kernels=lambda: kernels)):
+        model = qwen.load()
+        with pytest.warns(FallbackWarning) as warnings:
+            assert qwen.continues(model)
+        assert len(warnings) == 1
+        assert qwen.error(model) < 2e-3
+        assert "runs as its reference, because wrong is off by" in explain(model)
+
+
+def test_nothing_is_built_inside_a_capture(monkeypatch):
+    family = Matmuls("quick")
+    monkeypatch.setattr(tuner, "is_capturing", lambda device: True)
+    with pytest.warns(FallbackWarning, match="inside a graph capture"):
+        assert torch.equal(tuner.Tuned(family, Journal(), "1")(*ARGUMENTS), reference.awq_matmul(*ARGUMENTS))
+    assert family.ran == []
+
+
+def test_a_device_fault_raises_and_names_the_switch(monkeypatch):
+    def broken(device):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr(faults, "synchronize", broken)
+    with pytest.raises(faults.DeviceFault, match=r"illegal memory access.*ACCELERATE_AWQ_DISABLE_KERNELS=awq_matmul"):
+        used("unbuildable", "slow")
+
+
+def test_the_switch_turns_a_kernel_off(qwen, monkeypatch):
+    from dataclasses import replace
+
+    monkeypatch.delenv("ACCELERATE_AWQ_CACHE")
+    monkeypatch.setenv("ACCELERATE_AWQ_DISABLE_KERNELS", "norm_gated, rotary")
+    with registered(replace(CPU)) as device:
+        model = qwen.load()
+        assert qwen.continues(model)
+        assert not {"norm_gated", "rotary"} & device.kernels.by_op.keys()
+        assert "turns off rotary, norm_gated" in explain(model)
+    monkeypatch.setenv("ACCELERATE_AWQ_DISABLE_KERNELS", "gemm")
+    with pytest.raises(ValueError, match=r"'gemm'\. Choose from all, awq_matmul"):
+        replace(CPU).kernels  # noqa: B018

@@ -1,0 +1,214 @@
+"""Compile a model for a CUDA device that is not there. This patches private parts of torch: use a process of its own.
+
+As a program it prints, as JSON, what Inductor made of the decode step of each family that it is given.
+"""
+
+import json
+import re
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from torch._dynamo.device_interface import CudaInterface
+from torch._inductor import compile_fx, graph
+from torch._inductor.runtime import triton_helpers, triton_heuristics
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from accelerate_awq import torch_compat
+from accelerate_awq.backend import compile_graph
+from accelerate_awq.custom_ops import ops
+from accelerate_awq.custom_ops.chips import chip_named
+from accelerate_awq.custom_ops.samples import Samples, map_tensors
+from accelerate_awq.custom_ops.triton.families import FAMILIES
+from accelerate_awq.custom_ops.triton.launching import diverting
+from accelerate_awq.custom_ops.triton.offline import stand_in_driver
+from accelerate_awq.decoding.programs import DECODE, PROMPT
+from accelerate_awq.decoding.workspace import Workspace
+from accelerate_awq.model_patches.linear import AwqLinear
+
+CHIP = chip_named("sm_80")
+OPTIONS = {
+    "compile_threads": 1,
+    "force_disable_caches": True,
+    "joint_graph_constant_folding": False,
+    "use_static_cuda_launcher": False,
+}
+SHAPE = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 32000,
+}
+wrappers, recordings = [], []
+
+
+class Compiled(BaseException):
+    """Stops Dynamo before it runs what it has compiled."""
+
+
+def install():
+    card = SimpleNamespace(
+        name="fake",
+        gcnArchName="fake",
+        major=8,
+        minor=0,
+        warp_size=32,
+        total_memory=40 << 30,
+        multi_processor_count=CHIP.processors,
+        regs_per_multiprocessor=65536,
+        max_threads_per_multi_processor=2048,
+    )
+    for owner in (torch.cuda, CudaInterface, CudaInterface.Worker):
+        owner.get_device_properties = lambda device=None: card
+    torch.cuda.current_device = CudaInterface.current_device = lambda: 0
+    CudaInterface.is_available = lambda: True
+    triton.runtime.driver.set_active(stand_in_driver(CHIP))
+    triton_helpers.set_driver_to_gpu = lambda: None
+    triton_heuristics.CachingAutotuner.precompile = lambda self, *_, **__: self._precompile_worker()
+    graph.GraphLowering.save_output_code = wrappers.append
+
+    def record(function, static_input_idxs=(), **details):
+        recordings.append((set(static_input_idxs), set(details["mutated_input_idxs"])))
+        return function
+
+    compile_fx.cudagraphify = record
+
+
+def meta_model(family, layers, quantized=True):
+    with torch.device("meta"):
+        config = AutoConfig.for_model(family, num_hidden_layers=layers, **SHAPE)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+    for path, module in list(model.model.named_modules()):
+        if quantized and isinstance(module, torch.nn.Linear):
+            weight = Samples("meta", torch.float16, "rows").weight(module.in_features, module.out_features, 128)
+            model.model.set_submodule(path, AwqLinear(weight, None if module.bias is None else module.bias.data))
+    return model
+
+
+def move_to_fake_cuda(model):
+    for module in model.modules():
+        for tensors in (module._parameters, module._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    fake = torch.empty(tensor.shape, dtype=tensor.dtype, device="cuda:0")
+                    tensors[name] = torch.nn.Parameter(fake) if tensors is module._parameters else fake
+
+
+def compile_until_it_would_run(function, arguments, compiler):
+    def backend(module, inputs):
+        compiler(module, inputs)
+        raise Compiled
+
+    wrappers.clear()
+    recordings.clear()
+    torch._dynamo.reset()
+    try:
+        with torch.no_grad():
+            torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*arguments)
+    except Compiled:
+        return
+    raise AssertionError("nothing was compiled")
+
+
+def compile_ours(model, program, batch):
+    """The fused graph, after Inductor has compiled it."""
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        move_to_fake_cuda(model)
+        workspace = Workspace(model.config.num_hidden_layers)
+        shape = (batch, SHAPE["num_key_value_heads"], 256, SHAPE["head_dim"])
+        for layer in workspace.cache.slots:
+            layer.buffers = tuple(torch.empty(shape, dtype=torch.float16, device="cuda:0") for _ in range(2))
+        arguments = program.arguments(model, workspace, workspace.inputs(program.fewest_tokens))
+    calls = []
+
+    def compiler(module, inputs):
+        original = torch_compat.compile_with_inductor
+
+        def noting(fused, *rest):
+            calls.extend(node for node in fused.graph.nodes if node.target in ops.REFERENCES)
+            return original(fused, *rest)
+
+        torch_compat.compile_with_inductor = noting
+        try:
+            compile_graph(module, inputs, "reduce-overhead", OPTIONS)
+        finally:
+            torch_compat.compile_with_inductor = original
+
+    with torch_compat.sizes_of_one_symbolic():
+        compile_until_it_would_run(program.function, arguments, compiler)
+    return calls
+
+
+class _Work(TorchDispatchMode):
+    """Notes torch's own kernels."""
+
+    def __init__(self, launches):
+        super().__init__()
+        self.launches = launches
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if not op.is_view and "empty" not in op.__name__:
+            self.launches.append(op.__name__)
+        return op(*args, **(kwargs or {}))
+
+
+def most_launches_inside(node, batch):
+    """What an op launches with the configuration, among all but dequantising, that launches most."""
+    family = FAMILIES[ops.REFERENCES[node.target].__name__]
+
+    def concrete(tensor):
+        sizes = [size if isinstance(size, int) else size.node.hint for size in tensor.shape]
+        sizes[0] = batch if tensor.ndim > 2 else sizes[0]
+        return torch.empty(sizes, dtype=tensor.dtype, device="meta")
+
+    args = map_tensors(concrete, torch.fx.node.map_arg(node.args, lambda source: source.meta["example_value"]))
+    options = []
+    for config in family.candidates(args, CHIP):
+        launches = []
+        with diverting(lambda kernel, *_, noted=launches: noted.append(kernel.fn.__name__)), _Work(launches):
+            family.run(config, CHIP, args)
+        options += [launches] * (str(config) != "dequantize")
+    return max(options, key=len)
+
+
+def wrapper():
+    """The lines that one replay runs."""
+    code = wrappers[-1]
+    return code[code.index("def partition_0") : code.index("class Runner")]
+
+
+def wrapper_calls():
+    lines = re.findall(r"^ +(?:buf\d+ = )?(\w+\.run|extern_kernels\.\w+|torch\.ops\.[\w.]+)\(", wrapper(), re.M)
+    return ["inductor" if line.endswith(".run") else line.removesuffix(".default").rpartition(".")[2] for line in lines]
+
+
+def describe(family, program):
+    nodes = compile_ours(meta_model(family, 2), program, batch=1)
+    calls = wrapper_calls()
+    found = {
+        "graphs": len(recordings),
+        "mutated": len(recordings[0][1]),
+        "mutated_but_not_static": len(recordings[0][1] - recordings[0][0]),
+        "cache_sized_buffers": re.findall(r"empty_strided_cuda\(\(\w+, 8, (s\d+), 128\)", wrapper()),
+        "masks": wrapper().count("torch.bool)"),
+        "calls": calls,
+    }
+    if program is DECODE:  # from one layer's attention to the next is exactly one layer
+        first, second = (index for index, call in enumerate(calls) if "rotary_attention" in call)
+        ours = iter(nodes[[node.target for node in nodes].index(ops.rotary_attention) :])
+        layer = [(call, next(ours) if call in FAMILIES else None) for call in calls[first:second]]
+        for batch in (1, 4):
+            inside = ([call] if node is None else most_launches_inside(node, batch) for call, node in layer)
+            found[f"layer at batch {batch}"] = [launch for launches in inside for launch in launches]
+    return found
+
+
+if __name__ == "__main__":
+    install()
+    results = {family: describe(family, DECODE) for family in sys.argv[1:]}
+    print(json.dumps(results | {"prompt": describe(sys.argv[1], PROMPT)}))
