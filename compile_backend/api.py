@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from transformers import PreTrainedModel
 
 from accelerate_awq.backend import MODES
+from accelerate_awq.custom_ops.cpu.threads import dismiss_team
 from accelerate_awq.decoding.engine import Engine
 from accelerate_awq.model_patches.loading.pretrained import load_pretrained, refuse_random_weights
 from accelerate_awq.model_patches.quantize import quantize_model
@@ -14,7 +15,9 @@ from accelerate_awq.report import describe
 Model = TypeVar("Model", bound=PreTrainedModel)
 
 
-def accelerate_awq(model: Model, *, mode: str = "reduce-overhead") -> Model:
+def accelerate_awq(
+    model: Model, *, mode: str = "reduce-overhead", activations: str | None = None, screen: bool = True
+) -> Model:
     """Make `model.generate` decode through one fused graph. Works in place, and returns `model`.
 
     Nothing is built or compiled until the first `generate`, so the model can still be moved or cast.
@@ -22,8 +25,10 @@ def accelerate_awq(model: Model, *, mode: str = "reduce-overhead") -> Model:
     Args:
         model: A transformers language model, 4-bit or not.
         mode: One of `torch.compile`'s modes, or "eager" to keep our kernels and trace nothing.
+        activations: "int8" lets a CPU round the inputs of 4-bit layers to 8 bits, in prompts and large batches.
+        screen: Whether a large output head may get an 8-bit copy, which saves time and changes no result.
     """
-    check_mode(mode)
+    _check_options(mode, activations)
     _check_model(model, "accelerate_awq")
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise TypeError(f"{type(model).__name__} is not a decoder that generates. Load it with AutoModelForCausalLM.")
@@ -32,20 +37,32 @@ def accelerate_awq(model: Model, *, mode: str = "reduce-overhead") -> Model:
     if engine is None and "generate" in vars(model):
         raise ValueError("This model's generate has been replaced. Accelerate it first, or `del model.generate`.")
     if engine is None or engine.mode != mode or engine.model is not model:
-        vars(model)["generate"] = Engine(model, mode)
+        vars(model)["generate"] = engine = Engine(model, mode)
+    engine.screens.enabled = screen
+    engine.int8 = activations == "int8"
+    engine.tell_layers()
+    dismiss_team()  # this thread may now wait for another that generates
     return model
 
 
-def load(name_or_path: str | os.PathLike[str], *, mode: str = "reduce-overhead", **options: Any) -> PreTrainedModel:
+def load(
+    name_or_path: str | os.PathLike[str],
+    *,
+    mode: str = "reduce-overhead",
+    activations: str | None = None,
+    screen: bool = True,
+    **options: Any,
+) -> PreTrainedModel:
     """`from_pretrained`, then `accelerate_awq`, on the best device unless `device_map` says otherwise.
 
     Args:
         name_or_path: A checkpoint's folder, or its name on the hub.
-        mode: As for `accelerate_awq`.
+        mode, activations, screen: As for `accelerate_awq`.
         options: As for `AutoModelForCausalLM.from_pretrained`.
     """
-    check_mode(mode)
-    return accelerate_awq(load_pretrained(name_or_path, **options), mode=mode)
+    _check_options(mode, activations)
+    model = load_pretrained(name_or_path, **options)
+    return accelerate_awq(model, mode=mode, activations=activations, screen=screen)
 
 
 def quantize(model: Model, tokenizer: Any = None, *, method: str, group_size: int | None = None) -> Model:
@@ -72,7 +89,9 @@ def explain(model: PreTrainedModel) -> str:
     return describe(model)
 
 
-def check_mode(mode: str) -> None:
+def _check_options(mode: str, activations: str | None) -> None:
+    if activations not in (None, "int8"):
+        raise ValueError(f'activations={activations!r} is unknown. Pass "int8", or None for the model\'s own dtype.')
     if mode not in (*MODES, "eager"):
         raise ValueError(f"The mode {mode!r} is unknown. Choose from {', '.join(MODES)} and eager.")
 

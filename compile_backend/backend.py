@@ -14,6 +14,7 @@ from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices import Device, device_for
 from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.passes import run_passes
+from accelerate_awq.passes.head import find_head, make_replaceable
 from accelerate_awq.passes.matching import value
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -30,6 +31,7 @@ class Summary:
     fused_calls: int
     runner: str
     captures_graphs: bool
+    has_open_head: bool  # the graph takes a stand-in for its output head as a further argument
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class Compiled:
     direct: Callable[..., Any]  # the fused graph without Inductor
     needs_check: bool  # `run` is Inductor's work on an accelerator, so `direct` must have tuned the kernels first
     summary: Summary
+    whole: fx.Graph | None = None  # the graph, if calling it is all that `run` does
 
 
 def backend(
@@ -61,21 +64,30 @@ def replays_graphs(device: Device, mode: str) -> bool:
     return device.captures_graphs and bool(torch_compat.mode_options(mode).get("triton.cudagraphs"))
 
 
+def uses_inductor(device: Device, mode: str) -> bool:
+    """On a CPU Inductor adds much compile time and little speed, so there it runs only when asked for."""
+    return device.uses_inductor or mode.startswith("max-autotune")
+
+
 def compile_graph(
-    graph: fx.GraphModule, inputs: Sequence[Any], mode: str, options: dict[str, Any] | None = None
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: str,
+    options: dict[str, Any] | None = None,
+    open_head: bool = False,
 ) -> Compiled:
     places = [tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor)]
     device = device_for(max(places, key=lambda place: place.type != "cpu", default=torch.device("cpu")))
     settings = torch_compat.mode_options(mode) | (options or {})
     settings["triton.cudagraphs"] = device.captures_graphs and settings.get("triton.cudagraphs", False)
-    # On a CPU Inductor adds much compile time and little speed, so there it runs only when asked for.
-    inductor = device.uses_inductor or bool(options) or mode.startswith("max-autotune")
+    inductor = uses_inductor(device, mode) or bool(options)
 
     traced_calls = _calls(graph.graph)
     run_passes(graph.graph)
     ours = [node for node in graph.graph.nodes if node.target in ops.REFERENCES]
     fused, dense = Counter(map(_name, ours)), Counter(_name(node) for node in ours if DENSE in node.args)
-    plain = copy.deepcopy(graph.graph) if inductor else graph.graph
+    plain = copy.deepcopy(graph.graph)
+    head = find_head(plain) if open_head and not inductor else None
     without_kernel = _choose_bodies(plain, direct=True)
     summary = Summary(
         fused,
@@ -85,10 +97,13 @@ def compile_graph(
         _calls(plain),
         _runner(device, inductor, settings),
         settings["triton.cudagraphs"],
+        head is not None,
     )
+    if head is not None:
+        make_replaceable(head)
     direct = fx.GraphModule(graph, plain).forward
     if not inductor:
-        return Compiled(direct, direct, False, summary)
+        return Compiled(direct, direct, False, summary, plain)
     _choose_bodies(graph.graph, direct=False)
     graph.recompile()
     return Compiled(torch_compat.compile_with_inductor(graph, inputs, settings), direct, device.uses_inductor, summary)

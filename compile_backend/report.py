@@ -55,6 +55,10 @@ def _decoding(engine: Engine, fallbacks: list[str]) -> list[tuple[str, str]]:
     last = engine.last_request
     obstacle = warm_up(engine.model)
     rows = [("mode", engine.mode)]
+    if engine.int8 and device_for(engine.model.device).kernels.int8_layout:
+        rows.append(("activations", "8 bits in 4-bit layers, from 8 rows on"))
+    elif engine.int8:
+        fallbacks.append('activations="int8" has no effect, because these kernels have no such mode')
     if obstacle is None and (summary := engine.step.summary) is not None:
         calls = f"{summary.traced_calls} traced calls fused into {summary.fused_calls}"
         rows += [
@@ -62,26 +66,38 @@ def _decoding(engine: Engine, fallbacks: list[str]) -> list[tuple[str, str]]:
             ("fusions", _counts(summary.ops) or "none"),
             ("graphs", _graphs(engine.step)),
         ]
+        rows.append(("output head", _head(engine, summary.has_open_head)))
         if summary.left_to_torch:
             rows.append(("torch.matmul", f"for the unquantised layers in {_counts(summary.left_to_torch)}"))
         if engine.replays_graphs:
             rows.append(("prompts", f"up to {PROMPT_BUCKETS[-1]} tokens in one graph; {_graphs(engine.prompt_step)}"))
-        fallbacks += filter(None, (*engine.step.fallbacks, *engine.prompt_step.fallbacks, engine.failure(PROMPT)))
+        fallbacks += filter(
+            None, (*engine.step.ledger.fallbacks, *engine.prompt_step.ledger.fallbacks, engine.failure(PROMPT))
+        )
         if summary.without_kernel:
             fallbacks.append(f"no kernel here takes {_counts(summary.without_kernel)}: they run as their references")
     else:
         rows.append(("decode step", "eager"))
         fallbacks.append(f"the decode step is eager, because {obstacle}")
     if last is not None:
-        rows.append(("last request", f"{last.compiled} compiled steps, {last.eager.total()} eager"))
+        rows.append(
+            ("last request", f"{last.compiled} compiled steps, {last.eager.total()} eager, {last.screened} screened")
+        )
         fallbacks += [f"{n} steps were eager, because {why}" for why, n in last.eager.items() if why != obstacle]
     return rows
 
 
+def _head(engine: Engine, is_open: bool) -> str:
+    if obstacle := engine.screens.obstacle(engine.model) or (not is_open and "the logits are changed after it"):
+        return f"read whole, because {obstacle}"
+    megabytes = engine.model.get_output_embeddings().weight.numel() / 1e6
+    return f"screened by an 8-bit copy of {megabytes:.0f} MB in greedy and top-k requests; screen=False saves that"
+
+
 def _graphs(step: CompiledStep) -> str:
     if step.summary is None or not step.summary.captures_graphs:
-        return f"{step.compilations} compiled"
-    return f"{step.compilations} compiled, {sum(calls >= 3 for calls in step.recordings.values())} recorded"
+        return f"{step.compilations} compiled" + f", {step.loaded} of them by an earlier process" * bool(step.loaded)
+    return f"{step.compilations} compiled, {step.ledger.recordings} recorded"
 
 
 def _counts(counter: Counter[str]) -> str:

@@ -4,6 +4,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
+from types import CodeType
 from typing import Any
 
 import torch
@@ -32,11 +34,32 @@ def mark_step_input(tensor: Tensor, varying_dims: Sequence[int]) -> None:
         _dynamo.maybe_mark_dynamic(tensor, dim)
 
 
-def sizes_of_one_symbolic() -> AbstractContextManager[None]:
+def tracing_steps() -> AbstractContextManager[None]:
     """Otherwise Dynamo takes a size of 1 for a constant, and batch 1 needs a graph of its own."""
     from torch.fx.experimental import _config
 
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+
+
+def size_guards(fakes: Sequence[Any]) -> str:
+    """What tracing has assumed about the sizes of these tensors, as an expression for `size_guards_hold`."""
+    return fakes[0].fake_mode.shape_env.produce_guards_expression(fakes, ignore_static=False) or "True"
+
+
+def size_guards_hold(guards: str, tensors: Sequence[Tensor]) -> bool:
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    return eval(_parsed(guards), dict(SYMPY_INTERP), {"L": {f"t{index}": t for index, t in enumerate(tensors)}})
+
+
+@lru_cache(maxsize=16)
+def _parsed(expression: str) -> CodeType:
+    return compile(expression, "<size guards>", "eval")
+
+
+def graph_globals() -> dict[str, Any]:
+    """The names that the source of every FX graph may use."""
+    return dict(fx.Graph().python_code("self").globals)
 
 
 def expecting_many_recordings() -> AbstractContextManager[None]:

@@ -1,4 +1,4 @@
-"""What kernel choices need to know about a GPU."""
+"""What kernel choices need to know about a processor."""
 
 import platform
 from dataclasses import dataclass
@@ -55,6 +55,11 @@ def chip_named(target: str) -> Chip:
 
 def processor_name() -> str:
     return str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine())
+
+
+def has_bfloat16_matmul() -> bool:
+    """Without instructions for them, a CPU's 16-bit matrix products are many times slower than float32's."""
+    return any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "bf16"))
 
 
 @cache

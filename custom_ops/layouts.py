@@ -71,12 +71,14 @@ class Rows(Layout):
 class Panels(Layout):
     """Words `[N / 16, K / 8, 16]`, scales and zeros `[N / 16, G, 16]`: a CPU reads each panel front to back.
 
-    Outputs are padded to whole tiles of four panels, and groups to whole words.
+    Outputs are padded to whole tiles of four panels, and groups to whole blocks of the integer product.
     """
 
-    name = "panels"
     width = 16
     tile = 64
+
+    def __init__(self, name: str) -> None:
+        self.name = name
 
     def pack(self, weight: QuantizedWeight) -> Packed:
         def split(matrix: Tensor) -> Tensor:
@@ -84,17 +86,19 @@ class Panels(Layout):
                 matrix = F.pad(matrix, (0, missing))
             return matrix.unflatten(1, (-1, self.width)).transpose(0, 1).contiguous()
 
-        words = _resize_groups(weight.words, len(weight.scales), weight.group_size, round_up(weight.group_size, 8))
+        words = _resize_groups(weight.words, len(weight.scales), weight.group_size, round_up(weight.group_size, 32))
         return Packed(split(words), split(weight.scales), split(weight.zeros))
 
     def unpack(self, packed: Packed, group_size: int, out_features: int) -> QuantizedWeight:
         words, scales, zeros = (panels.transpose(0, 1).flatten(1)[:, :out_features] for panels in packed)
-        words = _resize_groups(words, len(scales), round_up(group_size, 8), group_size)
+        words = _resize_groups(words, len(scales), round_up(group_size, 32), group_size)
         return QuantizedWeight(words, zeros, scales, group_size)
 
 
-ROWS, PANELS = Rows(), Panels()
-_layouts: dict[str, Layout] = {ROWS.name: ROWS, PANELS.name: PANELS}
+ROWS, PANELS = Rows(), Panels("panels")
+PANELS_INT8 = Panels("panels-int8")
+"""The same arrangement, under a name that lets a kernel round its inputs to 8 bits."""
+_layouts: dict[str, Layout] = {layout.name: layout for layout in (ROWS, PANELS, PANELS_INT8)}
 
 
 def register_layout(layout: Layout) -> None:

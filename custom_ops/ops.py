@@ -36,6 +36,15 @@ def _like(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
+def _like_query(query: Tensor, *rest: Any) -> Tensor:
+    """Saying that the sizes agree leaves the compiler two symbols, not four for each layer."""
+    keys, values, mask = rest[8:11]
+    for buffer in (keys, values):
+        torch._check(buffer.shape[0] == query.shape[0])
+        torch._check(buffer.shape[2] == mask.shape[3])
+    return _like(query)
+
+
 def _with_width(x: Tensor, width: int) -> Tensor:
     return x.new_empty((*x.shape[:-1], width))
 
@@ -48,7 +57,8 @@ decode_attention = _define(reference.decode_attention, lambda query, *_: _like(q
 norm_linears = _define(reference.norm_linears, lambda x, *rest: [_with_width(x, width) for width in rest[-1]])
 norm_gated = _define(reference.norm_gated, lambda x, *rest: _with_width(x, sum(rest[-2]) // 2))
 linear_residual = _define(reference.linear_residual, lambda x, residual, *_: _like(residual))
-rotary_attention = _define(reference.rotary_attention, _like, mutates=("keys", "values"))
+screened_head = _define(reference.screened_head, lambda x, *rest: _with_width(x, len(rest[3])).float())
+rotary_attention = _define(reference.rotary_attention, _like_query, mutates=("keys", "values"))
 
 
 def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -152,6 +152,26 @@ def linear_residual(
     return (projected + residual).contiguous()
 
 
+def screened_head(
+    x: Tensor,
+    norm_weight: Tensor | None,
+    eps: float,
+    offset: float,
+    weight: Tensor,
+    bias: Tensor | None,
+    codes: Tensor,
+    bounds: Tensor,
+    lowered: Tensor | None,
+    k: int,
+) -> Tensor:
+    """The logits of a dense `norm_linears`, widened to float32, for a caller who needs only the best `k` in each row.
+
+    A kernel may give -inf for any logit that lies under the `k`-th best of those that `lowered` does not mark.
+    `codes` and `bounds` are the weight's `Screen`, from which it can tell without reading the weight.
+    """
+    return _ops.norm_linears(x, norm_weight, eps, offset, [weight], [], [], [bias], DENSE, 0, [len(weight)])[0].float()
+
+
 def rotary_attention(
     query: Tensor,
     key: Tensor,

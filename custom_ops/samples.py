@@ -10,6 +10,7 @@ from torch.fx.node import map_aggregate
 
 from accelerate_awq.custom_ops.layouts import DENSE, layout_named
 from accelerate_awq.custom_ops.packing import QuantizedWeight, ceil_div
+from accelerate_awq.custom_ops.screen import Screen
 
 Arguments = tuple[Any, ...]
 
@@ -89,6 +90,10 @@ class Samples:
 
     def norm_gated(self, *sizes: Any, activation: str = "silu", **options: Any) -> Arguments:
         return *self.norm_linears(*sizes, **options), activation
+
+    def screened_head(self, rows: int, inputs: int, outputs: int, k: int) -> Arguments:
+        weight = self.floats(outputs, inputs) * inputs**-0.5
+        return self.floats(rows, inputs), self.floats(inputs), 1e-5, 0.0, weight, None, *Screen.of(weight), None, k
 
     def rms_norm(self, rows: int, width: int, offset: float = 0.0, residual: bool = True) -> Arguments:
         return (

@@ -1,10 +1,11 @@
-"""A stand-in for the model whose attention is our op, for tracing the decode step. The user's model is not touched."""
+"""Stand-ins for the model that have another attention function. The user's model is not touched."""
 
 from types import MethodType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from accelerate_awq.custom_ops import ops
@@ -12,7 +13,7 @@ from accelerate_awq.model_patches import hf_compat
 
 Module = TypeVar("Module", bound=nn.Module)
 
-_NAME = "accelerate_awq_step"
+_NAME, _FLOAT32 = "accelerate_awq_step", "accelerate_awq_float32"
 # The mask already holds all that these say.
 _IRRELEVANT = ("sliding_window", "position_ids", "use_cache", "is_causal", "output_attentions", "cache_position")
 
@@ -40,7 +41,8 @@ def _attention(
 def _mask(*args: Any, attention_mask: Tensor, **settings: Any) -> Tensor:
     """The step's padding mask covers the whole cache, so it needs none of the indexing that transformers would do."""
     settings["allow_is_causal_skip"] = False
-    return sdpa_mask(*args, attention_mask=None, **settings) & attention_mask[:, None, None]
+    visible: Any = sdpa_mask(*args, **settings)
+    return visible & attention_mask[:, None, None]
 
 
 def shallow_copy(module: Module) -> Module:
@@ -56,6 +58,22 @@ def with_step_attention(model: PreTrainedModel) -> PreTrainedModel:
     """`model` as it is now, sharing its weights. Its `forward` needs a `StepCache` and `step_position=`."""
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, _mask)
+    return _with_attention(model, _NAME)
+
+
+def _float32_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    mixed, _ = sdpa_attention_forward(module, query.float(), key.float(), value.float(), *args, **kwargs)
+    return mixed.to(query.dtype), None
+
+
+def with_float32_attention(model: PreTrainedModel) -> PreTrainedModel:
+    """`model` as it is now, sharing its weights, with PyTorch's fused attention in float32."""
+    AttentionInterface.register(_FLOAT32, _float32_attention)
+    AttentionMaskInterface.register(_FLOAT32, sdpa_mask)
+    return _with_attention(model, _FLOAT32)
+
+
+def _with_attention(model: PreTrainedModel, implementation: str) -> PreTrainedModel:
     configs: dict[int, PreTrainedConfig] = {}
 
     def convert(module: Any) -> Any:
@@ -69,7 +87,7 @@ def with_step_attention(model: PreTrainedModel) -> PreTrainedModel:
         vars(twin)["_modules"] = children
         if isinstance(config, PreTrainedConfig):
             if id(config) not in configs:
-                configs[id(config)] = hf_compat.with_attention(config, _NAME)
+                configs[id(config)] = hf_compat.with_attention(config, implementation)
             vars(twin)["config"] = configs[id(config)]
         return twin
 

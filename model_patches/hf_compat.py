@@ -4,9 +4,10 @@ import copy
 import inspect
 import re
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
@@ -61,9 +62,14 @@ def uses_attention_interface(model: PreTrainedModel) -> bool:
     return bool(model._supports_attention_backend)
 
 
-def has_plain_attention(model: PreTrainedModel) -> bool:
-    """Flash attention's wrapper reads the padding mask on the host, and no graph can hold that."""
-    return model.config.get_text_config(decoder=True)._attn_implementation in ("sdpa", "eager")
+def attention_name(model: PreTrainedModel) -> str | None:
+    return model.config.get_text_config(decoder=True)._attn_implementation
+
+
+def rotary_depends_on_length(model: PreTrainedModel) -> bool:
+    """Such a rotary turns a token by other angles when it comes in a longer piece of text."""
+    rope = str(getattr(model.config.get_text_config(decoder=True), "rope_parameters", None))
+    return "dynamic" in rope or "longrope" in rope
 
 
 def with_attention(config: PreTrainedConfig, implementation: str) -> PreTrainedConfig:
@@ -89,3 +95,41 @@ def intercept_cache_choice(
         choose(settings, model_kwargs, lambda: stock(settings, model_kwargs, *args, **kwargs))
 
     vars(model)["_prepare_cache_for_generation"] = prepare
+
+
+def intercept_sampling(model: PreTrainedModel, sample: Callable[..., Any]) -> None:
+    """Have greedy search and sampling call `sample(stock, model, ...)`. This changes the class: pass a stand-in."""
+    if _is_stock(model, "_sample"):
+        vars(model)["_our_sample"] = sample
+        model.__class__ = _with_sampling_hook(type(model))
+
+
+@cache
+def _with_sampling_hook(stock: Any) -> Any:
+    def sample(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._our_sample(stock._sample, self, *args, **kwargs)
+
+    return type(stock.__name__, (stock,), {"_sample": sample, "__module__": stock.__module__})
+
+
+def _is_stock(model: PreTrainedModel, method: str) -> bool:
+    return method not in vars(model) and getattr(type(model), method) is getattr(GenerationMixin, method)
+
+
+def prepares_own_inputs(model: PreTrainedModel) -> bool:
+    """Whether anything but the last token and the next position may reach a step's `forward`, or watch it."""
+    methods = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+    return has_foreign_hooks(model) or not all(_is_stock(model, method) for method in methods)
+
+
+def prefill(model: Any, input_ids: Tensor, settings: GenerationConfig, model_kwargs: dict[str, Any]) -> Any:
+    return model._prefill(input_ids, settings, model_kwargs, is_first_iteration=True)
+
+
+def advance(model: Any, outputs: Any, model_kwargs: dict[str, Any], tokens: int) -> dict[str, Any]:
+    more = {} if tokens == 1 else {"num_new_tokens": tokens}
+    return model._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder=False, **more)
+
+
+def pad_token(settings: Any) -> Tensor:
+    return settings._pad_token_tensor

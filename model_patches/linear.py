@@ -33,6 +33,7 @@ class AwqLinear(nn.Module):
         self.in_features, self.out_features = weight.in_features, weight.out_features
         self.group_size = weight.group_size
         self.stored_as = stored_as
+        self.int8 = False  # whether kernels may round the inputs to 8 bits
         self._pack(weight)
         self.register_buffer("bias", bias)
 
@@ -46,7 +47,7 @@ class AwqLinear(nn.Module):
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
         result: Tensor = ops.awq_matmul(
-            x, self.words, self.scales, self.zeros, self.bias, self.layout, self.group_size, self.out_features
+            x, self.words, self.scales, self.zeros, self.bias, self.op_layout, self.group_size, self.out_features
         )
         return result
 
@@ -59,6 +60,8 @@ class AwqLinear(nn.Module):
         device = device_for(self.words.device)
         if (device.kernels.layout or device.layout).name != self.layout:
             self._repack()
+        if (wanted := (self.int8 and device.kernels.int8_layout) or self.layout) != self.op_layout:
+            self.op_layout = wanted
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}, group_size={self.group_size}"
@@ -73,6 +76,7 @@ class AwqLinear(nn.Module):
         layout = device_for(weight.words.device).current_layout
         for name, tensor in layout.pack(weight)._asdict().items():
             self.register_buffer(name, tensor)
+        self.op_layout: str = layout.name
         self.layout = layout.name
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "AwqLinear":

@@ -5,6 +5,7 @@ import warnings
 
 import typer
 
+from accelerate_awq.cli.bench import bench
 from accelerate_awq.cli.doctor import doctor
 from accelerate_awq.cli.explain import explain
 from accelerate_awq.cli.generate import generate
@@ -16,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, quantize, explain, doctor):
+for command in (generate, quantize, explain, bench, doctor):
     app.command()(command)
 
 

@@ -1,7 +1,16 @@
 """`accelerate-awq explain`."""
 
 from accelerate_awq import api
-from accelerate_awq.cli.options import DeviceOption, Dtype, DtypeOption, ModelName, ModeOption, QuantizeFlag, open_model
+from accelerate_awq.cli.options import (
+    ActivationsOption,
+    DeviceOption,
+    Dtype,
+    DtypeOption,
+    ModelName,
+    ModeOption,
+    QuantizeFlag,
+    open_model,
+)
 
 
 def explain(
@@ -10,6 +19,7 @@ def explain(
     device: DeviceOption = None,
     dtype: DtypeOption = Dtype.auto,
     mode: ModeOption = "reduce-overhead",
+    activations: ActivationsOption = None,
 ) -> None:
     """Show the device, format, kernels, fusions and graphs that a model runs with."""
-    print(api.explain(open_model(model, quantize, device, dtype, mode)))
+    print(api.explain(open_model(model, quantize, device, dtype, mode, activations)))

@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase, TextStreamer
 
 from accelerate_awq.cli.options import (
+    ActivationsOption,
     DeviceOption,
     Dtype,
     DtypeOption,
@@ -52,6 +53,7 @@ def generate(
     device: DeviceOption = None,
     dtype: DtypeOption = Dtype.auto,
     mode: ModeOption = "reduce-overhead",
+    activations: ActivationsOption = None,
 ) -> None:
     """Stream an answer to standard output, and its speed to standard error."""
     prompt = sys.stdin.read() if prompt == "-" else prompt
@@ -59,7 +61,7 @@ def generate(
         raise ValueError("The prompt is empty. Give the text to answer.")
     if not temperature and (top_p is not None or top_k is not None):
         raise ValueError("--top-p and --top-k apply to sampling. Add a --temperature above 0.")
-    loaded: Any = open_model(model, quantize, device, dtype, mode)
+    loaded: Any = open_model(model, quantize, device, dtype, mode, activations)
     if (tokenizer := find_tokenizer(model)) is None:
         raise ValueError(f"{model} has no tokenizer that loads. Copy the tokenizer files from the original model.")
 

@@ -22,10 +22,13 @@ QuantizeFlag = Annotated[bool, typer.Option("--quantize", help="Round an unquant
 DeviceOption = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="the best one")]
 DtypeOption = Annotated[Dtype, typer.Option(help="The type of activations and unquantised weights.")]
 ModeOption = Annotated[str, typer.Option(help="A torch.compile mode, or eager.")]
+ActivationsOption = Annotated[str | None, typer.Option(help="int8 speeds up prompts on a CPU, at some accuracy.")]
 
 
-def open_model(name: str, round_weights: bool, device: str | None, dtype: Dtype, mode: str) -> PreTrainedModel:
-    model = load(name, mode=mode, dtype=dtype.value, **placed_on(device))
+def open_model(
+    name: str, round_weights: bool, device: str | None, dtype: Dtype, mode: str, activations: str | None
+) -> PreTrainedModel:
+    model = load(name, mode=mode, activations=activations, dtype=dtype.value, **placed_on(device))
     return quantize(model, method="rtn") if round_weights else model
 
 

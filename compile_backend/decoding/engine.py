@@ -14,24 +14,27 @@ from transformers import PreTrainedModel
 
 from accelerate_awq import torch_compat
 from accelerate_awq.backend import replays_graphs
+from accelerate_awq.custom_ops.cpu.threads import sole_team
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.notices import FallbackWarning
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
+from accelerate_awq.decoding.head import ScreenKeeper
 from accelerate_awq.decoding.programs import DECODE, PROMPT, Program
 from accelerate_awq.decoding.request import Request, Tally
 from accelerate_awq.decoding.self_check import CURE
 from accelerate_awq.decoding.step import CaptureError, CompiledStep
 from accelerate_awq.decoding.workspace import Workspace
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.linear import awq_layers
+from accelerate_awq.model_patches.linear import AwqLinear, awq_layers
 
 _MOST_IDLE = 4
 _PLAIN = {"max_new_tokens": 2, "max_length": None, "min_new_tokens": None, "min_length": 0, "stop_strings": None}
 
 
 class Engine:
-    def __init__(self, model: PreTrainedModel, mode: str) -> None:
-        self.model, self.mode = model, mode
+    def __init__(self, model: PreTrainedModel, mode: str, screen: bool = True, int8: bool = False) -> None:
+        self.model, self.mode, self.int8 = model, mode, int8
+        self.screens = ScreenKeeper(screen)
         self.step, self.prompt_step = CompiledStep(DECODE, mode), CompiledStep(PROMPT, mode)
         self.last_request: Tally | None = None
         self._failures: dict[tuple[Program, torch.device, torch.dtype], str] = {}
@@ -50,7 +53,7 @@ class Engine:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied or pickled model compiles for itself."""
-        return Engine, (self.model, self.mode)
+        return Engine, (self.model, self.mode, self.screens.enabled, self.int8)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         request = Request(self)
@@ -58,10 +61,11 @@ class Engine:
         return self.serve(request, args, kwargs)
 
     def serve(self, request: Request, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        for layer in awq_layers(self.model).values():
+        for layer in self.tell_layers():
             layer.bind()
         try:
-            return request.run(*args, **kwargs)
+            with sole_team() if self.model.device.type == "cpu" else contextlib.nullcontext():
+                return request.run(*args, **kwargs)
         except torch.OutOfMemoryError:
             request.workspace = None  # it may be what fills the memory
             raise
@@ -71,6 +75,13 @@ class Engine:
         finally:
             if request.workspace is not None:
                 self._take_back(request.workspace)
+
+    def tell_layers(self) -> list[AwqLinear]:
+        """Each request does this, as layers may have been quantised since the last."""
+        layers = list(awq_layers(self.model).values())
+        for layer in layers:
+            vars(layer)["int8"] = self.int8
+        return layers
 
     def borrow_workspace(self, depth: int) -> Workspace:
         """Requests that overlap, in threads or from inside one another, each get their own."""

@@ -7,9 +7,12 @@ from functools import wraps
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from transformers import DynamicCache, GenerationConfig
+from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from accelerate_awq.decoding.head import ScreenedHead
+from accelerate_awq.decoding.loop import choose_tokens, wants_only_tokens
+from accelerate_awq.decoding.prefill import prefill
 from accelerate_awq.decoding.programs import DECODE, PROMPT, PROMPT_BUCKETS
 from accelerate_awq.decoding.step import CaptureError
 from accelerate_awq.decoding.workspace import StepInputs, Workspace
@@ -31,6 +34,7 @@ class Tally:
 
     prompt_bucket: int | None = None  # None if it ran eagerly
     compiled: int = 0
+    screened: int = 0  # of the compiled steps, those whose head was screened
     eager: Counter[str] = field(default_factory=Counter)  # by reason
 
 
@@ -43,7 +47,8 @@ class Request:
         self._prompt_done = False
         self._cache_refused = False
         self._stock_cache: DynamicCache | None = None
-        self._step: tuple[StepInputs, Callable[[], Tensor]] | None = None
+        self._step: tuple[StepInputs, Callable[..., Tensor]] | None = None
+        self.head: ScreenedHead | None = None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         # AutoAWQ saves `use_cache: false`, which changes nothing but the speed. Only the caller's own is obeyed.
@@ -52,6 +57,7 @@ class Request:
         del vars(stand_in)["generate"]
         vars(stand_in)["forward"] = wraps(self.model.forward)(lambda *a, **k: self._forward(*a, **k))
         hf_compat.intercept_cache_choice(stand_in, self._choose_cache)
+        hf_compat.intercept_sampling(stand_in, self._sample)
         try:
             result = stand_in.generate(*args, **kwargs)
         finally:
@@ -60,6 +66,42 @@ class Request:
         if isinstance(cache, SlotCache) and self._stock_cache is not None:  # the caller's must outlive our next request
             result[CACHE_ARGUMENT] = cache.copy_into(self._stock_cache)
         return result
+
+    def next_step(self, tokens: Tensor) -> Tensor | None:
+        """The logits after `tokens`, if they follow a compiled step and fit the cache as it is."""
+        if self._step is None or self.workspace is None:
+            return None
+        (inputs, step), cache = self._step, self.workspace.cache
+        if (slot := cache.slots[0].length) == inputs.attention_mask.shape[1]:
+            return None
+        inputs.advance(tokens)
+        for layer in cache.slots:
+            layer.length = slot + 1
+        return self._again(step)[: len(tokens)]
+
+    def _again(self, step: Callable[..., Tensor]) -> Tensor:
+        self.tally.compiled += 1
+        if self.head is None or not getattr(self.engine.step.summary, "has_open_head", False):
+            return step()
+        self.tally.screened += 1
+        return step(self.head)
+
+    def _sample(
+        self,
+        stock: Callable[..., Any],
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: LogitsProcessorList,
+        stopping_criteria: StoppingCriteriaList,
+        generation_config: GenerationConfig,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **model_kwargs: Any,
+    ) -> Any:
+        rules = (logits_processor, stopping_criteria, generation_config)
+        if self.workspace is None or synced_gpus or not wants_only_tokens(generation_config):
+            return stock(model, input_ids, *rules, synced_gpus, streamer, **model_kwargs)
+        return choose_tokens(self, model, input_ids, *rules, streamer, model_kwargs)
 
     def _choose_cache(
         self, settings: GenerationConfig, model_kwargs: dict[str, Any], stock: Callable[[], None]
@@ -97,6 +139,8 @@ class Request:
                     self.engine.give_up(PROMPT, error)
         self._prompt_done = True
         self._step = None  # an eager call may move the cache
+        if self.workspace is not None and not self._call_obstacle(args, kwargs) and kwargs.get("logits_to_keep") == 1:
+            return prefill(self.model, self.workspace.cache.get_seq_length(), kwargs)
         return self.model.forward(*args, **kwargs)
 
     def _call_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
@@ -125,7 +169,9 @@ class Request:
             return None
         rows, length = kwargs["input_ids"].shape
         tokens = next((bucket for bucket in PROMPT_BUCKETS if length <= bucket), None)
-        if tokens is None or rows * tokens > _MOST_PROMPT_TOKENS or not hf_compat.has_plain_attention(self.model):
+        # Flash attention's wrapper reads the padding mask on the host.
+        is_traceable = hf_compat.attention_name(self.model) in ("sdpa", "eager")
+        if tokens is None or rows * tokens > _MOST_PROMPT_TOKENS or not is_traceable:
             return None
         if not workspace.cache.slots[0].buffers:  # one eager token shows what the cache must hold
             self.model.forward(kwargs["input_ids"][:1, :1], use_cache=True, **{CACHE_ARGUMENT: workspace.cache})
@@ -155,11 +201,11 @@ class Request:
         inputs = self._step[0] if self._step is not None and is_bound else workspace.inputs()
         inputs.set(slot, kwargs["input_ids"], kwargs.get("position_ids"), kwargs.get("attention_mask"))
         if self._step is not None and is_bound:
-            logits = self._step[1]()
+            logits = self._again(self._step[1])
         else:
             logits, step = self.engine.step.start(self.model, workspace, inputs)
             self._step = inputs, step
-        self.tally.compiled += 1
+            self.tally.compiled += 1
         return _advanced(cache, slot + 1, logits)
 
 

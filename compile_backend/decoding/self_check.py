@@ -1,6 +1,7 @@
-"""Before a compiled graph is trusted on an accelerator, three of its replays must agree with eager steps."""
+"""Before a graph from Inductor or from disk is trusted, its replays must agree with eager steps."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.decoding.programs import Program
 from accelerate_awq.decoding.workspace import StepInputs, Workspace
 
-Start = Callable[[PreTrainedModel, Workspace, StepInputs], tuple[Tensor, Callable[[], Tensor]]]
+Start = Callable[[PreTrainedModel, Workspace, StepInputs], tuple[Tensor, Callable[..., Tensor]]]
 
 CURE = 'mode="eager" in accelerate_awq or load, or ACCELERATE_AWQ_DISABLE_KERNELS=all'
 _SLOTS = 48
@@ -23,20 +24,23 @@ _REPLAYS = 3
 _LOGIT_TOLERANCES = {torch.float32: 0.01, torch.float16: 0.1, torch.bfloat16: 0.25}
 
 
-def problem_with_replays(program: Program, start: Start, model: PreTrainedModel, like: Workspace) -> str | None:
+def problem_with_replays(
+    program: Program, start: Start, model: PreTrainedModel, like: Workspace, recorded: bool = True
+) -> str | None:
+    """A graph that is not `recorded` has no replays to go stale, and one step beside the device's kernels will do."""
     try:
-        return _compare(program, start, model, like)
+        return _compare(program, start, model, like, recorded)
     except Exception as error:
         raise_if_broken(model.device, f"a replay of {program.name}", CURE)
         return f"failed with {first_line(error)}"
 
 
-def _compare(program: Program, start: Start, model: PreTrainedModel, like: Workspace) -> str | None:
+def _compare(program: Program, start: Start, model: PreTrainedModel, like: Workspace, recorded: bool) -> str | None:
     rows, tokens = min(len(like.cache.slots[0].buffers[0]), 2), program.fewest_tokens
     ours, plain = (like.scratch(rows, _SLOTS) for _ in range(2))
     inputs = ours.inputs(tokens)
     _, replay = start(model, ours, inputs)  # runs directly; the next call warms up, and the one after records
-    for _ in range(2):
+    for _ in range(2 * recorded):
         replay()
     for layer in ours.cache.slots:
         for buffer in layer.buffers:
@@ -45,12 +49,12 @@ def _compare(program: Program, start: Start, model: PreTrainedModel, like: Works
     generator = torch.Generator().manual_seed(0)
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     precision = model.dtype if model.dtype in _LOGIT_TOLERANCES else torch.float32
-    for turn in range(_REPLAYS):
+    for turn in range(_REPLAYS) if recorded else [1]:
         slot, count = (turn, 1) if tokens == 1 else (0, tokens - 3 * turn)
         input_ids = torch.randint(vocabulary, (rows, count), generator=generator).to(model.device)
         inputs.set(slot, input_ids, torch.arange(count, device=model.device)[None] + 3 * turn, None)
         actual = replay().float()
-        with torch.no_grad(), references_only():
+        with torch.no_grad(), references_only() if recorded else nullcontext():
             expected = program.function(*program.arguments(model, plain, inputs)).float()
         if problem := difference(ours.cache.slots[0].buffers, plain.cache.slots[0].buffers, precision):
             return f"wrote a cache that {problem}"

@@ -34,6 +34,11 @@ class StepInputs:
         if attention_mask is not None:
             self.attention_mask[:rows, : start + count] = attention_mask
 
+    def advance(self, tokens: Tensor) -> None:
+        self.input_ids[: len(tokens), 0] = tokens
+        self.position_ids[: len(tokens)].add_(1)
+        self.position.add_(1)
+
 
 class Workspace:
     def __init__(self, depth: int, pads_batch: bool = False) -> None:
@@ -51,6 +56,12 @@ class Workspace:
             self._inputs[kind] = StepInputs(*kind)
         self._inputs[kind].attention_mask.fill_(True)
         return self._inputs[kind]
+
+    def tensors(self, inputs: StepInputs) -> dict[str, Tensor]:
+        layers = enumerate(self.cache.slots)
+        return {f"cache {n} {side}": buffer for n, layer in layers for side, buffer in enumerate(layer.buffers)} | vars(
+            inputs
+        )
 
     def scratch(self, rows: int, capacity: int) -> "Workspace":
         """A small, empty one for the same model."""

@@ -33,6 +33,10 @@ def check_kernels(where: torch.device) -> Iterator[Check]:
         samples = Samples(where, dtype, device.current_layout.name)
         for op, args in (*projections(samples, layer, rows), *others(samples, layer)):
             yield from _check_call(op, args)
+        if screen := kernels.by_op.get("screened_head"):
+            args = samples.screened_head(2, layer.hidden, 4000, 20)
+            best, expected = (head(*args).topk(20).values for head in (screen.run, reference.screened_head))
+            yield Check(f"screened_head ({str(dtype).removeprefix('torch.')})", difference(best, expected, dtype))
 
 
 def _check_call(op: str, args: Arguments) -> Iterator[Check]:

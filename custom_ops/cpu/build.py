@@ -26,7 +26,14 @@ from accelerate_awq.custom_ops.notices import long_step
 SOURCES = Path(__file__).parent / "csrc"
 _TORCH = Path(torch.__file__).parent
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
-_ISA_FLAGS = {"avx512": [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"], "avx2": _AVX2, "portable": []}
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
+_ISA_FLAGS = {
+    "avx512vnni": [*_AVX512, "-mavx512vnni"],
+    "avx512": _AVX512,
+    "avxvnni": [*_AVX2, "-mavxvnni"],
+    "avx2": _AVX2,
+    "portable": [],
+}
 
 
 class BuildError(RuntimeError):
@@ -35,9 +42,15 @@ class BuildError(RuntimeError):
 
 def supported_isas() -> list[str]:
     """The instruction sets that this CPU can run, best first."""
-    names = list(_ISA_FLAGS)
-    best = torch.backends.cpu.get_cpu_capability().lower()
-    return names[names.index(best) :] if best in names else ["portable"]
+    level, has = torch.backends.cpu.get_cpu_capability(), torch.cpu.get_capabilities()
+    usable = {
+        "avx512vnni": level == "AVX512" and has.get("avx512_vnni"),
+        "avx512": level == "AVX512",
+        "avxvnni": level == "AVX2" and has.get("avx_vnni"),
+        "avx2": level in ("AVX2", "AVX512"),
+        "portable": True,
+    }
+    return [isa for isa, is_usable in usable.items() if is_usable]
 
 
 def chosen_isa() -> str:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops.cpu.build import BuildError, chosen_isa, load_library
 from accelerate_awq.custom_ops.devices.record import FLOAT_TYPES, Device, Kernel, Kernels, KernelsUnavailable
-from accelerate_awq.custom_ops.layouts import DENSE, PANELS
+from accelerate_awq.custom_ops.layouts import DENSE, PANELS, PANELS_INT8
 
 _MOST_DENSE_ROWS = 16  # above this torch's own matmul wins, except in float16, which it does slowly
 
@@ -19,7 +19,7 @@ def _is_float(x: Tensor, *_: Any) -> bool:
 
 def _can_project(x: Tensor, weights: Sequence[Tensor], layout: str) -> bool:
     if layout != DENSE:
-        return _is_float(x) and layout == PANELS.name
+        return _is_float(x) and layout in (PANELS.name, PANELS_INT8.name)
     pays = x.dtype == torch.float16 or x.numel() <= _MOST_DENSE_ROWS * x.shape[-1]
     return bool(_is_float(x) and pays and all(weight.is_contiguous() for weight in weights))
 
@@ -45,9 +45,13 @@ def native_kernels(isa: str | None = None) -> Kernels:
         "norm_gated": lambda *a: _can_gate(a[0], a[4], layout=a[8], widths=a[10]),
         "linear_residual": lambda *a: _can_project(a[0], [a[2]], layout=a[6]),
         "rotary_attention": _is_float,
+        "screened_head": lambda *a: _can_project(a[0], [a[4]], layout=DENSE),
     }
     kernels = {op: Kernel(getattr(library, op).default, check) for op, check in accepts.items()}
-    return Kernels(f"native {isa}, float32 arithmetic", kernels)
+    if isa == "portable":
+        return Kernels("native portable, float32 arithmetic", kernels)
+    description = f"native {isa}, float32 sums (of 16-bit integer products in 16-bit models)"
+    return Kernels(description, kernels, int8_layout=PANELS_INT8.name)
 
 
 def _builtin_kernels() -> Kernels:

@@ -54,6 +54,7 @@ class Kernels:
     by_op: Mapping[str, Kernel] = field(default_factory=dict)
     journal: Journal = field(default_factory=Journal)
     layout: Layout | None = None  # if these need another than the device's
+    int8_layout: str | None = None  # the layout's other name, under which these round many rows to 8 bits
 
 
 class KernelsUnavailable(RuntimeError):

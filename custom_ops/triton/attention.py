@@ -103,7 +103,8 @@ def attend(job: Job, split: Split, chip: Chip) -> Tensor:
     small = (job.query, job.key, job.value, job.query_gain, job.key_gain, job.cos, job.sin)
     rotated = 0 if job.cos is None else job.cos.shape[-1]
     launch(
-        *(attend_kernel, (batch * key_heads, ceil_div(heads // key_heads, split.heads), split.splits)),
+        attend_kernel,
+        (batch * key_heads, ceil_div(heads // key_heads, split.heads), split.splits),
         *(None if tensor is None else aligned(tensor) for tensor in small),
         *(job.keys, job.values, aligned(job.mask), job.position, parts, stats, slots),
         *(slots * (len(job.mask) > 1), rotated * (job.cos is not None and len(job.cos) > 1)),

@@ -17,15 +17,16 @@ Launcher = Callable[[Any, tuple[int, ...], tuple[Any, ...], dict[str, Any]], Non
 _diverted: ContextVar[Launcher | None] = ContextVar("diverted", default=None)
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *others: Any, **options: Any) -> None:
-    """Triton would launch on the current GPU, so the one that holds `first` is made current."""
+def launch(kernel: Any, grid: tuple[int, ...], /, *arguments: Any, **options: Any) -> None:
+    """Triton would launch on the current GPU, so the one that holds the first argument is made current."""
     if 0 in grid:
         return
     if (diverted := _diverted.get()) is not None:
-        diverted(kernel, grid, (first, *others), options)
+        diverted(kernel, grid, arguments, options)
         return
+    first = arguments[0]
     with nullcontext() if first.is_cpu else torch.get_device_module(first.device).device(first.device):
-        kernel[grid](first, *others, **options)
+        kernel[grid](*arguments, **options)
 
 
 @contextmanager

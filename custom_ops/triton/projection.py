@@ -122,7 +122,8 @@ def project(job: Job, tiling: Tiling, chip: Chip) -> list[Tensor]:
     if tiling.kind == "dequantize":
         dense = x.new_empty((starts[-1], job.inputs))
         launch(
-            *(dequantize_kernel, (job.inputs // tiling.inputs, _tiles(widths, tiling.outputs))),
+            dequantize_kernel,
+            (job.inputs // tiling.inputs, _tiles(widths, tiling.outputs)),
             *(dense, words, scales, zeros, job.inputs, job.group, strides, widths, starts),
             *(dot_type(x.dtype), tiling.outputs, tiling.inputs),
             num_warps=tiling.warps,
@@ -137,14 +138,18 @@ def project(job: Job, tiling: Tiling, chip: Chip) -> list[Tensor]:
         partials = x.new_empty((splits, rows, starts[-1]), dtype=torch.float32) if splits > 1 else None
         grid = (ceil_div(rows, tiling.rows), _tiles(job.result_widths, tiling.outputs), splits)
         launch(
-            *(project_kernel, grid, x, None if gain is None else aligned(gain), words, scales, zeros),
+            project_kernel,
+            grid,
+            *(x, None if gain is None else aligned(gain), words, scales, zeros),
             *(*ending, partials, rows, job.eps, job.offset, job.inputs, job.group, span, strides, widths, starts),
             *(job.activation, dot_type(x.dtype), chip.backend == "cuda", tiling.rows, tiling.outputs, tiling.inputs),
             **dot_options(chip, tiling.warps, tiling.stages),
         )
     if partials is not None:
         launch(
-            *(finish_kernel, (rows, _tiles(job.result_widths, _FINISH_COLUMNS)), partials, *ending, rows),
+            finish_kernel,
+            (rows, _tiles(job.result_widths, _FINISH_COLUMNS)),
+            *(partials, *ending, rows),
             *(widths, starts, len(partials), job.activation, _FINISH_COLUMNS),
         )
     return list(outs)

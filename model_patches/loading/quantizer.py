@@ -14,6 +14,7 @@ from accelerate_awq.model_patches.formats import GEMM
 from accelerate_awq.model_patches.linear import AwqLinear, ScaledActivation, awq_layers, is_exact_in_half
 from accelerate_awq.model_patches.loading import configs
 from accelerate_awq.model_patches.loading.files import Stored, read_headers
+from accelerate_awq.model_patches.loading.pages import mapped_checkpoints, release_pages
 from accelerate_awq.model_patches.loading.plan import LayerPlan, plan_loading
 
 
@@ -34,6 +35,7 @@ class Quantizer(HfQuantizer):
         self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        mapped = mapped_checkpoints()
         # One at a time, so that each layer's stored form is freed before the next is repacked.
         for path in [
             path for path, module in model.named_modules() if isinstance(module, _StoredLinear | ScaledActivation)
@@ -41,6 +43,7 @@ class Quantizer(HfQuantizer):
             module = model.get_submodule(path)
             if isinstance(module, _StoredLinear):
                 model.set_submodule(path, module.repacked(path))
+                release_pages(module.buffers(), mapped)
             elif not bool((module.get_buffer("scales").isfinite() & (module.scales != 0)).all()):
                 raise CheckpointError(f"{path}.scales holds NaN, infinity or 0. Quantise the model again.")
         for name, parameter in model.named_parameters():  # older transformers casts no tensor that it renamed

@@ -4,7 +4,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
-from accelerate_awq import accelerate_awq
+from accelerate_awq import accelerate_awq, load
+from accelerate_awq.decoding.engine import Engine
 from support.models import summary, tally, twin_of
 from support.processes import run_command
 
@@ -45,3 +46,12 @@ def test_the_command_streams_the_answer_and_then_its_speed(folder, capsys):
     assert "Paris" in output.out
     assert QUESTION not in output.out
     assert output.err.strip().endswith("tokens/s")
+
+
+def test_500_greedy_tokens_are_the_same_with_and_without_the_screen(folder):
+    model = load(folder, dtype=torch.float16, device_map="cpu")
+    ids = AutoTokenizer.from_pretrained(folder)("The history of the printing press", return_tensors="pt").input_ids
+    options = {"do_sample": False, "max_new_tokens": 500, "min_new_tokens": 500, "repetition_penalty": 1.1}
+    with_screen = model.generate(ids, **options)
+    assert Engine.of(model).last_request.screened >= 498
+    assert torch.equal(accelerate_awq(model, screen=False).generate(ids, **options), with_screen)

@@ -13,11 +13,12 @@ from accelerate_awq.custom_ops.cpu.build import supported_isas
 from accelerate_awq.custom_ops.devices import Device
 from accelerate_awq.custom_ops.devices.cpu import native_kernels
 from accelerate_awq.custom_ops.layouts import layout_named
+from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.custom_ops.samples import Heads, Samples, difference, map_tensors, tensors_in
 from support.devices import TRITON_DEVICE, bounds_checked, registered
 from support.op_cases import DTYPES, among_nans, cases, example
 
-OPS = [function.__name__ for function in ops.REFERENCES.values()]
+OPS = [function.__name__ for function in ops.REFERENCES.values() if function is not reference.screened_head]
 NATIVE = supported_isas()
 BUILDS = [*NATIVE, "triton"]
 CHIPS = ("sm_75", "sm_90", "gfx1100")  # the others' tilings differ from these only in their warps
@@ -157,3 +158,34 @@ def test_the_comparison_rejects_what_is_wrong():
     assert "off by" in difference(right * 1.01, right, torch.float16)
     assert "off by" in difference(right * torch.nan, right, torch.float16)
     assert "shape" in difference(right[:2], right, torch.float16)
+
+
+@pytest.mark.parametrize("isa", [isa for isa in NATIVE if isa != "portable"])
+@pytest.mark.parametrize("rows", [1, 2, 4, 7, 9, 100])
+def test_the_integer_product_at_its_extremes(isa, rows):
+    """Codes of 15 against inputs of the largest size fill the 16-bit sums; an outlier must not blur its neighbours."""
+    weight = QuantizedWeight(
+        torch.full((32, 70), -1, dtype=torch.int32),
+        torch.zeros((2, 70), dtype=torch.uint8),
+        torch.ones(2, 70) / 4096,
+        128,
+    )
+    packed = layout_named("panels").pack(weight)
+    x = torch.full((rows, 256), -3.0, dtype=torch.float16)
+    x[:, 128:] = Samples("cpu", torch.float16, "panels").floats(rows, 128)
+    x[:, 130] = 300
+    expected = x.float() @ weight.dequantize().T
+    errors = [
+        (kernel(isa, "awq_matmul")(x, *packed, None, layout, 128, 70) - expected).abs().max()
+        for layout in ("panels", "panels-int8")
+    ]
+    assert errors[0] < 1e-3
+    assert errors[1] == errors[0] if rows < 8 else errors[0] < errors[1] < 0.1
+
+
+@pytest.mark.parametrize("isa", NATIVE)
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(isa, poison):
+    x, *rest = example("awq_matmul", "cpu", "panels", torch.float16)
+    x[1, 70] = poison
+    assert kernel(isa, "awq_matmul")(x, *rest).isfinite().sum(1).tolist() == [72, 0, 72]

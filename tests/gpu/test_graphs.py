@@ -10,7 +10,7 @@ import torch
 from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.custom_ops.devices import Device
 from accelerate_awq.custom_ops.notices import FallbackWarning
-from accelerate_awq.decoding import step
+from accelerate_awq.decoding import graph
 from accelerate_awq.decoding.engine import Engine
 from support.graphs import simulated_graphs
 from support.models import GREEDY, Sample, assert_same_generation, compilations, prompt, tally, tiny, twin_of
@@ -97,7 +97,7 @@ class TestOneModel:
 
     def test_beyond_the_bound_new_shapes_are_called_directly(self, shared, monkeypatch):
         sample, trees = shared
-        monkeypatch.setattr(step, "MOST_RECORDINGS", 1)
+        monkeypatch.setattr(graph, "MOST_RECORDINGS", 1)
         recorded = trees.recorded
         assert_same_generation(sample.model, sample.twin, prompt(9, batch=20))
         assert trees.recorded == recorded
@@ -114,8 +114,8 @@ def test_ten_models_all_stay_compiled():
 
 @pytest.mark.parametrize("frozen", ["position", "position_ids", "input_ids"])
 def test_the_self_check_catches_a_frozen_input(qwen, frozen):
-    def freeze(graph, args):
-        names = [node.name.rstrip("_") for node in graph.graph.find_nodes(op="placeholder")]
+    def freeze(module, args):
+        names = [node.name.rstrip("_") for node in module.graph.find_nodes(op="placeholder")]
         return [x.clone() if name.endswith(f"_{frozen}") else x for name, x in zip(names, args, strict=True)]
 
     with simulated_graphs(freeze):
@@ -129,7 +129,7 @@ def test_the_self_check_catches_a_frozen_input(qwen, frozen):
 
 
 def test_a_recording_that_fails_is_survived(qwen):
-    def refuse(graph, args):
+    def refuse(module, args):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     with simulated_graphs(refuse), pytest.warns(FallbackWarning, match="not permitted"):

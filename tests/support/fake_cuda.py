@@ -139,7 +139,7 @@ def compile_ours(model, program, batch):
         finally:
             torch_compat.compile_with_inductor = original
 
-    with torch_compat.sizes_of_one_symbolic():
+    with torch_compat.tracing_steps():
         compile_until_it_would_run(program.function, arguments, compiler)
     return calls
 

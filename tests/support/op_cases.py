@@ -18,6 +18,7 @@ def example(op, device, layout, dtype=torch.float32):
         "linear_residual": (3, 128, 72, 64),
         "norm_linears": (3, 128, [72, 16], 64),
         "norm_gated": (3, 128, [72, 72], 64),
+        "screened_head": (3, 100, 300, 5),
         "rms_norm": (3, 100),
         "rotary": (2, 3, heads),
         "decode_attention": (2, heads, 40, 20),

@@ -63,10 +63,11 @@ class Projector : public Arguments {
  public:
   Projector(const Tensor& x, c10::string_view layout, int64_t group) : x_(x) {
     TORCH_CHECK(x.dim() > 0 && x.size(-1) > 0, "the input has no features");
-    TORCH_CHECK(layout == "dense" || layout == "panels", "no native kernel for the layout ", layout);
+    TORCH_CHECK(layout == "dense" || layout == "panels" || layout == "panels-int8", "no native kernel for the layout ", layout);
     job.x = floats(x, x.sizes(), "the input");
     job.inputs = x.size(-1);
     job.rows = x.numel() / job.inputs;
+    job.int8 = layout == "panels-int8";
     job.group = layout == "dense" ? 0 : group;
     TORCH_CHECK(layout == "dense" || (group > 0 && job.inputs % group == 0), "an input of ", job.inputs,
                 " features does not fit a weight with groups of ", group);
@@ -82,7 +83,7 @@ class Projector : public Arguments {
     }
     TORCH_CHECK(scales && zeros, "a packed weight needs scales and zeros");
     const int64_t panels = (outputs + kTile - 1) / kTile * (kTile / kPanel), groups = job.inputs / job.group;
-    const int64_t depth = groups * ((job.group + 7) / 8);
+    const int64_t depth = groups * ((job.group + kGroupMultiple - 1) / kGroupMultiple * kGroupMultiple / 8);
     layer.words = reinterpret_cast<const uint32_t*>(
         dense(weight, {panels, depth, kPanel}, "the packed weight").const_data_ptr<int32_t>());
     layer.scales = floats(*scales, {panels, groups, kPanel}, "scales");
@@ -156,6 +157,23 @@ Tensor norm_gated(const Tensor& x, const Optional& norm_weight, double eps, doub
   call.layers(weights, scales, zeros, biases, outputs);
   Tensor out = call.result(outputs[0] / (halved ? 2 : 1));
   project(call.job);
+  return out;
+}
+
+Tensor screened_head(const Tensor& x, const Optional& norm_weight, double eps, double offset, const Tensor& weight,
+                     const Optional& bias, const Tensor& codes, const Tensor& bounds, const Optional& lowered, int64_t k) {
+  Projector call(x, "dense", 0);
+  const int64_t outputs = weight.size(0), inputs = call.job.inputs;
+  TORCH_CHECK(k > 0 && k <= outputs, "cannot take the top ", k, " of ", outputs);
+  call.layer(weight, {}, {}, bias, outputs);
+  at::DimVector shape(x.sizes());
+  shape.back() = outputs;
+  Tensor out = at::detail::empty_cpu(shape, at::kFloat);
+  const int64_t padded = (inputs + kScreenLine - 1) / kScreenLine * kScreenLine;
+  screen({call.job.x, call.job.rows, inputs, call.norm(norm_weight, inputs, eps, offset), call.job.layers[0],
+          call.dense(codes, {outputs, padded}, "the screen").const_data_ptr<int8_t>(),
+          call.dense(bounds, {outputs, 3}, "the bounds").const_data_ptr<float>(),
+          lowered ? call.dense(*lowered, shape, "lowered").const_data_ptr<bool>() : nullptr, k, out.data_ptr<float>()});
   return out;
 }
 
@@ -314,6 +332,7 @@ AWQ_DEFINE_LIBRARY(AWQ_LIBRARY, library) {
   library.def("norm_linears", &norm_linears);
   library.def("norm_gated", &norm_gated);
   library.def("linear_residual", &linear_residual);
+  library.def("screened_head", &screened_head);
   library.def("rotary_attention", &rotary_attention);
 }
 

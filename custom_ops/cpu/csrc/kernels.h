@@ -25,6 +25,7 @@ struct Norm {
   float eps = 0, offset = 0;
 };
 
+constexpr int kGroupMultiple = 32;  // groups are padded to this
 constexpr int kPanel = 16;  // outputs that lie side by side in memory
 constexpr int kTile = 64;   // outputs that one task computes
 
@@ -44,6 +45,7 @@ struct Projection {
   Floats x;  // [rows, inputs]
   int64_t rows, inputs;
   int64_t group;  // 0 for dense layers
+  bool int8;      // whether many rows may be rounded to 8 bits
   Norm norm;
   std::vector<Linear> layers;
   // With an activation there is one result: activation(gate) * up, from two layers or the halves of one.
@@ -62,7 +64,22 @@ struct Attention {
   Floats result;  // [batch, heads, width]
 };
 
+constexpr int kScreenLine = 64;  // the screen's rows are padded to this
+
+struct Screening {
+  Floats x;  // [rows, inputs]
+  int64_t rows, inputs;
+  Norm norm;
+  Linear layer;         // dense
+  const int8_t* codes;  // [outputs, inputs]
+  const float* bounds;  // [outputs, 3]: the scale, and the 2-norms of the rounding error and of the rounded row
+  const bool* lowered;  // [rows, outputs], or none
+  int64_t k;
+  float* result;  // [rows, outputs]
+};
+
 void project(const Projection& job);
+void screen(const Screening& job);
 void attend(const Attention& job);
 
 void widen(Floats from, float* to, int64_t count);

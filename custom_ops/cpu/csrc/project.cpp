@@ -1,26 +1,38 @@
 // Linear layers with their norm before and their activation or residual after, split over threads by tiles of outputs.
 #include <cmath>
 
-#include "tiles.h"
+#include "integer.h"
 
 namespace awq {
 namespace {
 
 constexpr int64_t kFewRows = 8;     // up to here, unpacking again for every four rows is cheaper than a strip
+constexpr int64_t kInt8Rows = 8;    // from here on the product is bound by arithmetic, so 8-bit inputs gain
 constexpr int64_t kSlabRows = 192;  // rows staged at a time, which bounds the scratch memory
 
 int64_t tiles_in(int64_t outputs) { return round_up(outputs, kTile) / kTile; }
 
-void stage_row(const Projection& job, const Staged& in, Floats source, float* x, float* sums) {
-  widen(source, x, job.inputs);
+int64_t padded_group(const Projection& job) { return round_up(job.group, kGroupMultiple); }
+int64_t groups_in(const Projection& job) { return job.group ? job.inputs / job.group : 0; }
+
+// The extra cache line keeps rows of a power-of-two width out of each other's cache sets.
+int64_t row_stride(const Projection& job) {
+  return round_up(std::max(job.inputs, groups_in(job) * padded_group(job)), 16) + 16;
+}
+
+void stage_row(const Projection& job, int64_t row, float* x) {
+  widen(job.x + row * job.inputs, x, job.inputs);
   normalize(x, job.inputs, job.norm);
-  std::fill(x + job.inputs, x + in.stride, 0.f);
-  const int64_t padded = in.group_words * 8;
-  for (int64_t group = in.groups - 1; padded != job.group && group >= 0; --group) {
+  std::fill(x + job.inputs, x + row_stride(job), 0.f);
+  const int64_t padded = padded_group(job);
+  for (int64_t group = groups_in(job) - 1; padded != job.group && group >= 0; --group) {
     std::memmove(x + group * padded, x + group * job.group, job.group * sizeof(float));
     std::fill(x + group * padded + job.group, x + (group + 1) * padded, 0.f);
   }
-  for (int64_t group = 0; in.rows <= kFewRows && group < in.groups; ++group) {
+}
+
+void prepare_for_few_rows(const Staged& in, float* x, float* sums) {
+  for (int64_t group = 0; group < in.groups; ++group) {
     typedef float Eight __attribute__((vector_size(32)));
     Eight total{}, undo, inputs;
     std::memcpy(&undo, kUndoPlace, sizeof undo);
@@ -34,16 +46,6 @@ void stage_row(const Projection& job, const Staged& in, Floats source, float* x,
   }
 }
 
-void compute_tile(const Projection& job, const Linear& layer, int64_t tile, const Staged& in, float* strip, float* out) {
-  if (layer.words && in.rows <= kFewRows) packed_few_rows(layer, tile, in, out);
-  else if (layer.words) packed_many_rows(layer, tile, in, strip, out);
-  else if (layer.dense.type == Type::f16) dense_rows<Type::f16>(layer, job.inputs, tile, in, out);
-  else if (layer.dense.type == Type::bf16) dense_rows<Type::bf16>(layer, job.inputs, tile, in, out);
-  else dense_rows<Type::f32>(layer, job.inputs, tile, in, out);
-  for (int64_t row = 0; layer.bias && row < in.rows; ++row)
-    add(layer.bias + tile * kTile, out + row * kTile, std::min<int64_t>(kTile, layer.outputs - tile * kTile));
-}
-
 Vec activate(Vec x, Activation activation) {
   if (activation == Activation::silu) return x / (1.f + exponential(-x));
   if (activation == Activation::gelu_tanh) return x / (1.f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
@@ -51,27 +53,34 @@ Vec activate(Vec x, Activation activation) {
   return x;
 }
 
-void project_slab(const Projection& job, const Staged& in, int64_t first_row) {
+// `product(layer, tile, room, out)` fills `out` [rows, kTile], and may use `room` floats of its own.
+template <class Product>
+void project_slab(const Projection& job, int64_t first_row, int64_t rows, int64_t room, const Product& product) {
   const bool gated = job.activation != Activation::none, halved = gated && job.layers.size() == 1;
   const auto width = [&](size_t result) { return job.layers[result].outputs / (halved ? 2 : 1); };
   int64_t tasks = 0;
   for (size_t result = 0; result < job.results.size(); ++result) tasks += tiles_in(width(result));
 
   parallel(tasks, 1, [&](int64_t begin, int64_t end) {
-    const Scratch scratch(2 * in.rows * kTile + (in.rows > kFewRows ? kStripFloats : 0));
-    float *out = scratch.get(), *up = out + in.rows * kTile, *strip = up + in.rows * kTile;
+    const Scratch scratch(2 * rows * kTile + room);
+    float *out = scratch.get(), *up = out + rows * kTile;
+    const auto compute = [&](const Linear& layer, int64_t tile, float* to) {
+      product(layer, tile, up + rows * kTile, to);
+      for (int64_t row = 0; layer.bias && row < rows; ++row)
+        add(layer.bias + tile * kTile, to + row * kTile, std::min<int64_t>(kTile, layer.outputs - tile * kTile));
+    };
     for (int64_t task = begin; task < end; ++task) {
       size_t result = 0;
       int64_t tile = task;
       while (tile >= tiles_in(width(result))) tile -= tiles_in(width(result++));
-      compute_tile(job, job.layers[result], tile, in, strip, out);
+      compute(job.layers[result], tile, out);
       if (gated) {
-        compute_tile(job, job.layers.back(), halved ? tasks + tile : tile, in, strip, up);
-        for (int64_t i = 0; i < in.rows * kTile; i += kLanes)
+        compute(job.layers.back(), halved ? tasks + tile : tile, up);
+        for (int64_t i = 0; i < rows * kTile; i += kLanes)
           write(out + i, activate(read<Vec>(out + i), job.activation) * read<Vec>(up + i));
       }
       const int64_t count = std::min<int64_t>(kTile, width(result) - tile * kTile);
-      for (int64_t row = 0; row < in.rows; ++row) {
+      for (int64_t row = 0; row < rows; ++row) {
         const int64_t at = (first_row + row) * width(result) + tile * kTile;
         if (job.residual) add(job.residual + at, out + row * kTile, count);
         narrow(out + row * kTile, job.results[result] + at, count);
@@ -80,25 +89,66 @@ void project_slab(const Projection& job, const Staged& in, int64_t first_row) {
   });
 }
 
+int64_t even_slab(int64_t rows, int64_t most, int64_t multiple) {
+  const int64_t slabs = round_up(rows, most) / most;
+  return slabs == 1 ? rows : round_up(round_up(rows, slabs) / slabs, multiple);
+}
+
+void project_in_floats(const Projection& job) {
+  const int64_t groups = groups_in(job), stride = row_stride(job), slab = even_slab(job.rows, kSlabRows, kGemmRows);
+  const Scratch scratch(slab * (stride + groups));
+  float *x = scratch.get(), *sums = x + slab * stride;
+  for (int64_t first = 0; first < job.rows; first += slab) {
+    const Staged in{x, sums, std::min(slab, job.rows - first), stride, groups, padded_group(job) / 8};
+    const bool few = in.rows <= kFewRows;
+    parallel(in.rows, kFewRows, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        stage_row(job, first + row, x + row * stride);
+        if (few) prepare_for_few_rows(in, x + row * stride, sums + row * groups);
+      }
+    });
+    project_slab(job, first, in.rows, few ? 0 : kStripFloats, [&](const Linear& layer, int64_t tile, float* room, float* out) {
+      if (layer.words && few) packed_few_rows(layer, tile, in, out);
+      else if (layer.words) packed_many_rows(layer, tile, in, room, out);
+      else if (layer.dense.type == Type::f16) dense_rows<Type::f16>(layer, job.inputs, tile, in, out);
+      else if (layer.dense.type == Type::bf16) dense_rows<Type::bf16>(layer, job.inputs, tile, in, out);
+      else dense_rows<Type::f32>(layer, job.inputs, tile, in, out);
+    });
+  }
+}
+
+#if AWQ_HAS_INTEGER_PRODUCT
+template <int Planes>
+void project_in_integers(const Projection& job) {
+  const int64_t groups = groups_in(job), group_blocks = padded_group(job) / kGroupMultiple;
+  const int64_t slab = even_slab(job.rows, kIntegerSlab, 4);
+  const std::unique_ptr<Block<Planes>[]> blocks(new Block<Planes>[slab * groups * group_blocks]);
+  const Scratch sums(slab * groups);
+  for (int64_t first = 0; first < job.rows; first += slab) {
+    const Rounded<Planes> in{blocks.get(), sums.get(), std::min(slab, job.rows - first), groups, group_blocks};
+    parallel(in.rows, kFewRows, [&](int64_t begin, int64_t end) {
+      const Scratch x(row_stride(job));
+      for (int64_t row = begin; row < end; ++row) {
+        stage_row(job, first + row, x.get());
+        round_row(x.get(), in, row);
+      }
+    });
+    const auto kernel = in.rows == 1 ? integer_rows<Planes, 1> : in.rows == 2 ? integer_rows<Planes, 2>
+                        : in.rows == 4 ? integer_rows<Planes, 4> : integer_rows<Planes, 0>;
+    project_slab(job, first, in.rows, 0, [&](const Linear& layer, int64_t tile, float*, float* out) { kernel(layer, tile, in, out); });
+  }
+}
+#endif
+
 }  // namespace
 
 void project(const Projection& job) {
   if (job.rows == 0) return;
-  const int64_t groups = job.group ? job.inputs / job.group : 0, group_words = round_up(job.group, 8) / 8;
-  // The extra cache line keeps rows of a power-of-two width out of each other's cache sets.
-  const int64_t stride = round_up(std::max(job.inputs, groups * group_words * 8), 16) + 16;
-  const int64_t slabs = round_up(job.rows, kSlabRows) / kSlabRows;
-  const int64_t slab_rows = slabs == 1 ? job.rows : round_up(round_up(job.rows, slabs) / slabs, kGemmRows);
-  const Scratch scratch(slab_rows * (stride + groups));
-  float *x = scratch.get(), *sums = x + slab_rows * stride;
-  for (int64_t first = 0; first < job.rows; first += slab_rows) {
-    const Staged in{x, sums, std::min(slab_rows, job.rows - first), stride, groups, group_words};
-    parallel(in.rows, kFewRows, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row)
-        stage_row(job, in, job.x + (first + row) * job.inputs, x + row * stride, sums + row * groups);
-    });
-    project_slab(job, in, first);
-  }
+#if AWQ_HAS_INTEGER_PRODUCT
+  if (job.group && job.int8 && job.rows >= kInt8Rows) return project_in_integers<1>(job);
+  if (job.group && job.x.type != Type::f32) return project_in_integers<2>(job);
+#endif
+  project_in_floats(job);
 }
 
 }  // namespace awq

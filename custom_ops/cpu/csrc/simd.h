@@ -14,6 +14,12 @@
 
 #define AWQ_INLINE inline __attribute__((always_inline))
 #define AWQ_UNROLL _Pragma("GCC unroll 16")
+// Integer sums may be reordered, and compilers then compute all the terms first and run out of registers.
+#if defined(__AVX2__)
+#define AWQ_KEEP_ORDER(sum) asm("" : "+v"(sum))
+#else
+#define AWQ_KEEP_ORDER(sum)
+#endif
 
 namespace awq {
 

@@ -5,7 +5,7 @@
 
 namespace awq {
 
-// Input rows in float32, each group padded with zeros to whole words (dense: each row to whole vectors).
+// Input rows in float32, each group padded with zeros as in the weight (dense: each row to whole vectors).
 struct Staged {
   const float* x;
   const float* group_sums;  // [rows, groups]; for `packed_few_rows` only

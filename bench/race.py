@@ -1,0 +1,90 @@
+"""Race plain `generate()` against the peers on the CPU, in alternating rounds, on random weights in a model's shape.
+
+A ratio is our rate over the peer's: the median of the rounds' ratios, with their range.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+from peers import LlamaCpp, Transformers, write_gguf, write_unquantised
+
+from accelerate_awq.benchmark.shapes import SHAPES, shape_config, write_checkpoint
+from accelerate_awq.custom_ops.chips import processor_name
+
+SCENARIOS = {
+    "decode": {"batch": 1, "prompt": 4, "new": 128},
+    "sampling": {"batch": 1, "prompt": 4, "new": 128, "streamed": True},
+    "long": {"batch": 1, "prompt": 2048, "new": 64},
+    "batch-4": {"batch": 4, "prompt": 4, "new": 64},
+    "prefill": {"batch": 1, "prompt": 512, "new": 1},
+}
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen2.5-0.5b")
+    parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=list(SCENARIOS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tokens", type=int, help="decode this many, instead of each scenario's own number")
+    parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="with llama-bench and llama-batched-bench")
+    parser.add_argument("--gptqmodel", metavar="PYTHON", help="of an environment that has gptqmodel")
+    parser.add_argument("--stock", nargs="+", choices=["eager", "compiled"], default=[], help="unquantised bfloat16")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="every round's rates")
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder, config = Path(scratch), shape_config(args.shape)
+        write_checkpoint(config, folder)
+        peers = {}
+        if args.llama_cpp:
+            write_gguf(config, folder / "q4_0.gguf")
+            peers["llama.cpp Q4_0"] = LlamaCpp(args.llama_cpp, folder / "q4_0.gguf")
+        if args.gptqmodel:
+            peers["gptqmodel"] = Transformers("gptqmodel", folder, args.gptqmodel)
+        if args.stock:
+            write_unquantised(config, folder / "unquantised")
+            peers |= {f"transformers, {kind}": Transformers(kind, folder / "unquantised") for kind in args.stock}
+        ours = cache(lambda kind: Transformers(kind, folder))
+
+        print(f"{args.shape} on {processor_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+        results, started = {}, set(peers.values())
+        for name in args.scenarios:
+            scenario = SCENARIOS[name] | ({"new": args.tokens} if args.tokens and name != "prefill" else {})
+            field = {"accelerate_awq": ours("ours")} | ({"int8": ours("ours-int8")} if name == "prefill" else {})
+            started |= set(field.values())
+            results[name] = race(field | peers, scenario, args.rounds)
+            report(name, results[name], list(field))
+        for contender in started:
+            contender.close()
+    if args.json:
+        args.json.write_text(json.dumps(results, indent=1))
+
+
+def race(field: dict, scenario: dict, rounds: int) -> dict[str, list[float]]:
+    for contender in field.values():
+        if isinstance(contender, Transformers):  # compiled transformers needs the cache's final size, and two calls
+            for _ in range(2):
+                contender.rate(scenario | {"prompt": min(scenario["prompt"], 64)})
+    rates = [{name: contender.rate(scenario) for name, contender in field.items()} for _ in range(rounds)]
+    return {name: [found[name] for found in rates] for name in field}
+
+
+def report(scenario: str, rates: dict[str, list[float]], ours: list[str]) -> None:
+    for name, found in rates.items():
+        line = f"{scenario:<10}{name:<24}{statistics.median(found):7.1f} tokens/s"
+        for side in ours * (name not in ours):
+            ratios = sorted(a / b for a, b in zip(rates[side], found, strict=True))
+            line += f"   {side} {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,82 @@
+"""Rates, memory and bandwidth, measured through plain `generate`."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+from transformers.generation.streamers import BaseStreamer
+
+from accelerate_awq.custom_ops.tuning.timing import seconds
+from accelerate_awq.decoding.engine import Engine
+
+
+class Clock(BaseStreamer):
+    """The time at which the prompt went in, and then that of each new token."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def put(self, value: Tensor) -> None:
+        self.times.append(time.perf_counter())
+
+    def end(self) -> None:
+        """Nothing is held back."""
+
+
+def rates(model: Any, batch: int, prefill: int, decode: int) -> tuple[float, float]:
+    """Tokens per second in the prompt, and in the `decode` steps after it."""
+    vocabulary = model.config.get_text_config(decoder=True).vocab_size
+    prompt = torch.randint(vocabulary, (batch, prefill), generator=torch.Generator().manual_seed(0)).to(model.device)
+    clock = Clock()
+    settings = {"do_sample": False, "num_beams": 1, "eos_token_id": None, "use_cache": True, "max_length": None}
+    model.generate(
+        prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=decode + 1, streamer=clock, **settings
+    )
+    start, first, *_, last = *clock.times, clock.times[-1]
+    return batch * prefill / (first - start), batch * decode / (last - first)
+
+
+def peak_bytes(device: torch.device, work: Callable[[], object]) -> int | None:
+    """The most that tensors took on an accelerator during `work`, or that the whole process took on a CPU."""
+    if device.type in ("cuda", "xpu"):
+        torch.accelerator.reset_peak_memory_stats(device)
+        work()
+        return torch.accelerator.max_memory_allocated(device)
+    with contextlib.suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")  # Linux starts the high-water mark afresh
+    work()
+    with contextlib.suppress(OSError):
+        return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return None
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type in ("cuda", "xpu"):
+        return int(torch.get_device_module(device).mem_get_info(device)[0])
+    return int(psutil.virtual_memory().available)
+
+
+def read_bandwidth(device: torch.device) -> float:
+    """Bytes per second with which the device sums a tensor that no cache holds."""
+    block = torch.ones(128 << 20, device=device)
+    return block.nbytes / min(seconds(block.sum, device, 3) for _ in range(5))
+
+
+def step_bytes(model: Any, batch: int, length: int) -> int:
+    """What one step of the last request had to read: each weight once, the head or its screen, and the cache."""
+    config, head = model.config.get_text_config(decoder=True), model.get_output_embeddings()
+    skipped = {id(tensor) for tensor in (*head.parameters(), *head.buffers(), model.get_input_embeddings().weight)}
+    body = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if id(tensor) not in skipped)
+    engine = Engine.of(model)
+    if engine is not None and engine.last_request is not None and engine.last_request.screened:
+        body += head.weight.numel()
+    else:
+        body += sum(tensor.nbytes for tensor in (*head.parameters(), *head.buffers()))
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return int(body + 2 * config.num_hidden_layers * batch * heads * length * width * model.dtype.itemsize)

@@ -1,0 +1,59 @@
+"""Long prompts, run eagerly in chunks so that activations do not grow with their length."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from accelerate_awq.custom_ops import ops
+from accelerate_awq.custom_ops.chips import has_bfloat16_matmul
+from accelerate_awq.custom_ops.layouts import DENSE
+from accelerate_awq.model_patches import hf_compat
+from accelerate_awq.model_patches.attention import shallow_copy, with_float32_attention
+
+CPU_CHUNK, ACCELERATOR_CHUNK = 256, 8192  # tokens in all rows together
+_FEWEST_WIDENED_TOKENS = 32
+
+
+class _Head(nn.Module):
+    """The output head as the decode step computes it, which on a CPU takes a third of torch's time."""
+
+    def __init__(self, head: nn.Linear) -> None:
+        super().__init__()
+        self.weight, self.bias = head.weight, head.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.norm_linears(x, None, 0.0, 0.0, [self.weight], [], [], [self.bias], DENSE, 0, [len(self.weight)])[0]
+
+
+def prefill(model: PreTrainedModel, start: int, kwargs: dict[str, Any]) -> Any:
+    """`model.forward(**kwargs)` for token ids that follow `start` cached ones, when only the last logits count."""
+    input_ids = kwargs["input_ids"]
+    rows, length = input_ids.shape
+    chunk = max((CPU_CHUNK if input_ids.is_cpu else ACCELERATOR_CHUNK) // rows, 64)
+    if length >= _FEWEST_WIDENED_TOKENS and _has_slow_attention(model):
+        model = with_float32_attention(model)
+    if type(head := getattr(model, "lm_head", None)) is nn.Linear and input_ids.is_cpu:
+        model = shallow_copy(model)
+        vars(model)["_modules"] = model._modules | {"lm_head": _Head(head)}
+    if length <= chunk or hf_compat.rotary_depends_on_length(model):
+        return model.forward(**kwargs)
+    for first in range(0, length, chunk):
+        part = {
+            name: kwargs[name][:, first : first + chunk]
+            for name in ("input_ids", "position_ids")
+            if kwargs.get(name) is not None
+        }
+        if (mask := kwargs.get("attention_mask")) is not None:
+            part["attention_mask"] = mask[:, : start + min(first + chunk, length)]
+        if first + chunk >= length:
+            break
+        model.base_model.forward(**{name: given for name, given in (kwargs | part).items() if name != "logits_to_keep"})
+    return model.forward(**kwargs | part)
+
+
+def _has_slow_attention(model: PreTrainedModel) -> bool:
+    if model.device.type != "cpu" or hf_compat.attention_name(model) != "sdpa":
+        return False
+    return model.dtype == torch.float16 or (model.dtype == torch.bfloat16 and not has_bfloat16_matmul())

@@ -1,0 +1,32 @@
+"""The output head, where it is the last thing that a graph computes."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from accelerate_awq.custom_ops import ops
+from accelerate_awq.custom_ops.layouts import DENSE
+from accelerate_awq.passes import matching as m
+
+
+def find_head(graph: Graph) -> Node | None:
+    """The unquantised layer whose result the graph returns as it is. Scaled or capped logits do not count."""
+    results = graph.output_node().all_input_nodes
+    logits = m.private_source(results[0]) if len(results) == 1 else None
+    head = logits.args[0] if logits is not None and m.name_of(logits) == "getitem" else None
+    if isinstance(head, Node) and m.calls(head, ops.norm_linears) and DENSE in head.args and len(head.users) == 1:
+        return head
+    return None
+
+
+def make_replaceable(head: Node) -> None:
+    """Give the graph an optional last argument: a function to call in the place of `head`."""
+    with head.graph.inserting_after(max(head.graph.find_nodes(op="placeholder"))):
+        stand_in = head.graph.placeholder("head", default_value=None)
+    head.target, head.args = call_head, (stand_in, *head.args)
+
+
+def call_head(stand_in: Callable[..., list[Tensor]] | None, *args: Any) -> list[Tensor]:
+    return (stand_in or ops.norm_linears)(*args)

@@ -1,0 +1,164 @@
+// The 4-bit product in integers, for 16-bit models on x86. It takes half the instructions of the one in floats, or less.
+//
+// Each block of 32 inputs is rounded to 16 bits under a scale of its own, and kept as two planes of signed bytes. That
+// is finer than float16 for all but the block's smallest values. With one plane it is the "int8" mode.
+#pragma once
+
+#include "tiles.h"
+
+#if defined(__AVX2__)
+#define AWQ_HAS_INTEGER_PRODUCT 1
+
+namespace awq {
+
+constexpr int kBlockWords = 4;
+constexpr int kIntegerSlab = 48;  // rows whose inputs, sums and results for one group stay in the first-level cache
+
+template <int Planes>
+struct Block {
+  int32_t bytes[Planes][2 * kBlockWords];  // for each word: its four even inputs, then its four odd ones
+  float scale;
+};
+
+template <int Planes>
+struct Rounded {
+  Block<Planes>* blocks;  // [blocks, rows]
+  float* group_sums;      // [groups, rows]
+  int64_t rows, groups, group_blocks;
+};
+
+#if defined(__AVX512F__)
+#define AWQ_X86(name) _mm512_##name
+typedef __m512i Raw;
+#else
+#define AWQ_X86(name) _mm256_##name
+typedef __m256i Raw;
+#endif
+
+// Adds the products of four codes and four inputs to each lane. Without VNNI a lane holds two 16-bit sums, which the
+// eight calls for one block cannot overflow: 8 * 2 * 15 * 128 is less than 32768.
+AWQ_INLINE Ints add_products(Ints sums, Words codes, int32_t inputs) {
+  const Raw spread = AWQ_X86(set1_epi32)(inputs);
+#if defined(__AVX512VNNI__)
+  sums = (Ints)_mm512_dpbusd_epi32((Raw)sums, (Raw)codes, spread);
+#elif defined(__AVXVNNI__)
+  sums = (Ints)_mm256_dpbusd_avx_epi32((Raw)sums, (Raw)codes, spread);
+#else
+  sums = (Ints)AWQ_X86(add_epi16)((Raw)sums, AWQ_X86(maddubs_epi16)((Raw)codes, spread));
+  AWQ_KEEP_ORDER(sums);
+#endif
+  return sums;
+}
+
+template <int Weight>
+AWQ_INLINE Ints finish_sums(Ints sums) {
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+  return sums * Weight;
+#else
+  return (Ints)AWQ_X86(madd_epi16)((Raw)sums, AWQ_X86(set1_epi16)(Weight));
+#endif
+}
+
+template <int Planes>
+void round_row(const float* x, const Rounded<Planes>& to, int64_t row) {
+  constexpr float kLargest = Planes == 2 ? 127 * 256 : 127;
+  const __m256i even_then_odd = _mm256_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15,  //
+                                                 0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
+  for (int64_t group = 0, at = 0; group < to.groups; ++group) {
+    __m256 total = _mm256_setzero_ps();
+    for (const int64_t end = at + to.group_blocks; at < end; ++at, x += 8 * kBlockWords) {
+      Block<Planes>& block = to.blocks[at * to.rows + row];
+      __m256 values[kBlockWords], peak = _mm256_set1_ps(1e-30f);
+      AWQ_UNROLL for (int word = 0; word < kBlockWords; ++word) {
+        values[word] = _mm256_loadu_ps(x + 8 * word);
+        peak = _mm256_max_ps(peak, _mm256_andnot_ps(_mm256_set1_ps(-0.f), values[word]));
+        total += values[word] * 0.f;  // carries NaN and infinity, which the integers cannot
+      }
+      peak = _mm256_max_ps(peak, _mm256_permute2f128_ps(peak, peak, 1));
+      peak = _mm256_max_ps(peak, _mm256_permute_ps(peak, 0x4E));
+      peak = _mm256_max_ps(peak, _mm256_permute_ps(peak, 0xB1));
+      const __m256 scale = peak * (1 / kLargest), inverse = kLargest / peak;
+      block.scale = scale[0];
+      __m256i planes[2][kBlockWords];
+      AWQ_UNROLL for (int word = 0; word < kBlockWords; ++word) {
+        const __m256i whole = _mm256_cvtps_epi32(values[word] * inverse);
+        total += _mm256_cvtepi32_ps(whole) * scale;
+        planes[1][word] = _mm256_srai_epi32(_mm256_add_epi32(whole, _mm256_set1_epi32(128)), 8);
+        planes[0][word] = Planes == 1 ? whole : _mm256_sub_epi32(whole, _mm256_slli_epi32(planes[1][word], 8));
+      }
+      AWQ_UNROLL for (int plane = 0; plane < Planes; ++plane) {
+        const __m256i* wide = planes[plane];
+        const __m256i mixed = _mm256_packs_epi16(_mm256_packs_epi32(wide[0], wide[1]), _mm256_packs_epi32(wide[2], wide[3]));
+        const __m256i ordered = _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+        _mm256_storeu_si256(reinterpret_cast<__m256i*>(block.bytes[plane]), _mm256_shuffle_epi8(ordered, even_then_odd));
+      }
+    }
+    to.group_sums[group * to.rows + row] =
+        ((total[0] + total[1]) + (total[2] + total[3])) + ((total[4] + total[5]) + (total[6] + total[7]));
+  }
+}
+
+template <int Planes, int R, int V>
+AWQ_INLINE void add_block(const Words (&codes)[2 * kBlockWords][V], const Block<Planes>* blocks, Vec (*sums)[V]) {
+  Ints dots[R][Planes][V] = {};
+  AWQ_UNROLL for (int part = 0; part < 2 * kBlockWords; ++part)
+    AWQ_UNROLL for (int r = 0; r < R; ++r)
+      AWQ_UNROLL for (int plane = 0; plane < Planes; ++plane)
+        AWQ_UNROLL for (int v = 0; v < V; ++v)
+          dots[r][plane][v] = add_products(dots[r][plane][v], codes[part][v], blocks[r].bytes[plane][part]);
+  AWQ_UNROLL for (int r = 0; r < R; ++r) {
+    AWQ_UNROLL for (int v = 0; v < V; ++v) {
+      Ints dot = finish_sums<1>(dots[r][0][v]);
+      if constexpr (Planes == 2) dot += finish_sums<256>(dots[r][1][v]);
+      sums[r][v] += __builtin_convertvector(dot, Vec) * blocks[r].scale;
+    }
+  }
+}
+
+// Each block of weights is read and unpacked once, and all rows pass over it. `Rows` is their number, or 0 for any.
+template <int Planes, int Rows>
+void integer_rows(const Linear& layer, int64_t tile, const Rounded<Planes>& in, float* out) {
+  // Two vectors share each broadcast of the inputs, where their unpacked codes are used at once or fit in registers.
+  constexpr int V = kRegisters == 32 || Rows == 1 || Rows == 2 ? 2 : 1;
+  constexpr int kAtOnce = 4 / Planes;  // rows, for enough independent sums to hide the instructions' latency
+  const int64_t rows = Rows ? Rows : in.rows, depth = in.groups * in.group_blocks * kBlockWords;
+  std::fill_n(out, rows * kTile, 0.f);
+  for (int64_t group = 0; group < in.groups; ++group) {
+    for (int column = 0; column < kTile; column += V * kLanes) {
+      const uint32_t* panel = layer.words + panel_offset(tile, column, depth);
+      Vec sums[Rows ? Rows : kIntegerSlab][V];
+      std::memset(sums, 0, rows * sizeof sums[0]);
+      for (int64_t block = group * in.group_blocks; block < (group + 1) * in.group_blocks; ++block) {
+        const int64_t at = block * kBlockWords;
+        const int64_t ahead = (kPrefetchRows + (at + kPrefetchRows < depth ? 0 : 3 * depth)) * kPanel;
+        Words codes[2 * kBlockWords][V];
+        AWQ_UNROLL for (int word = 0; word < kBlockWords; ++word) {
+          AWQ_UNROLL for (int v = 0; v < V; ++v) {
+            const uint32_t* words = panel + panel_offset(0, v * kLanes, depth) + (at + word) * kPanel;
+            if (v * kLanes % kPanel == 0) __builtin_prefetch(words + ahead);
+            codes[2 * word][v] = read<Words>(words) & 0x0F0F0F0F;
+            codes[2 * word + 1][v] = read<Words>(words) >> 4 & 0x0F0F0F0F;
+          }
+        }
+        const Block<Planes>* blocks = in.blocks + block * rows;
+        int64_t row = 0;
+        for (; row + kAtOnce <= rows; row += kAtOnce) add_block<Planes, kAtOnce>(codes, blocks + row, sums + row);
+        for (; row < rows; ++row) add_block<Planes, 1>(codes, blocks + row, sums + row);
+      }
+      AWQ_UNROLL for (int v = 0; v < V; ++v) {
+        const int64_t index = panel_offset(tile, column + v * kLanes, in.groups) + group * kPanel;
+        __builtin_prefetch((layer.scales + (index + kTile * in.groups)).data);
+        __builtin_prefetch(layer.zeros + index + kTile * in.groups);
+        const Vec scale = load(layer.scales, index), zero = to_float(extend_bytes(layer.zeros + index));
+        for (int64_t row = 0; row < rows; ++row) {
+          float* total = out + row * kTile + column + v * kLanes;
+          write(total, read<Vec>(total) + (sums[row][v] - zero * in.group_sums[group * rows + row]) * scale);
+        }
+      }
+    }
+  }
+}
+
+}  // namespace awq
+
+#endif

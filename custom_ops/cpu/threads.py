@@ -1,0 +1,41 @@
+"""Keeping GNU OpenMP fast when `generate` runs in a second thread, as it does under `TextIteratorStreamer`.
+
+Each thread that has used torch keeps a team of workers. Once there are more workers than cores, libgomp puts them to
+sleep between kernels, and a token takes a third longer. So teams that are idle are dismissed; one is formed again, in
+a fraction of a millisecond, when its thread next needs it.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+_SOFT_PAUSE = 1
+
+
+@cache
+def _pause() -> Any:
+    """libgomp's function that dismisses the calling thread's team, if torch uses libgomp."""
+    try:
+        return ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all
+    except (OSError, AttributeError):
+        return None
+
+
+def dismiss_team() -> None:
+    if (pause := _pause()) is not None:
+        pause(_SOFT_PAUSE)
+
+
+@contextmanager
+def sole_team() -> Iterator[None]:
+    if (pause := _pause()) is not None and threading.current_thread() is not threading.main_thread():
+        # Only the main thread can dismiss its team. It does when it next runs Python, so never inside a kernel.
+        ctypes.pythonapi.Py_AddPendingCall(pause, ctypes.c_void_p(_SOFT_PAUSE))
+    try:
+        yield
+    finally:
+        dismiss_team()

@@ -1,0 +1,82 @@
+"""Our choice of a token against transformers' processors and `multinomial`."""
+
+import pytest
+import torch
+import transformers as hf
+
+from accelerate_awq.decoding.choosing import Chooser
+
+VOCABULARY = 8192
+SEEN = torch.arange(0, 40, 3)[None]
+SETTINGS = {
+    "Qwen's": (
+        [
+            hf.RepetitionPenaltyLogitsProcessor(1.1),
+            hf.TemperatureLogitsWarper(0.7),
+            hf.TopKLogitsWarper(20),
+            hf.TopPLogitsWarper(0.8),
+        ],
+        20,
+    ),
+    "a minimum length": ([hf.MinNewTokensLengthLogitsProcessor(10, 9, [0, 1]), hf.TopKLogitsWarper(5)], 5),
+    "min-p and typical": ([hf.TopKLogitsWarper(50), hf.MinPLogitsWarper(0.1), hf.TypicalLogitsWarper(0.7)], 50),
+    "top-p alone": ([hf.TemperatureLogitsWarper(0.8), hf.TopPLogitsWarper(0.9)], None),
+    "a nucleus wider than the shortlist": ([hf.TemperatureLogitsWarper(1.6), hf.TopPLogitsWarper(0.9)], None),
+    "temperature alone": ([hf.TemperatureLogitsWarper(0.9)], None),
+    "a reward": ([hf.RepetitionPenaltyLogitsProcessor(0.8), hf.TopKLogitsWarper(9)], None),
+    "a custom processor": ([lambda ids, scores: scores.roll(1, 1), hf.TopKLogitsWarper(9)], None),
+}
+
+
+def logits():
+    scores = torch.randn(1, VOCABULARY, generator=torch.Generator().manual_seed(0)) - 6
+    scores[0, :40] = torch.linspace(6, 1, 40)
+    return scores
+
+
+def draws(processors, scores, count):
+    chooser = Chooser(processors, samples=True)
+    return torch.cat([chooser.choose(SEEN.repeat(500, 1), scores.repeat(500, 1)) for _ in range(count // 500)])
+
+
+def surprise(tokens, shares):
+    """Chi-squared over its degrees of freedom, with rare tokens in one bin: about 1 if `shares` is the distribution."""
+    counts, expected = torch.bincount(tokens, minlength=VOCABULARY).double(), shares.double() * len(tokens)
+    assert counts[shares == 0].sum() == 0
+    rare = expected < 10
+    counts, expected = (torch.cat((n[~rare], n[rare].sum()[None] + 1e-9)) for n in (counts, expected))
+    return float(((counts - expected) ** 2 / expected).sum() / (len(counts) - 1))
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_the_distribution_is_transformers(name):
+    processors, ranks = SETTINGS[name]
+    shares = hf.LogitsProcessorList(processors)(SEEN, logits()).softmax(-1)[0]
+    torch.manual_seed(0)
+    assert surprise(draws(processors, logits(), 4000), shares) < 2.5
+    assert Chooser(processors, samples=True).ranks == ranks
+
+
+def test_the_statistic_notices_a_temperature_that_is_a_little_off():
+    shares = hf.TopKLogitsWarper(20)(SEEN, logits() / 0.7).softmax(-1)[0]
+    torch.manual_seed(0)
+    assert surprise(draws([hf.TemperatureLogitsWarper(0.85), hf.TopKLogitsWarper(20)], logits(), 4000), shares) > 2.5
+
+
+@pytest.mark.parametrize("ties", [3, 30])
+def test_all_that_tie_with_the_kth_stay_in(ties):
+    scores = logits() - 20
+    scores[0, 100], scores[0, 200 : 200 + 100 * ties : 100] = 1.0, 0.5
+    torch.manual_seed(0)
+    assert len(draws([hf.TopKLogitsWarper(2)], scores, 1000).unique()) == 1 + ties
+
+
+def test_greedy_takes_the_first_of_equals():
+    scores = logits().repeat(2, 1)
+    scores[0, [7000, 300, 310]] = scores[1, [8191]] = 9.0
+    assert Chooser([], samples=False).choose(SEEN, scores).tolist() == [300, 8191]
+
+
+def test_nan_is_an_error_as_in_transformers():
+    with pytest.raises(RuntimeError, match="probability tensor"):
+        draws([hf.TopKLogitsWarper(5)], logits() * torch.nan, 500)

@@ -1,0 +1,175 @@
+"""Requests that want only tokens take our loop, and where they can the screened head. The tokens are the twin's."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers.generation.streamers import BaseStreamer
+
+from accelerate_awq import accelerate_awq, explain
+from accelerate_awq.decoding import head, prefill
+from accelerate_awq.decoding.engine import Engine
+from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
+from support.models import GREEDY, assert_same_generation, prompt, tally, tiny, twin_of
+
+QWEN = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
+
+
+@pytest.fixture(autouse=True)
+def any_head_pays(monkeypatch):
+    monkeypatch.setattr(head, "FEWEST_BYTES", 0)
+    monkeypatch.setattr(head, "_LEAST_SHARE", 0)
+
+
+def screened(model):
+    return Engine.of(model).last_request.screened
+
+
+class Collector(BaseStreamer):
+    def __init__(self):
+        self.events = []
+
+    def put(self, value):
+        self.events.append(value.tolist())
+
+    def end(self):
+        self.events.append("end")
+
+
+def padded(batch, length):
+    mask = (torch.arange(length) >= 2 * torch.arange(batch)[:, None]).long()
+    return {"inputs": prompt(length, batch) * mask, "attention_mask": mask}
+
+
+@pytest.mark.parametrize(
+    ("options", "is_screened"),
+    [
+        ({}, True),
+        ({"repetition_penalty": 1.5}, True),
+        ({"suppress_tokens": list(range(3, 200))}, True),
+        ({"eos_token_id": list(range(100, 140)), "min_new_tokens": 6}, True),
+        ({"repetition_penalty": 0.7}, False),
+        ({"no_repeat_ngram_size": 1}, False),
+        ({"logits_processor": LogitsProcessorList([lambda ids, scores: -scores])}, False),
+        ({"stopping_criteria": StoppingCriteriaList([lambda ids, scores, **_: ids[:, -1] % 7 == 0])}, True),
+    ],
+    ids=lambda item: str(list(item)) if isinstance(item, dict) else str(item),
+)
+@pytest.mark.parametrize(("batch", "length"), [(1, 9), (3, 250)])  # the second outgrows its cache on the way
+def test_tokens_and_stream_equal_the_twin_s(qwen, options, is_screened, batch, length):
+    streams = Collector(), Collector()
+    ours, theirs = (
+        model.generate(**padded(batch, length), **GREEDY, **options, streamer=stream)
+        for model, stream in zip((qwen.model, qwen.twin), streams, strict=True)
+    )
+    assert torch.equal(ours, theirs)
+    assert streams[0].events == streams[1].events
+    assert tally(qwen.model) == (ours.shape[1] - length - 1, {})
+    assert (screened(qwen.model) > 0) == (is_screened and ours.shape[1] > length + 2)
+
+
+def test_a_seed_repeats_a_sample_with_or_without_the_screen(qwen):
+    def sample(seed):
+        torch.manual_seed(seed)
+        return qwen.model.generate(prompt(9, 2), max_new_tokens=40, eos_token_id=None, **QWEN)
+
+    first = sample(0)
+    assert screened(qwen.model) == 38
+    assert not torch.equal(sample(1), first)
+    try:
+        accelerate_awq(qwen.model, screen=False)
+        assert torch.equal(sample(0), first)
+        assert screened(qwen.model) == 0
+        assert "read whole, because screen=False" in explain(qwen.model)
+    finally:
+        accelerate_awq(qwen.model)
+    assert "screened by an 8-bit copy" in explain(qwen.model)
+
+
+@pytest.mark.parametrize("options", [{"output_scores": True}, {"do_sample": True, "top_k": 0, "top_p": 0.9}], ids=str)
+def test_the_full_head_runs_where_other_logits_count(qwen, options):
+    output = qwen.model.generate(prompt(9), return_dict_in_generate=True, **GREEDY | options)
+    assert screened(qwen.model) == 0
+    assert all(scores.isfinite().all() for scores in output.scores or ())
+
+
+def test_a_head_that_is_changed_in_place_gets_a_new_screen():
+    model = accelerate_awq(tiny("llama"))
+    model.generate(prompt(4), **GREEDY)
+    model.lm_head.weight.data.copy_(model.lm_head.weight.flip(0))
+    assert torch.equal(model.generate(prompt(4), **GREEDY), twin_of(model).generate(prompt(4), **GREEDY))
+    assert screened(model) == 14
+
+
+def test_logits_that_are_capped_after_the_head_are_not_screened():
+    model = accelerate_awq(tiny("gemma2", head_dim=32))
+    assert torch.equal(model.generate(prompt(4), **GREEDY), twin_of(model).generate(prompt(4), **GREEDY))
+    assert screened(model) == 0
+    assert "the logits are changed after it" in explain(model)
+
+
+def test_a_long_prompt_goes_through_in_chunks(qwen, monkeypatch):
+    from accelerate_awq.model_patches.linear import AwqLinear
+
+    rows, forward = [], AwqLinear.forward
+    monkeypatch.setattr(AwqLinear, "forward", lambda self, x: rows.append(x.shape[:-1].numel()) or forward(self, x))
+    inputs = padded(2, 700)
+    output = assert_same_generation(qwen.model, qwen.twin, inputs.pop("inputs"), max_new_tokens=1, **inputs)
+    assert max(rows) == prefill.CPU_CHUNK
+    assert output[CACHE_ARGUMENT].get_seq_length() == 700
+
+
+def test_a_float16_prompt_attends_in_float32(qwen):
+    model = qwen.load(dtype=torch.float16)
+    assert_same_generation(model, qwen.twin, prompt(300), tolerance=0.05, max_new_tokens=1)
+    assert model.config._attn_implementation == "sdpa"
+
+
+def test_int8_activations_are_asked_for_and_reach_only_many_rows(qwen):
+    exact, model = qwen.load(dtype=torch.float16), qwen.load(dtype=torch.float16, activations="int8")
+    if "no effect" in explain(model):
+        pytest.skip("this CPU's kernels have no 8-bit mode")
+    with torch.no_grad():
+        assert torch.equal(model(prompt(7)).logits, exact(prompt(7)).logits)
+    assert qwen.error(exact) < 0.05 < qwen.error(model) < 0.5
+    assert "activations  8 bits" in explain(model)
+    assert qwen.error(accelerate_awq(model)) < 0.05
+    with pytest.raises(ValueError, match="activations='int4' is unknown"):
+        accelerate_awq(model, activations="int4")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the threads of GNU OpenMP")
+def test_a_second_thread_decodes_with_the_only_team():
+    code = """
+import os, queue, threading, torch
+from accelerate_awq.custom_ops.cpu.threads import sole_team
+torch.set_num_threads(4)
+count = lambda: len(os.listdir("/proc/self/task"))
+alone, events = count(), queue.Queue()
+torch.ones(1 << 20).sum()
+def work():
+    torch.set_num_threads(4)
+    with sole_team():
+        events.put("a token")
+        events.join()
+        threading.Event().wait(0.3)
+        before = count()
+        torch.ones(1 << 20).sum()
+        print(count() - before, before - alone)
+thread = threading.Thread(target=work)
+print(count() - alone)
+thread.start(), events.get(), [None for _ in range(9)], events.task_done(), thread.join()
+"""
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert output.split() == ["3", "3", "1"]  # the main team; the second; and beside that only the second thread
+
+
+def test_two_threads_share_a_screen(qwen):
+    prompts = [prompt(5 + index, seed=index) for index in range(4)]
+    with ThreadPoolExecutor(2) as pool:
+        outputs = list(pool.map(lambda ids: qwen.model.generate(ids, repetition_penalty=1.3, **GREEDY), prompts))
+    for output, ids in zip(outputs, prompts, strict=True):
+        assert torch.equal(output, qwen.twin.generate(ids, repetition_penalty=1.3, **GREEDY))

@@ -1,0 +1,75 @@
+"""A decode step that one process has traced serves the next, as long as nothing that it depends on has changed."""
+
+import pytest
+import torch
+from transformers.models.llama import modeling_llama
+
+from accelerate_awq import accelerate_awq, explain
+from accelerate_awq.custom_ops import caches
+from accelerate_awq.decoding import saved
+from accelerate_awq.decoding.engine import Engine
+from accelerate_awq.decoding.fingerprint import fingerprint
+from support.models import assert_same_generation, prompt, tally, tiny, twin_of
+from support.processes import run_python
+
+
+@pytest.fixture(autouse=True)
+def entry(tmp_path, monkeypatch):
+    """An empty cache for graphs, after one model has run. The kernels stay where they are."""
+    assert not is_loaded(accelerate_awq(tiny("llama"), mode="eager"))
+    monkeypatch.setattr(caches, "cache_folder", lambda: tmp_path)
+    assert not is_loaded(accelerate_awq(tiny("llama")))
+    [file] = (tmp_path / "graphs").iterdir()
+    return file
+
+
+def is_loaded(model, batch=1):
+    assert_same_generation(model, twin_of(model), prompt(9, batch))
+    return Engine.of(model).step.loaded > 0
+
+
+def test_other_weights_and_lengths_need_no_tracing(monkeypatch):
+    model = accelerate_awq(tiny("llama"))
+    model.lm_head.weight.data.mul_(2)
+    monkeypatch.setattr(torch, "compile", None)
+    assert is_loaded(model)
+    assert_same_generation(model, twin_of(model), prompt(250))
+    assert tally(model) == (15, {})
+    assert "1 of them by an earlier process" in explain(model)
+
+
+def test_a_setting_that_changes_later_is_noticed():
+    model = accelerate_awq(tiny("llama"))
+    assert is_loaded(model)
+    assert is_loaded(model, batch=3)
+    model.model.layers[1].self_attn.scaling *= 1.01
+    is_loaded(model)
+    assert Engine.of(model).step.compilations > Engine.of(model).step.loaded
+
+
+def test_patched_code_is_never_served_from_disk(monkeypatch):
+    monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
+    assert fingerprint(tiny("llama")) is None
+    assert not is_loaded(accelerate_awq(tiny("llama")))
+
+
+@pytest.mark.parametrize("damage", ["cut short", "wrong"])
+def test_a_damaged_entry_is_traced_again(entry, damage):
+    if damage == "wrong":
+        [graph] = saved.read_graphs(entry.name)
+        graph.source = graph.source.replace("'silu'", "'gelu'")
+        saved.write_graphs(entry.name, [graph])
+    else:
+        entry.write_bytes(entry.read_bytes()[:-20])
+    assert not is_loaded(accelerate_awq(tiny("llama")))
+    assert is_loaded(accelerate_awq(tiny("llama")))
+
+
+def test_the_key_is_the_same_in_another_process(entry):
+    code = """
+from accelerate_awq import accelerate_awq
+from accelerate_awq.decoding.fingerprint import fingerprint
+from support.models import tiny
+print(fingerprint(accelerate_awq(tiny("llama")))[0])
+"""
+    assert run_python("-c", code).stdout.strip() == entry.name
