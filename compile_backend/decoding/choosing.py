@@ -93,14 +93,22 @@ def _lowered_ids(processor: Any) -> Tensor | str | None:
     """The tokens that `processor` may lower, or "seen"; None if it may do anything else."""
     kind = type(processor)
     if kind is hf.RepetitionPenaltyLogitsProcessor:
-        return "seen" if processor.penalty >= 1 and processor.prompt_ignore_length is None else None
+        return "seen" if processor.penalty >= 1 else None
     if kind in (hf.MinLengthLogitsProcessor, hf.MinNewTokensLengthLogitsProcessor):
         return processor.eos_token_id.flatten()
     return processor.suppress_tokens if kind is hf.SuppressTokensLogitsProcessor else None
 
 
 def _process(processor: Any, input_ids: Tensor, scores: Tensor) -> Tensor:
-    """The stock minimum lengths make several passes over the vocabulary in order to change one score."""
+    """These stock processors make several passes over the vocabulary in order to change a few scores."""
+    if (
+        isinstance(_lowered_ids(processor), str)
+        and scores.is_cpu
+        and input_ids.numel()
+        and input_ids.max() < scores.shape[1]
+    ):
+        places = torch.arange(input_ids.shape[1]).expand_as(input_ids)  # as if the seen tokens were the vocabulary
+        return scores.scatter_reduce_(1, input_ids, processor(places, scores.gather(1, input_ids)), "amin")
     if type(processor) is hf.MinLengthLogitsProcessor:
         least = processor.min_length
     elif type(processor) is hf.MinNewTokensLengthLogitsProcessor:

@@ -16,25 +16,50 @@ struct Partial {
   static int64_t floats(int64_t padded) { return padded + kLanes; }
 };
 
+template <Type T>
+void gather_as(Floats cache, const int64_t* slots, int count, int64_t width, int64_t padded, float* to) {
+  constexpr int kSize = T == Type::f32 ? 4 : 2;
+  for (int i = 0; i < count; ++i, to += padded) {
+    const char* from = static_cast<const char*>(cache.data) + slots[i] * width * kSize;
+    for (int64_t line = 0; line < width * kSize; line += 64) __builtin_prefetch(from + kBlock * width * kSize + line, 0, 2);
+    int64_t d = 0;
+    for (; d + kLanes <= width; d += kLanes) write(to + d, load<T>(from, d));
+    if (d < width) write(to + d, load(cache, slots[i] * width + d, width - d));
+  }
+  std::fill_n(to, (round_up(count, 8) - count) * padded, 0.f);  // the loops below take eight slots at a time
+}
+
 void gather(Floats cache, const int64_t* slots, int count, int64_t width, int64_t padded, float* to) {
-  for (int i = 0; i < count; ++i)
-    for (int64_t d = 0; d < width; d += kLanes) write(to + i * padded + d, load(cache, slots[i] * width + d, width - d));
+  const auto typed = cache.type == Type::f16 ? gather_as<Type::f16> : cache.type == Type::bf16 ? gather_as<Type::bf16> : gather_as<Type::f32>;
+  typed(cache, slots, count, width, padded, to);
+}
+
+// `mixed = mixed * fade + weights @ values`, for V vectors of channels.
+template <int V>
+AWQ_INLINE void mix(const float* weights, const float* values, int count, int64_t padded, float fade, float* mixed) {
+  Vec sums[2][V] = {};
+  for (int i = 0; i < count; i += 2)
+    AWQ_UNROLL for (int j = 0; j < 2; ++j)
+      AWQ_UNROLL for (int v = 0; v < V; ++v) sums[j][v] += read<Vec>(values + (i + j) * padded + v * kLanes) * weights[i + j];
+  AWQ_UNROLL for (int v = 0; v < V; ++v) write(mixed + v * kLanes, read<Vec>(mixed + v * kLanes) * fade + (sums[0][v] + sums[1][v]));
 }
 
 void absorb(const Attention& job, const float* query, const float* keys, const float* values, int count, int64_t padded,
             Partial partial) {
   alignas(64) float scores[kBlock];
-  float peak = *partial.peak;
-  for (int i = 0; i < count; ++i) {
-    Vec dot{};
-    for (int64_t d = 0; d < padded; d += kLanes) dot += read<Vec>(query + d) * read<Vec>(keys + i * padded + d);
-    const float score = sum(dot) * job.scale;
-    scores[i] = job.softcap ? job.softcap * std::tanh(score / job.softcap) : score;
-    peak = std::max(peak, scores[i]);
+  for (int i = 0; i < count; i += 8) {
+    Vec dots[8] = {};
+    for (int64_t d = 0; d < padded; d += kLanes)
+      AWQ_UNROLL for (int j = 0; j < 8; ++j) dots[j] += read<Vec>(query + d) * read<Vec>(keys + (i + j) * padded + d);
+    write_eight_sums(dots, job.scale, scores + i);
   }
+  for (int i = 0; job.softcap && i < count; ++i) scores[i] = job.softcap * std::tanh(scores[i] / job.softcap);
   std::fill(scores + count, scores + kBlock, -INFINITY);
-  Vec total{};
-  for (int i = 0; i < kBlock; i += kLanes) {
+  Vec peaks = splat(*partial.peak), total{};
+  AWQ_UNROLL for (int i = 0; i < kBlock; i += kLanes) peaks = read<Vec>(scores + i) > peaks ? read<Vec>(scores + i) : peaks;
+  float peak = peaks[0];
+  AWQ_UNROLL for (int lane = 1; lane < kLanes; ++lane) peak = std::max(peak, peaks[lane]);
+  AWQ_UNROLL for (int i = 0; i < kBlock; i += kLanes) {
     const Vec weights = exponential(read<Vec>(scores + i) - peak);
     write(scores + i, weights);
     total += weights;
@@ -42,15 +67,9 @@ void absorb(const Attention& job, const float* query, const float* keys, const f
   const float fade = exponential(splat(*partial.peak - peak))[0];
   *partial.peak = peak;
   *partial.total = *partial.total * fade + sum(total);
-  for (int64_t d = 0; d < padded; d += kLanes) {
-    Vec mixed[4] = {read<Vec>(partial.mixed + d) * fade};
-    int i = 0;
-    for (; i + 4 <= count; i += 4) {
-      AWQ_UNROLL for (int j = 0; j < 4; ++j) mixed[j] += read<Vec>(values + (i + j) * padded + d) * scores[i + j];
-    }
-    for (; i < count; ++i) mixed[0] += read<Vec>(values + i * padded + d) * scores[i];
-    write(partial.mixed + d, (mixed[0] + mixed[1]) + (mixed[2] + mixed[3]));
-  }
+  int64_t d = 0;
+  for (; d + 4 * kLanes <= padded; d += 4 * kLanes) mix<4>(scores, values + d, count, padded, fade, partial.mixed + d);
+  for (; d < padded; d += kLanes) mix<1>(scores, values + d, count, padded, fade, partial.mixed + d);
 }
 
 void merge(float* partials, int64_t spans, int64_t padded, Floats result, int64_t width) {

@@ -93,6 +93,22 @@ AWQ_INLINE Halves to_f16(Vec v) {
 }
 #endif
 
+// `to[i] = sum(parts[i]) * factor` for eight vectors, which share the steps of their sums.
+AWQ_INLINE void write_eight_sums(const Vec* parts, float factor, float* to) {
+#if defined(__AVX2__)
+  __m256 halves[8];
+  AWQ_UNROLL for (int i = 0; i < 8; ++i) {
+    halves[i] = read<__m256>(parts + i);
+    if (kLanes == 16) halves[i] += read<__m256>(reinterpret_cast<const float*>(parts + i) + 8);
+  }
+  const __m256 low = _mm256_hadd_ps(_mm256_hadd_ps(halves[0], halves[1]), _mm256_hadd_ps(halves[2], halves[3]));
+  const __m256 high = _mm256_hadd_ps(_mm256_hadd_ps(halves[4], halves[5]), _mm256_hadd_ps(halves[6], halves[7]));
+  write(to, (_mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31)) * factor);
+#else
+  AWQ_UNROLL for (int i = 0; i < 8; ++i) to[i] = sum(parts[i]) * factor;
+#endif
+}
+
 AWQ_INLINE Halves to_bf16(Vec v) {
   const Words bits = (Words)v, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   return __builtin_convertvector(v == v ? rounded : Words{} + 0x7FC0, Halves);
