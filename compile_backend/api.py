@@ -1,18 +1,23 @@
 """The public functions."""
 
 import os
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any, TypeVar, cast
 
+import torch
+from torch import nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.backend import MODES
-from accelerate_awq.custom_ops.cpu.threads import dismiss_team
+from accelerate_awq.custom_ops.cpu.threads import dismiss_team, dismiss_team_before_forks
 from accelerate_awq.decoding.engine import Engine
-from accelerate_awq.model_patches.loading.pretrained import load_pretrained, refuse_random_weights
-from accelerate_awq.model_patches.quantize import quantize_model
+from accelerate_awq.model_patches.loading.adoption import adopt
+from accelerate_awq.model_patches.loading.pretrained import load_pretrained, refuse_random_weights, usable_device
+from accelerate_awq.model_patches.quantize import Settings, quantize_model
+from accelerate_awq.model_patches.quantize.progress import Progress
 from accelerate_awq.report import describe
 
-Model = TypeVar("Model", bound=PreTrainedModel)
+Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate_awq(
@@ -23,25 +28,28 @@ def accelerate_awq(
     Nothing is built or compiled until the first `generate`, so the model can still be moved or cast.
 
     Args:
-        model: A transformers language model, 4-bit or not.
+        model: A transformers language model, 4-bit or not, or a PEFT model around one.
         mode: One of `torch.compile`'s modes, or "eager" to keep our kernels and trace nothing.
         activations: "int8" lets a CPU round the inputs of 4-bit layers to 8 bits, in prompts and large batches.
         screen: Whether a large output head may get an 8-bit copy, which saves time and changes no result.
     """
     _check_options(mode, activations)
-    _check_model(model, "accelerate_awq")
-    if not model.can_generate() or model.config.is_encoder_decoder:
-        raise TypeError(f"{type(model).__name__} is not a decoder that generates. Load it with AutoModelForCausalLM.")
-    refuse_random_weights(model)
-    engine = Engine.of(model)
-    if engine is None and "generate" in vars(model):
+    inner = _inner(model, "accelerate_awq")
+    if not inner.can_generate() or inner.config.is_encoder_decoder:
+        raise TypeError(f"{type(inner).__name__} is not a decoder that generates. Load it with AutoModelForCausalLM.")
+    refuse_random_weights(inner)
+    engine = Engine.of(inner)
+    if engine is None and "generate" in vars(inner):
         raise ValueError("This model's generate has been replaced. Accelerate it first, or `del model.generate`.")
-    if engine is None or engine.mode != mode or engine.model is not model:
-        vars(model)["generate"] = engine = Engine(model, mode)
+    if engine is None or engine.mode != mode or engine.model is not inner:
+        foreign_layers = adopt(inner)
+        vars(inner)["generate"] = engine = Engine(inner, mode)
+        engine.foreign_layers = foreign_layers
     engine.screens.enabled = screen
     engine.int8 = activations == "int8"
     engine.tell_layers()
     dismiss_team()  # this thread may now wait for another that generates
+    dismiss_team_before_forks()
     return model
 
 
@@ -65,28 +73,39 @@ def load(
     return accelerate_awq(model, mode=mode, activations=activations, screen=screen)
 
 
-def quantize(model: Model, tokenizer: Any = None, *, method: str, group_size: int | None = None) -> Model:
+def quantize(
+    model: Model,
+    tokenizer: Any = None,
+    *,
+    method: str = "awq",
+    group_size: int | None = None,
+    calibration: Sequence[str | list[dict[str, Any]]] | None = None,
+    device: str | torch.device | None = None,
+) -> Model:
     """Store the decoder's linear layers in 4 bits. Works in place, and returns `model`.
 
     Args:
         model: An unquantised transformers model.
-        tokenizer: For methods that calibrate on text. "rtn" does not.
-        method: "rtn" rounds each weight to the nearest value.
+        tokenizer: The model's. With it the result is also judged on held-out text: see `explain`.
+        method: "awq" calibrates on text. "rtn" rounds each weight to the nearest value, and needs no tokenizer.
         group_size: How many inputs share a scale, or -1 for all. By default the largest of 128, 64 and 32 that fits.
+        calibration: Texts, or lists of chat messages. By default those that come with this package.
+        device: Where one block at a time is worked on. By default the best device; the model itself stays where it is.
     """
-    _check_model(model, "quantize")
-    refuse_random_weights(model)
-    quantize_model(model, method, group_size)
+    inner = _inner(model, "quantize")
+    refuse_random_weights(inner)
+    where = usable_device(device or (None if inner.device.type in ("cpu", "meta") else inner.device))
+    with Progress() as progress:
+        quantize_model(inner, tokenizer, Settings(method, group_size, calibration, where), progress)
     return model
 
 
-def explain(model: PreTrainedModel) -> str:
+def explain(model: nn.Module) -> str:
     """The device, format, kernels, fusions and graphs that `model` runs with, and each fallback with its reason.
 
     An accelerated model decodes one token for this, which compiles its step if `generate` has not done so yet.
     """
-    _check_model(model, "explain")
-    return describe(model)
+    return describe(_inner(model, "explain"))
 
 
 def _check_options(mode: str, activations: str | None) -> None:
@@ -96,7 +115,10 @@ def _check_options(mode: str, activations: str | None) -> None:
         raise ValueError(f"The mode {mode!r} is unknown. Choose from {', '.join(MODES)} and eager.")
 
 
-def _check_model(model: object, function: str) -> None:
+def _inner(model: Any, function: str) -> PreTrainedModel:
+    if isinstance(model, nn.Module) and hasattr(type(model), "get_base_model"):  # PEFT's wrapper
+        model = cast(Any, model).get_base_model()
     if not isinstance(model, PreTrainedModel):
         cure = "Call load(name) instead." if isinstance(model, str | os.PathLike) else "Pass the model inside it."
         raise TypeError(f"{function} takes a transformers model, not a {type(model).__name__}. {cure}")
+    return model

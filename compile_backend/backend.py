@@ -124,7 +124,8 @@ def _choose_bodies(graph: fx.Graph, direct: bool) -> Counter[str]:
         differentiable = node.target in (ops.awq_matmul, ops.rotary)
         if kernel is None:
             without_kernel[_name(node)] += 1
-            node.target = node.target if differentiable else ops.REFERENCES[node.target]
+            is_simple = differentiable or node.target is ops.expert_matmul
+            node.target = node.target if is_simple else ops.REFERENCES[node.target]
         elif direct and not (differentiable and any(getattr(x, "requires_grad", False) for x in arguments)):
             node.target = kernel
     return without_kernel

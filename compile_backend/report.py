@@ -2,16 +2,17 @@
 
 from collections import Counter
 
-from torch import nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.decoding.engine import Engine, warm_up
-from accelerate_awq.decoding.programs import PROMPT, PROMPT_BUCKETS
+from accelerate_awq.decoding.programs import DRAFT, PROMPT, PROMPT_BUCKETS
 from accelerate_awq.decoding.step import CompiledStep
-from accelerate_awq.model_patches.linear import awq_layers
+from accelerate_awq.model_patches.experts import AwqExperts, SeparateExperts
+from accelerate_awq.model_patches.linear import awq_layers, dense_layers
 from accelerate_awq.model_patches.loading.plan import listed
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
+from accelerate_awq.model_patches.loading.stored import StoredLinear
 
 
 def describe(model: PreTrainedModel) -> str:
@@ -36,6 +37,15 @@ def describe(model: PreTrainedModel) -> str:
 def _weights(model: PreTrainedModel) -> list[tuple[str, str]]:
     layers = awq_layers(model).values()
     quantizer = getattr(model, "hf_quantizer", None)
+    kinds_of = Counter(map(type, model.modules()))
+    notes = {
+        AwqExperts: ("experts", "{} blocks in 4 bits, of which only the chosen experts are read"),
+        SeparateExperts: ("fallback", "{} blocks of experts run one by one, because they differ or have a device_map"),
+        StoredLinear: ("fallback", "{} layers in 4 bits are offloaded, and are repacked in every call"),
+    }
+    rows = [(label, text.format(kinds_of[kind])) for kind, (label, text) in notes.items() if kinds_of[kind]]
+    if not layers and rows:
+        return rows
     if not layers:
         return [("weights", "unquantised" if quantizer is None else f"loaded by {type(quantizer).__name__}, not by us")]
 
@@ -47,14 +57,15 @@ def _weights(model: PreTrainedModel) -> list[tuple[str, str]]:
         f"{len(layers)} layers in 4 bits{origin}, group size {kinds([layer.group_size for layer in layers])}, "
         f"layout {kinds([layer.layout for layer in layers])}, saved as {kinds([x.stored_as.name for x in layers])}"
     )
-    dense = [path for path, module in model.named_modules() if isinstance(module, nn.Linear)]
-    return [("weights", packed), ("unquantised", listed(dense) or "no linear layer")]
+    rows += [("held-out", quantizer.quality)] if isinstance(quantizer, Quantizer) and quantizer.quality else []
+    return [("weights", packed), *rows, ("unquantised", listed(list(dense_layers(model))) or "no linear layer")]
 
 
 def _decoding(engine: Engine, fallbacks: list[str]) -> list[tuple[str, str]]:
     last = engine.last_request
     obstacle = warm_up(engine.model)
     rows = [("mode", engine.mode)]
+    fallbacks += filter(None, [engine.foreign_layers])
     if engine.int8 and device_for(engine.model.device).kernels.int8_layout:
         rows.append(("activations", "8 bits in 4-bit layers, from 8 rows on"))
     elif engine.int8:
@@ -71,9 +82,13 @@ def _decoding(engine: Engine, fallbacks: list[str]) -> list[tuple[str, str]]:
             rows.append(("torch.matmul", f"for the unquantised layers in {_counts(summary.left_to_torch)}"))
         if engine.replays_graphs:
             rows.append(("prompts", f"up to {PROMPT_BUCKETS[-1]} tokens in one graph; {_graphs(engine.prompt_step)}"))
-        fallbacks += filter(
-            None, (*engine.step.ledger.fallbacks, *engine.prompt_step.ledger.fallbacks, engine.failure(PROMPT))
-        )
+        if engine.draft_step.compilations:
+            rows.append(("drafts", f"checked in one graph; {_graphs(engine.draft_step)}"))
+        for step in (engine.step, engine.draft_step, engine.prompt_step):
+            fallbacks += step.ledger.fallbacks
+        fallbacks += filter(None, map(engine.failure, (DRAFT, PROMPT)))
+        if engine.step.program.own_attention:
+            fallbacks.append("attention is the model's own and reads the whole cache, because ours cannot stand for it")
         if summary.without_kernel:
             fallbacks.append(f"no kernel here takes {_counts(summary.without_kernel)}: they run as their references")
     else:

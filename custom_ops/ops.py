@@ -50,6 +50,7 @@ def _with_width(x: Tensor, width: int) -> Tensor:
 
 
 awq_matmul = _define(reference.awq_matmul, lambda x, *rest: _with_width(x, rest[-1]))
+expert_matmul = _define(reference.expert_matmul, lambda x, chosen, *rest: x.new_empty((*chosen.shape, rest[-1])))
 rotary = _define(reference.rotary, lambda query, key, *_: (_like(query), _like(key)))
 rms_norm = _define(reference.rms_norm, _like)
 decode_attention = _define(reference.decode_attention, lambda query, *_: _like(query.transpose(1, 2)))

@@ -44,6 +44,7 @@ class QuantizedWeight:
     zeros: Tensor  # uint8 [G, N]
     scales: Tensor  # any float type, [G, N]
     group_size: int
+    order: Tensor | None = None  # int32 [K]: the input that each row of codes belongs to, if not its own
 
     @property
     def in_features(self) -> int:
@@ -66,4 +67,5 @@ class QuantizedWeight:
     def dequantize(self) -> Tensor:
         """float32 `[N, K]`, the orientation of `nn.Linear.weight`."""
         groups = self.codes().unflatten(0, (-1, self.group_size)).float()
-        return ((groups - self.zeros[:, None]) * self.scales[:, None].float()).flatten(0, 1).T
+        weight = ((groups - self.zeros[:, None]) * self.scales[:, None].float()).flatten(0, 1)
+        return (weight if self.order is None else weight[self.order.argsort()]).T

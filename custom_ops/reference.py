@@ -41,6 +41,28 @@ def awq_matmul(
     return (result if bias is None else result + bias).to(x.dtype)
 
 
+def expert_matmul(
+    x: Tensor,
+    chosen: Tensor,
+    words: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    layout: str,
+    group_size: int,
+    out_features: int,
+) -> Tensor:
+    """`awq_matmul` of each token with each of its `chosen` experts (int64 `[T, k]`), as `[T, k, N]`.
+
+    `x` is `[T, 1 or k, K]`, and the experts' packed tensors are stacked. No other expert is read.
+    """
+    rows, picks = x.expand(*chosen.shape, -1).flatten(0, 1), chosen.flatten()
+    result = x.new_empty((len(picks), out_features))
+    for pair in range(len(picks)):
+        expert = [stack.index_select(0, picks[pair : pair + 1])[0] for stack in (words, scales, zeros)]
+        result[pair] = _ops.awq_matmul(rows[pair], *expert, None, layout, group_size, out_features)
+    return result.unflatten(0, chosen.shape)
+
+
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
     """Rotate channel `i` with channel `i + R / 2` in the first `R` channels of each head.
 
@@ -70,9 +92,10 @@ def decode_attention(
 
     `query` is `[B, heads, 1, D]`, the cache `[B, kv_heads, S, D]`, and `mask` is `[B or 1, 1, 1, S]` and true where
     visible. The mask hides every slot after `position` (int64 `[1]`), so a kernel need not read them.
-    A `softcap` of 0 means none.
+    A `softcap` of 0 means none. A cache with one row serves all `B`, which are then tokens of one text.
     """
     batch, heads, _, width = query.shape
+    keys, values = (cache.expand(batch, -1, -1, -1) for cache in (keys, values))
     grouped = query.reshape(batch, keys.shape[1], -1, width)  # heads that share K and V act as rows of one head
     if softcap:
         scores = torch.tanh(grouped.float() @ keys.float().mT * (scale / softcap)) * softcap

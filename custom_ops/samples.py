@@ -60,6 +60,13 @@ class Samples:
             outputs,
         )
 
+    def expert_matmul(self, tokens: int, inputs: int, outputs: int, group_size: int, shared: bool = True) -> Arguments:
+        """Each token takes two of five experts, with one input for both if `shared`."""
+        stacks = zip(*(self._layer(inputs, outputs, group_size, False)[:3] for _ in range(5)), strict=True)
+        chosen = torch.rand((tokens, 5), generator=self._generator).argsort(1)[:, :2].contiguous().to(self.device)
+        x = self.floats(tokens, 1 if shared else 2, inputs)
+        return x, chosen, *map(torch.stack, stacks), self.layout, group_size, outputs
+
     def linear_residual(self, rows: int, inputs: int, outputs: int, group_size: int, bias: bool = True) -> Arguments:
         x, *rest = self.awq_matmul(rows, inputs, outputs, group_size, bias)
         return x, self.floats(rows, outputs), *rest
@@ -108,13 +115,15 @@ class Samples:
         query, key = (self.floats(batch, tokens, n, heads.width).transpose(1, 2) for n in (heads.queries, heads.keys))
         return query, key, *self._angles(1 if shared_angles else batch, tokens, heads)
 
-    def decode_attention(self, batch: int, heads: Heads, slots: int, position: int, softcap: float = 0.0) -> Arguments:
+    def decode_attention(
+        self, batch: int, heads: Heads, slots: int, position: int, softcap: float = 0.0, one_cache: bool = False
+    ) -> Arguments:
         """Each row hides a run of slots from the start, as padding and sliding windows do, and some single ones."""
         slot = torch.arange(slots)
         first = torch.randint(position + 1, (batch, 1), generator=self._generator)
         holes = torch.rand((batch, slots), generator=self._generator) < 0.1
         mask = ((slot >= first) & (slot < position) & ~holes) | (slot == position)
-        cache = (self.floats(batch, heads.keys, slots, heads.width) for _ in range(2))
+        cache = (self.floats(1 if one_cache else batch, heads.keys, slots, heads.width) for _ in range(2))
         where = (mask[:, None, None].to(self.device), torch.tensor([position], device=self.device))
         return self.floats(batch, heads.queries, 1, heads.width), *cache, *where, heads.width**-0.5, softcap
 

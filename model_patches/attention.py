@@ -1,8 +1,10 @@
 """Stand-ins for the model that have another attention function. The user's model is not touched."""
 
+from collections.abc import Callable
 from types import MethodType
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -14,28 +16,32 @@ from accelerate_awq.model_patches import hf_compat
 Module = TypeVar("Module", bound=nn.Module)
 
 _NAME, _FLOAT32 = "accelerate_awq_step", "accelerate_awq_float32"
+LACKING = "this model's attention has a feature that decode_attention lacks"
 # The mask already holds all that these say.
 _IRRELEVANT = ("sliding_window", "position_ids", "use_cache", "is_causal", "output_attentions", "cache_position")
 
 
 def _attention(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     keys: Tensor,
     values: Tensor,
     attention_mask: Tensor,
     *,
-    step_position: Tensor,
     scaling: float | None = None,
     softcap: float | None = None,
     dropout: float = 0.0,
     **others: Any,
 ) -> tuple[Tensor, None]:
     unknown = [name for name, value in others.items() if name not in _IRRELEVANT and value not in (None, False)]
-    if unknown or dropout or keys.shape[-1] != values.shape[-1]:
-        raise NotImplementedError("this model's attention has a feature that decode_attention lacks")
+    if unknown or dropout or keys.shape[-1] != values.shape[-1] or attention_mask.dtype != torch.bool:
+        raise NotImplementedError(LACKING)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    return ops.decode_attention(query, keys, values, attention_mask, step_position, scale, softcap or 0.0), None
+    settings = (module.step_position, scale, softcap if softcap and module.applies_softcap else 0.0)
+    if not module.tokens_are_rows:
+        return ops.decode_attention(query, keys, values, attention_mask, *settings), None
+    rows, masks = query.transpose(0, 2), attention_mask.transpose(0, 2)
+    return ops.decode_attention(rows, keys, values, masks, *settings).transpose(0, 1), None
 
 
 def _mask(*args: Any, attention_mask: Tensor, **settings: Any) -> Tensor:
@@ -54,11 +60,16 @@ def shallow_copy(module: Module) -> Module:
     return twin
 
 
-def with_step_attention(model: PreTrainedModel) -> PreTrainedModel:
-    """`model` as it is now, sharing its weights. Its `forward` needs a `StepCache` and `step_position=`."""
+def with_step_attention(model: PreTrainedModel, position: Tensor, tokens_are_rows: bool) -> PreTrainedModel:
+    """`model` as it is now, sharing its weights, for a `StepCache` whose last used slot is `position`.
+
+    With `tokens_are_rows` it takes several tokens of one text, and otherwise one token of several.
+    """
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, _mask)
-    return _with_attention(model, _NAME)
+    applies_softcap = hf_compat.attention_name(model) != "sdpa"  # transformers' sdpa leaves it out
+    settings = {"step_position": position, "tokens_are_rows": tokens_are_rows, "applies_softcap": applies_softcap}
+    return _with_attention(model, _NAME, settings)
 
 
 def _float32_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -70,26 +81,34 @@ def with_float32_attention(model: PreTrainedModel) -> PreTrainedModel:
     """`model` as it is now, sharing its weights, with PyTorch's fused attention in float32."""
     AttentionInterface.register(_FLOAT32, _float32_attention)
     AttentionMaskInterface.register(_FLOAT32, sdpa_mask)
-    return _with_attention(model, _FLOAT32)
+    return _with_attention(model, _FLOAT32, {})
 
 
-def _with_attention(model: PreTrainedModel, implementation: str) -> PreTrainedModel:
+def _with_attention(model: PreTrainedModel, implementation: str, settings: dict[str, Any]) -> PreTrainedModel:
     configs: dict[int, PreTrainedConfig] = {}
+
+    def changes(module: nn.Module) -> dict[str, Any]:
+        if not isinstance(config := vars(module).get("config"), PreTrainedConfig):
+            return {}
+        if id(config) not in configs:
+            configs[id(config)] = hf_compat.with_attention(config, implementation)
+        return {"config": configs[id(config)], **settings}
+
+    return with_changes(model, changes)
+
+
+def with_changes(root: Module, changes: Callable[[nn.Module], dict[str, Any]]) -> Module:
+    """A tree in which each module has the attributes that `changes` gives it. Unchanged branches are shared."""
 
     def convert(module: Any) -> Any:
         if module is None:
             return None
         children = {name: convert(child) for name, child in module._modules.items()}
-        config = vars(module).get("config")
-        if not isinstance(config, PreTrainedConfig) and children == module._modules:
+        if not (attributes := changes(module)) and children == module._modules:
             return module
         twin = shallow_copy(module)
-        vars(twin)["_modules"] = children
-        if isinstance(config, PreTrainedConfig):
-            if id(config) not in configs:
-                configs[id(config)] = hf_compat.with_attention(config, implementation)
-            vars(twin)["config"] = configs[id(config)]
+        vars(twin).update(attributes, _modules=children)
         return twin
 
-    stand_in: PreTrainedModel = convert(model)
+    stand_in: Module = convert(root)
     return stand_in

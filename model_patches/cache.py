@@ -73,12 +73,28 @@ class SlotLayer(CacheLayerMixin):
             if not self.buffers or _kind(self.buffers[0]) != _kind(key_states):
                 self.lazy_initialization(key_states, value_states)
             self.begin(len(key_states))
+        if len(key_states) != self.rows:
+            raise RuntimeError(f"The cache holds {self.rows} rows and the input {len(key_states)}. Make them agree.")
         end = self.length + key_states.shape[2]
         self.reserve(end)
         start, self.length = self.length, end
         for buffer, states in zip(self.buffers, (key_states, value_states), strict=True):
             buffer[: self.rows, :, start:end] = states
         return self.keys, self.values
+
+    def fill(self, keys: Tensor, values: Tensor, length: int) -> None:
+        """Hold a text of `length` tokens, of which these are the last. A sliding window never looks at the others."""
+        if not self.buffers or _kind(self.buffers[0]) != _kind(keys):
+            self.lazy_initialization(keys, values)
+        self.begin(len(keys))
+        self.reserve(length)
+        self.length = length
+        for buffer, states in zip(self.buffers, (keys, values), strict=True):
+            buffer[: self.rows, :, length - keys.shape[2] : length] = states.detach()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(memory.nbytes for memory in self._memory)
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.length + query_length, 0
@@ -139,8 +155,34 @@ class SlotCache(Cache):
             return False
         return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers)
 
+    @staticmethod
+    def can_continue(cache: Any, stock: DynamicCache, dtype: torch.dtype, device: torch.device) -> bool:
+        """Whether a caller's `cache` holds what `stock`, the model's own kind, would hold after some text."""
+        if type(cache) is not DynamicCache or cache.offloading or not SlotCache.can_replace(stock):
+            return False
+        if not cache.layers:  # made without a config, and still empty
+            return True
+        layers: list[Any] = cache.layers
+        if not SlotCache.can_replace(cache) or len(layers) != len(stock.layers):
+            return False
+        windows = zip(*([getattr(x, "sliding_window", 0) for x in each.layers] for each in (cache, stock)), strict=True)
+        if any(given not in (0, own) for given, own in windows) or len({x.get_seq_length() for x in layers}) > 1:
+            return False
+        return not cache.get_seq_length() or all((x.keys.dtype, x.keys.device) == (dtype, device) for x in layers)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(layer.nbytes for layer in self.slots)
+
+    def fill_from(self, cache: Any) -> None:
+        if length := cache.get_seq_length():
+            for layer, given in zip(self.slots, cache.layers, strict=True):
+                layer.fill(given.keys, given.values, length)
+
     def copy_into(self, cache: DynamicCache) -> DynamicCache:
+        """Append the tokens that `cache` does not have yet."""
+        known = cache.get_seq_length()
         for index, layer in enumerate(self.slots):
-            if layer.length:
-                cache.update(layer.keys, layer.values, index)
+            if layer.length > known:
+                cache.update(layer.keys[:, :, known:], layer.values[:, :, known:], index)
         return cache

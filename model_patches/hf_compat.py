@@ -26,7 +26,7 @@ def rename_keys(model: PreTrainedModel, keys: Iterable[str], known: dict[str, An
 
     `known` holds the names that the model has, which decide whether the base model's prefix is added or dropped.
     """
-    rules = get_model_conversion_mapping(model)
+    rules = without_expert_merging(get_model_conversion_mapping(model))
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     renamed = {}
@@ -34,6 +34,34 @@ def rename_keys(model: PreTrainedModel, keys: Iterable[str], known: dict[str, An
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
         renamed[key] = (key, False) if name not in known and key in known else (name, pattern is not None)
     return renamed
+
+
+def without_expert_merging(rules: list[Any]) -> list[Any]:
+    """Older rules that merge the experts' `weight` match `weight_packed` too. These match only what they mean."""
+    for rule in rules:
+        if isinstance(rule, WeightConverter) and all(p.endswith(".weight") for p in rule._original_source_patterns):
+            rule.compiled_sources = re.compile(f"(?:{rule.compiled_sources.pattern})$")
+    return rules
+
+
+def fused_experts(model: nn.Module) -> dict[str, Any]:
+    """The blocks of experts that each compute `down(act(gate(x)) * up(x))`, with no bias."""
+
+    def is_plain(module: Any) -> bool:
+        gating = getattr(getattr(type(module), "_apply_gate", None), "__name__", None)
+        layout = getattr(module, "is_concatenated", True) and not getattr(module, "is_transposed", True)
+        tensors = module._parameters.keys() == {"gate_up_proj", "down_proj"} and module._modules.keys() <= {"act_fn"}
+        return bool(gating == "_default_apply_gate" and layout and tensors and hasattr(module, "act_fn"))
+
+    return {path: module for path, module in model.named_modules() if is_plain(module)}
+
+
+def expert_names(model: PreTrainedModel) -> tuple[str, str, str]:
+    """What the family's checkpoints call an expert's gate, up and down layers."""
+    patterns = [pattern for rule in get_model_conversion_mapping(model) for pattern in rule.source_patterns]
+    return (
+        ("w1", "w3", "w2") if any(".w3" in pattern for pattern in patterns) else ("gate_proj", "up_proj", "down_proj")
+    )
 
 
 def split_targets(model: PreTrainedModel) -> list[str]:
@@ -59,17 +87,24 @@ def came_from_files(model: PreTrainedModel) -> bool:
 
 
 def uses_attention_interface(model: PreTrainedModel) -> bool:
-    return bool(model._supports_attention_backend)
+    return bool(model._supports_attention_backend or model._can_set_attn_implementation())
+
+
+def takes_static_cache(model: PreTrainedModel) -> bool:
+    return bool(model._can_compile_fullgraph)
 
 
 def attention_name(model: PreTrainedModel) -> str | None:
     return model.config.get_text_config(decoder=True)._attn_implementation
 
 
-def rotary_depends_on_length(model: PreTrainedModel) -> bool:
-    """Such a rotary turns a token by other angles when it comes in a longer piece of text."""
-    rope = str(getattr(model.config.get_text_config(decoder=True), "rope_parameters", None))
-    return "dynamic" in rope or "longrope" in rope
+def takes_positions(model: PreTrainedModel) -> bool:
+    return "position_ids" in inspect.signature(type(model).forward).parameters
+
+
+def mark_as_kept(cache: Any, is_kept: bool) -> None:
+    """`generate` may leave a surplus token in a cache, unless it is marked as one that the caller keeps."""
+    cache._is_user_defined = is_kept
 
 
 def with_attention(config: PreTrainedConfig, implementation: str) -> PreTrainedConfig:

@@ -1,7 +1,6 @@
 """The modules that stand in a quantised model."""
 
-import threading
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,31 +8,26 @@ from torch import Tensor, nn
 
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.layouts import Packed, layout_named
+from accelerate_awq.custom_ops.layouts import Layout, Packed, layout_named
 from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.model_patches.formats import GEMM, Format, Geometry
+from accelerate_awq.model_patches.frozen import FrozenWeight
+from accelerate_awq.model_patches.packed import PackedModule
 
-_repacking = threading.Lock()
 
-
-class AwqLinear(nn.Module):
-    """A frozen 4-bit linear layer.
+class AwqLinear(PackedModule, nn.Linear):
+    """A frozen 4-bit linear layer. It is an `nn.Linear` because PEFT picks its wrappers by class.
 
     Its buffers are in the layout of the device they are on. `state_dict` and `load_state_dict` speak the checkpoint
     format `stored_as` instead, so what is saved on one device loads on any other.
     """
 
-    words: Tensor
-    scales: Tensor
-    zeros: Tensor
-    bias: Tensor | None
+    bias: Tensor | None  # type: ignore[assignment]
+    order: Tensor | None
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, stored_as: Format = GEMM) -> None:
-        super().__init__()
-        self.in_features, self.out_features = weight.in_features, weight.out_features
-        self.group_size = weight.group_size
+        super().__init__(weight.in_features, weight.out_features, weight.group_size)
         self.stored_as = stored_as
-        self.int8 = False  # whether kernels may round the inputs to 8 bits
         self._pack(weight)
         self.register_buffer("bias", bias)
 
@@ -41,11 +35,18 @@ class AwqLinear(nn.Module):
     def geometry(self) -> Geometry:
         return Geometry(self.in_features, self.out_features, self.group_size)
 
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        shape = self.out_features, self.in_features
+        return FrozenWeight.of(shape, self.words.device, lambda: self.unpack().dequantize())
+
     def forward(self, x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
             self.bind()
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
+        if self.order is not None:
+            x = x.index_select(-1, self.order)
         result: Tensor = ops.awq_matmul(
             x, self.words, self.scales, self.zeros, self.bias, self.op_layout, self.group_size, self.out_features
         )
@@ -53,40 +54,25 @@ class AwqLinear(nn.Module):
 
     def unpack(self) -> QuantizedWeight:
         packed = Packed(self.words, self.scales, self.zeros)
-        return layout_named(self.layout).unpack(packed, self.group_size, self.out_features)
+        return replace(layout_named(self.layout).unpack(packed, self.group_size, self.out_features), order=self.order)
 
-    def bind(self) -> None:
-        """Load the kernels of the device that the buffers are on, and repack if they want another layout."""
-        device = device_for(self.words.device)
-        if (device.kernels.layout or device.layout).name != self.layout:
-            self._repack()
-        if (wanted := (self.int8 and device.kernels.int8_layout) or self.layout) != self.op_layout:
-            self.op_layout = wanted
+    def dequantized(self, dtype: torch.dtype) -> nn.Linear:
+        dense = nn.Linear(self.in_features, self.out_features, self.bias is not None, device="meta")
+        dense.weight = nn.Parameter(self.unpack().dequantize().to(dtype).contiguous())
+        if self.bias is not None:
+            dense.bias = nn.Parameter(self.bias.to(dtype))
+        return dense.train(self.training)
 
     def extra_repr(self) -> str:
-        sizes = f"in_features={self.in_features}, out_features={self.out_features}, group_size={self.group_size}"
-        return f"{sizes}, bias={self.bias is not None}, layout={self.layout}"
+        return f"{super().extra_repr()}, bias={self.bias is not None}"
 
-    def _repack(self) -> None:
-        with _repacking, torch.inference_mode(False):
-            if device_for(self.words.device).current_layout.name != self.layout:
-                self._pack(self.unpack())
+    def _in_layout(self, layout: Layout) -> Packed:
+        return layout.pack(self.unpack())
 
     def _pack(self, weight: QuantizedWeight) -> None:
         layout = device_for(weight.words.device).current_layout
-        for name, tensor in layout.pack(weight)._asdict().items():
-            self.register_buffer(name, tensor)
-        self.op_layout: str = layout.name
-        self.layout = layout.name
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "AwqLinear":
-        def keeping_precision(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
-
-        super()._apply(keeping_precision, recurse)
-        self._repack()
-        return self
+        self._keep(layout.pack(weight), layout)
+        self.register_buffer("order", weight.order)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if keep_vars:  # the caller wants the live tensors
@@ -143,3 +129,9 @@ def is_exact_in_half(tensor: Tensor) -> bool:
 
 def awq_layers(model: nn.Module) -> dict[str, AwqLinear]:
     return {name: module for name, module in model.named_modules() if isinstance(module, AwqLinear)}
+
+
+def dense_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    """The unquantised linear layers."""
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    return {name: linear for name, linear in linears.items() if not isinstance(linear, AwqLinear)}

@@ -14,10 +14,10 @@ class _TracedLayer(CacheLayerMixin):
     is_compileable = True
     is_sliding = False
 
-    def __init__(self, buffers: tuple[Tensor, ...], position: Tensor) -> None:
+    def __init__(self, buffers: tuple[Tensor, ...], slots: Tensor) -> None:
         super().__init__()
         self.buffers = buffers
-        self.position = position
+        self.slots = slots
         self.is_initialized = True
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
@@ -33,14 +33,14 @@ class _TracedLayer(CacheLayerMixin):
 
 class _StepLayer(_TracedLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        self._write(self.position, key_states, value_states)
+        self._write(self.slots, key_states, value_states)
         return self.buffers[0], self.buffers[1]
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_max_length(), 0
 
     def get_seq_length(self) -> Any:
-        return self.position[0]
+        return self.slots[0]
 
 
 class _PromptLayer(_TracedLayer):
@@ -56,14 +56,14 @@ class _PromptLayer(_TracedLayer):
 
 
 class StepCache(Cache):
-    """For one token, whose slot is `position` (int64 `[1]`). Attention gets the whole buffers."""
+    """For tokens that go into `slots` (int64 `[T]`). Attention gets the whole buffers."""
 
-    def __init__(self, cache: SlotCache, position: Tensor) -> None:
-        super().__init__(layers=[_StepLayer(layer.buffers, position) for layer in cache.slots])
+    def __init__(self, cache: SlotCache, slots: Tensor) -> None:
+        super().__init__(layers=[_StepLayer(layer.buffers, slots) for layer in cache.slots])
 
 
 class PromptCache(Cache):
     """For the first tokens. They are stored, and attention gets them alone."""
 
-    def __init__(self, cache: SlotCache, position: Tensor) -> None:
-        super().__init__(layers=[_PromptLayer(layer.buffers, position) for layer in cache.slots])
+    def __init__(self, cache: SlotCache, slots: Tensor) -> None:
+        super().__init__(layers=[_PromptLayer(layer.buffers, slots) for layer in cache.slots])

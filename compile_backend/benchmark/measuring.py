@@ -6,13 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch import Tensor
 from transformers.generation.streamers import BaseStreamer
 
 from accelerate_awq.custom_ops.tuning.timing import seconds
 from accelerate_awq.decoding.engine import Engine
+from accelerate_awq.decoding.memory import cache_bytes
 
 
 class Clock(BaseStreamer):
@@ -55,12 +55,6 @@ def peak_bytes(device: torch.device, work: Callable[[], object]) -> int | None:
     return None
 
 
-def free_bytes(device: torch.device) -> int:
-    if device.type in ("cuda", "xpu"):
-        return int(torch.get_device_module(device).mem_get_info(device)[0])
-    return int(psutil.virtual_memory().available)
-
-
 def read_bandwidth(device: torch.device) -> float:
     """Bytes per second with which the device sums a tensor that no cache holds."""
     block = torch.ones(128 << 20, device=device)
@@ -69,7 +63,7 @@ def read_bandwidth(device: torch.device) -> float:
 
 def step_bytes(model: Any, batch: int, length: int) -> int:
     """What one step of the last request had to read: each weight once, the head or its screen, and the cache."""
-    config, head = model.config.get_text_config(decoder=True), model.get_output_embeddings()
+    head = model.get_output_embeddings()
     skipped = {id(tensor) for tensor in (*head.parameters(), *head.buffers(), model.get_input_embeddings().weight)}
     body = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if id(tensor) not in skipped)
     engine = Engine.of(model)
@@ -77,6 +71,4 @@ def step_bytes(model: Any, batch: int, length: int) -> int:
         body += head.weight.numel()
     else:
         body += sum(tensor.nbytes for tensor in (*head.parameters(), *head.buffers()))
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return int(body + 2 * config.num_hidden_layers * batch * heads * length * width * model.dtype.itemsize)
+    return int(body + cache_bytes(model, batch, length))

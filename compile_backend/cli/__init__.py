@@ -3,10 +3,14 @@
 import sys
 import warnings
 
+import torch
 import typer
 
 from accelerate_awq.cli.bench import bench
+from accelerate_awq.cli.chat import chat
+from accelerate_awq.cli.convert import convert
 from accelerate_awq.cli.doctor import doctor
+from accelerate_awq.cli.evaluate import evaluate
 from accelerate_awq.cli.explain import explain
 from accelerate_awq.cli.generate import generate
 from accelerate_awq.cli.quantize import quantize
@@ -17,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, quantize, explain, bench, doctor):
+for command in (generate, chat, quantize, evaluate, convert, explain, bench, doctor):
     app.command()(command)
 
 
@@ -25,5 +29,5 @@ def main() -> None:
     warnings.formatwarning = lambda message, *_, **__: f"Warning: {message}\n"
     try:
         app(prog_name="accelerate-awq")
-    except (ValueError, OSError, ImportError) as error:  # what bad input raises, here and in transformers
+    except (ValueError, OSError, ImportError, torch.OutOfMemoryError) as error:  # what bad input raises
         sys.exit(f"Error: {str(error).strip()}")

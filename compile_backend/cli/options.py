@@ -1,7 +1,9 @@
 """Arguments that several commands share."""
 
+import os
 from enum import Enum
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
@@ -18,11 +20,29 @@ class Dtype(str, Enum):
 
 
 ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A checkpoint's folder, or its name on the hub.")]
-QuantizeFlag = Annotated[bool, typer.Option("--quantize", help="Round an unquantised model to 4 bits first.")]
+QuantizeFlag = Annotated[
+    bool, typer.Option("--quantize", help="First round an unquantised model to 4 bits, without calibration.")
+]
 DeviceOption = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="the best one")]
 DtypeOption = Annotated[Dtype, typer.Option(help="The type of activations and unquantised weights.")]
 ModeOption = Annotated[str, typer.Option(help="A torch.compile mode, or eager.")]
 ActivationsOption = Annotated[str | None, typer.Option(help="int8 speeds up prompts on a CPU, at some accuracy.")]
+Destination = Annotated[Path, typer.Argument(metavar="DST", help="A folder that is new or empty.")]
+OverwriteFlag = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the model in DST, once the new one is whole.")
+]
+MaxNewTokensOption = Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")]
+TemperatureOption = Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")]
+TopPOption = Annotated[float | None, typer.Option(min=0, max=1, help="When sampling.", show_default="the model's")]
+TopKOption = Annotated[int | None, typer.Option(min=0, help="When sampling.", show_default="the model's")]
+SeedOption = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+
+
+def sampling_settings(temperature: float, top_p: float | None, top_k: int | None) -> dict[str, Any]:
+    if not temperature and (top_p is not None or top_k is not None):
+        raise ValueError("--top-p and --top-k apply to sampling. Add a --temperature above 0.")
+    settings = {"do_sample": temperature > 0, "temperature": temperature or None, "top_p": top_p, "top_k": top_k}
+    return {name: given for name, given in settings.items() if given is not None}
 
 
 def open_model(
@@ -32,10 +52,16 @@ def open_model(
     return quantize(model, method="rtn") if round_weights else model
 
 
+def need_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    if (tokenizer := find_tokenizer(name)) is None:
+        raise ValueError(f"{name} has no tokenizer that loads. Copy the tokenizer files from the original model.")
+    return tokenizer
+
+
 def find_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
     """None if the checkpoint has none. transformers then fails, or makes up one that knows only special tokens."""
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(name)
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(os.path.expanduser(name))
     except (OSError, ValueError, TypeError, ImportError):
         return None
     return tokenizer if tokenizer("a", add_special_tokens=False)["input_ids"] else None

@@ -5,6 +5,7 @@ import inspect
 import threading
 import warnings
 from collections.abc import Hashable
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
@@ -12,22 +13,24 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from accelerate_awq import torch_compat
 from accelerate_awq.backend import replays_graphs
 from accelerate_awq.custom_ops.cpu.threads import sole_team
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.notices import FallbackWarning
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
+from accelerate_awq.decoding import obstacles
 from accelerate_awq.decoding.head import ScreenKeeper
-from accelerate_awq.decoding.programs import DECODE, PROMPT, Program
+from accelerate_awq.decoding.programs import DECODE, DRAFT, PROMPT, Program
 from accelerate_awq.decoding.request import Request, Tally
 from accelerate_awq.decoding.self_check import CURE
 from accelerate_awq.decoding.step import CaptureError, CompiledStep
 from accelerate_awq.decoding.workspace import Workspace
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.linear import AwqLinear, awq_layers
+from accelerate_awq.model_patches.attention import LACKING
+from accelerate_awq.model_patches.packed import PackedModule, packed_modules
 
 _MOST_IDLE = 4
+_MOST_IDLE_BYTES = 256 << 20  # where no recorded graph needs the addresses
 _PLAIN = {"max_new_tokens": 2, "max_length": None, "min_new_tokens": None, "min_length": 0, "stop_strings": None}
 
 
@@ -35,11 +38,17 @@ class Engine:
     def __init__(self, model: PreTrainedModel, mode: str, screen: bool = True, int8: bool = False) -> None:
         self.model, self.mode, self.int8 = model, mode, int8
         self.screens = ScreenKeeper(screen)
-        self.step, self.prompt_step = CompiledStep(DECODE, mode), CompiledStep(PROMPT, mode)
+        self.prompt_step = CompiledStep(PROMPT, mode)
+        self._make_steps(own_attention=not hf_compat.uses_attention_interface(model))
+        self.foreign_layers: str | None = None  # why another package's 4-bit layers were not taken over
         self.last_request: Tally | None = None
         self._failures: dict[tuple[Program, torch.device, torch.dtype], str] = {}
         self._idle: list[tuple[Hashable, Workspace]] = []
         self._lending = threading.Lock()
+
+    def _make_steps(self, own_attention: bool) -> None:
+        self.step = CompiledStep(replace(DECODE, own_attention=own_attention), self.mode)
+        self.draft_step = CompiledStep(replace(DRAFT, own_attention=own_attention), self.mode)
 
     @staticmethod
     def of(model: PreTrainedModel) -> "Engine | None":
@@ -76,9 +85,9 @@ class Engine:
             if request.workspace is not None:
                 self._take_back(request.workspace)
 
-    def tell_layers(self) -> list[AwqLinear]:
+    def tell_layers(self) -> list[PackedModule]:
         """Each request does this, as layers may have been quantised since the last."""
-        layers = list(awq_layers(self.model).values())
+        layers = list(packed_modules(self.model))
         for layer in layers:
             vars(layer)["int8"] = self.int8
         return layers
@@ -93,11 +102,15 @@ class Engine:
     def replays_graphs(self) -> bool:
         return self.mode != "eager" and replays_graphs(device_for(self.model.device), self.mode)
 
-    def give_up(self, program: Program, error: CaptureError) -> str:
-        reason = f"{program.name} could not be compiled ({error})"
+    def give_up(self, program: Program, error: CaptureError) -> None:
+        """Try the model's own attention next, if ours was at fault; otherwise run `program` eagerly from now on."""
+        lacks_feature = LACKING in str(error.__cause__) and not self.step.program.own_attention
+        if lacks_feature and hf_compat.takes_static_cache(self.model):
+            self._make_steps(own_attention=True)
+            return
+        reason = f"{program.name} could not be compiled ({LACKING if lacks_feature else error})"
         self._failures[program, self.model.device, self.model.dtype] = reason
         warnings.warn(f"accelerate_awq runs eagerly where {reason}", FallbackWarning, stacklevel=2)
-        return reason
 
     def failure(self, program: Program) -> str | None:
         return self._failures.get((program, self.model.device, self.model.dtype))
@@ -107,6 +120,8 @@ class Engine:
 
     def _take_back(self, workspace: Workspace) -> None:
         """Where graphs are recorded, a new address means a new recording, so more than one is kept."""
+        if workspace.cache.nbytes > _MOST_IDLE_BYTES and not self.replays_graphs:
+            return
         with contextlib.suppress(RuntimeError):  # on a broken device, the request's own error says more
             workspace.cache.reset()
             with self._lending:
@@ -115,27 +130,7 @@ class Engine:
 
     def obstacle(self) -> str | None:
         """Why the model, as it is now, cannot decode through the graph."""
-        model = self.model
-        if self.mode == "eager":
-            return 'mode is "eager"'
-        if failure := self.failure(DECODE):
-            return failure
-        if not hf_compat.uses_attention_interface(model):
-            return f"{type(model).__name__} does not use transformers' attention interface"
-        if "position_ids" not in inspect.signature(type(model).forward).parameters:
-            return f"{type(model).__name__} takes no position_ids"
-        if torch.is_autocast_enabled(model.device.type):
-            return "autocast is on"
-        if torch_compat.has_global_module_hooks():
-            return "a global forward hook is set"
-        for path, module in model.named_modules():
-            if "_hf_hook" in vars(module):
-                return "the model is spread or offloaded by a device_map"
-            if module is not model and hf_compat.has_foreign_hooks(module):
-                return f"{path} has a forward hook"
-            if "forward" in vars(module) and getattr(module.forward, "__self__", None) is not module:
-                return f"the forward of {path or 'the model'} was replaced"
-        return None
+        return 'mode is "eager"' if self.mode == "eager" else self.failure(DECODE) or obstacles.in_model(self.model)
 
 
 def warm_up(model: PreTrainedModel) -> str | None:

@@ -18,7 +18,7 @@ from accelerate_awq.custom_ops.devices import device_for
 
 _KNOWN_PACKAGES = ("torch", "transformers", "accelerate_awq")
 _PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
-_IRRELEVANT = {"_modules", "name_or_path", "_name_or_path", "_commit_hash", "_weight_conversions"}
+_IRRELEVANT = {"_modules", "name_or_path", "_name_or_path", "_commit_hash", "_weight_conversions", "rope_deltas"}
 _IRRELEVANT |= {name for name in vars(nn.Module()) if "hook" in name}  # a model with hooks is not traced at all
 
 
@@ -26,7 +26,7 @@ class _ForeignCode(Exception):
     """Code from elsewhere may read anything, so only Dynamo's guards can tell whether its graph still holds."""
 
 
-def fingerprint(model: PreTrainedModel) -> tuple[str, dict[str, Tensor]] | None:
+def fingerprint(model: PreTrainedModel, purpose: object = None) -> tuple[str, dict[str, Tensor]] | None:
     """A key for the model's structure, settings and code, and its tensors by name. None if there can be none."""
     reader = _Reader()
     try:
@@ -36,7 +36,7 @@ def fingerprint(model: PreTrainedModel) -> tuple[str, dict[str, Tensor]] | None:
         return None
     kernels = device_for(model.device).kernels
     setting = (_our_source(), torch.__version__, transformers.__version__, kernels.description, list(kernels.by_op))
-    return hashlib.sha256(repr((setting, reader.facts)).encode()).hexdigest()[:32], reader.tensors
+    return hashlib.sha256(repr((purpose, setting, reader.facts)).encode()).hexdigest()[:32], reader.tensors
 
 
 class _Reader:

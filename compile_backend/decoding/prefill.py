@@ -11,8 +11,10 @@ from accelerate_awq.custom_ops.chips import has_bfloat16_matmul
 from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.attention import shallow_copy, with_float32_attention
+from accelerate_awq.model_patches.rotaries import moving_rotaries
 
 CPU_CHUNK, ACCELERATOR_CHUNK = 256, 8192  # tokens in all rows together
+MOST_KEPT_LOGITS = 64
 _FEWEST_WIDENED_TOKENS = 32
 
 
@@ -28,28 +30,29 @@ class _Head(nn.Module):
 
 
 def prefill(model: PreTrainedModel, start: int, kwargs: dict[str, Any]) -> Any:
-    """`model.forward(**kwargs)` for token ids that follow `start` cached ones, when only the last logits count."""
+    """`model.forward(**kwargs)` for token ids that follow `start` cached ones, when only the last few logits count."""
     input_ids = kwargs["input_ids"]
     rows, length = input_ids.shape
-    chunk = max((CPU_CHUNK if input_ids.is_cpu else ACCELERATOR_CHUNK) // rows, 64)
+    chunk = max((CPU_CHUNK if input_ids.is_cpu else ACCELERATOR_CHUNK) // rows, MOST_KEPT_LOGITS)
     if length >= _FEWEST_WIDENED_TOKENS and _has_slow_attention(model):
         model = with_float32_attention(model)
     if type(head := getattr(model, "lm_head", None)) is nn.Linear and input_ids.is_cpu:
         model = shallow_copy(model)
         vars(model)["_modules"] = model._modules | {"lm_head": _Head(head)}
-    if length <= chunk or hf_compat.rotary_depends_on_length(model):
+    if length <= chunk or moving_rotaries(model):  # those turn a token by other angles in a longer piece of text
         return model.forward(**kwargs)
-    for first in range(0, length, chunk):
+    for stop in reversed(range(length, 0, -chunk)):
         part = {
-            name: kwargs[name][:, first : first + chunk]
+            name: kwargs[name][..., max(stop - chunk, 0) : stop]
             for name in ("input_ids", "position_ids")
             if kwargs.get(name) is not None
         }
         if (mask := kwargs.get("attention_mask")) is not None:
-            part["attention_mask"] = mask[:, : start + min(first + chunk, length)]
-        if first + chunk >= length:
-            break
-        model.base_model.forward(**{name: given for name, given in (kwargs | part).items() if name != "logits_to_keep"})
+            part["attention_mask"] = mask[:, : start + stop]
+        if stop < length:
+            model.base_model.forward(
+                **{key: given for key, given in (kwargs | part).items() if key != "logits_to_keep"}
+            )
     return model.forward(**kwargs | part)
 
 

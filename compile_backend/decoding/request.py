@@ -1,4 +1,4 @@
-"""One call of `generate`: it gives transformers our cache, and answers each single-token `forward` from the graph."""
+"""One call of `generate`: it gives transformers our cache, and answers each step's `forward` from a graph."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -10,22 +10,24 @@ from torch import Tensor
 from transformers import DynamicCache, GenerationConfig, LogitsProcessorList, StoppingCriteriaList
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from accelerate_awq.decoding import obstacles
 from accelerate_awq.decoding.head import ScreenedHead
 from accelerate_awq.decoding.loop import choose_tokens, wants_only_tokens
-from accelerate_awq.decoding.prefill import prefill
-from accelerate_awq.decoding.programs import DECODE, PROMPT, PROMPT_BUCKETS
+from accelerate_awq.decoding.memory import check_room
+from accelerate_awq.decoding.prefill import MOST_KEPT_LOGITS, prefill
+from accelerate_awq.decoding.programs import DECODE, DRAFT, MOST_DRAFT_TOKENS, PROMPT, PROMPT_BUCKETS
 from accelerate_awq.decoding.step import CaptureError
 from accelerate_awq.decoding.workspace import StepInputs, Workspace
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.attention import shallow_copy
-from accelerate_awq.model_patches.cache import SlotCache
+from accelerate_awq.model_patches.cache import SlotCache, capacity_for
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
+from accelerate_awq.model_patches.rotaries import frequencies_at, moving_rotaries
 
 if TYPE_CHECKING:
     from accelerate_awq.decoding.engine import Engine
 
 _MOST_PROMPT_TOKENS = 1024  # in all rows together
-_STEP_ARGUMENTS = {"input_ids", "position_ids", "attention_mask", "use_cache", "return_dict", CACHE_ARGUMENT}
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Tally:
     prompt_bucket: int | None = None  # None if it ran eagerly
     compiled: int = 0
     screened: int = 0  # of the compiled steps, those whose head was screened
+    drafts: int = 0  # of the compiled steps, those that checked several tokens
     eager: Counter[str] = field(default_factory=Counter)  # by reason
 
 
@@ -46,13 +49,18 @@ class Request:
         self._obstacle = engine.obstacle()
         self._prompt_done = False
         self._cache_refused = False
-        self._stock_cache: DynamicCache | None = None
-        self._step: tuple[StepInputs, Callable[..., Tensor]] | None = None
+        self._is_custom = False
+        self._settings = GenerationConfig()
+        self._rotaries = moving_rotaries(self.model)
+        self._given_cache: DynamicCache | None = None  # the caller's, which ours continues
+        self._stock_cache: DynamicCache | None = None  # the one to return
+        self._steps: dict[int, tuple[StepInputs, Callable[..., Tensor]]] = {}  # by tokens; bound to the cache as it is
         self.head: ScreenedHead | None = None
 
     def run(self, *args: Any, **kwargs: Any) -> Any:
         # AutoAWQ saves `use_cache: false`, which changes nothing but the speed. Only the caller's own is obeyed.
         self._cache_refused = "use_cache" in kwargs or self.model.generation_config.use_cache is not False
+        self._is_custom = kwargs.get("custom_generate") is not None
         stand_in: Any = shallow_copy(self.model)
         del vars(stand_in)["generate"]
         vars(stand_in)["forward"] = wraps(self.model.forward)(lambda *a, **k: self._forward(*a, **k))
@@ -62,6 +70,7 @@ class Request:
             result = stand_in.generate(*args, **kwargs)
         finally:
             vars(stand_in).clear()  # it refers to itself, and would hold the request's tensors until a collection
+        self._update_given_cache()
         cache = getattr(result, CACHE_ARGUMENT, None)
         if isinstance(cache, SlotCache) and self._stock_cache is not None:  # the caller's must outlive our next request
             result[CACHE_ARGUMENT] = cache.copy_into(self._stock_cache)
@@ -69,12 +78,13 @@ class Request:
 
     def next_step(self, tokens: Tensor) -> Tensor | None:
         """The logits after `tokens`, if they follow a compiled step and fit the cache as it is."""
-        if self._step is None or self.workspace is None:
+        if 1 not in self._steps or self.workspace is None:
             return None
-        (inputs, step), cache = self._step, self.workspace.cache
+        (inputs, step), cache = self._steps[1], self.workspace.cache
         if (slot := cache.slots[0].length) == inputs.attention_mask.shape[1]:
             return None
         inputs.advance(tokens)
+        self._turn_rotaries(self.workspace, inputs)
         for layer in cache.slots:
             layer.length = slot + 1
         return self._again(step)[: len(tokens)]
@@ -106,66 +116,99 @@ class Request:
     def _choose_cache(
         self, settings: GenerationConfig, model_kwargs: dict[str, Any], stock: Callable[[], None]
     ) -> None:
-        given = model_kwargs.get(CACHE_ARGUMENT) is not None
+        model, given, self._settings = self.model, model_kwargs.get(CACHE_ARGUMENT), settings
         if not self._cache_refused:
             settings.use_cache = True
         stock()
-        cache = model_kwargs.get(CACHE_ARGUMENT)
-        self._obstacle = self._obstacle or _cache_obstacle(settings, cache, given)
-        if self._obstacle is None and cache is not None:
-            self._stock_cache = cache
-            self.workspace = self.engine.borrow_workspace(len(cache.layers))
+        if reason := self._obstacle or obstacles.in_settings(settings, model):
+            self._obstacle = reason
+            return
+        own: Any = model_kwargs.get(CACHE_ARGUMENT) if given is None else DynamicCache(config=model.config)
+        if not SlotCache.can_replace(own):
+            self._obstacle = "the model keeps more than keys and values in its cache"
+        elif given is not None and (self._is_custom or (settings.num_beams or 1) > 1):
+            self._obstacle = "the caller's cache is reordered by beams or by a custom method"
+        elif given is not None and not SlotCache.can_continue(given, own, model.dtype, model.device):
+            self._obstacle = "the caller's cache is not a DynamicCache like the model's own"
+        else:
+            self._given_cache, self._stock_cache = given, own if given is None else given
+            self.workspace = self.engine.borrow_workspace(len(own.layers))
             model_kwargs[CACHE_ARGUMENT] = self.workspace.cache
+            hf_compat.mark_as_kept(self.workspace.cache, given is not None)
+            if given is not None:
+                self.workspace.cache.fill_from(given)
+
+    def _update_given_cache(self) -> None:
+        if self.workspace is not None and self._given_cache is not None:
+            self.workspace.cache.copy_into(self._given_cache)
+            self._given_cache = None
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.workspace is not None and kwargs.get(CACHE_ARGUMENT) is None and kwargs.get("use_cache"):
-            # Phi-3 drops its cache to start over, once the text outgrows its short rotary.
-            self.workspace.cache.reset()
-            kwargs[CACHE_ARGUMENT] = self.workspace.cache
-        if self._prompt_done:
-            reason = self._obstacle or self._step_obstacle(args, kwargs)
-            if reason is None and self.workspace is not None:
-                try:
-                    return self._decode(self.workspace, kwargs)
-                except CaptureError as error:
-                    reason = self._obstacle = self.engine.give_up(DECODE, error)
-            self.tally.eager[str(reason)] += 1
-        elif self.workspace is not None and self.engine.replays_graphs:
+        if (workspace := self.workspace) is None:
+            if self._prompt_done:
+                self.tally.eager[str(self._obstacle)] += 1
+            elif _grows_in_place(kwargs.get(CACHE_ARGUMENT), self.model) and kwargs.get("input_ids") is not None:
+                self._check_room(*kwargs["input_ids"].shape)
             self._prompt_done = True
-            if (tokens := self._prompt_bucket(self.workspace, args, kwargs)) is not None:
-                try:
-                    return self._prefill(self.workspace, tokens, kwargs)
-                except CaptureError as error:
-                    self.engine.give_up(PROMPT, error)
-        self._prompt_done = True
-        self._step = None  # an eager call may move the cache
-        if self.workspace is not None and not self._call_obstacle(args, kwargs) and kwargs.get("logits_to_keep") == 1:
-            return prefill(self.model, self.workspace.cache.get_seq_length(), kwargs)
+            return self.model.forward(*args, **kwargs)
+        cache = workspace.cache
+        if kwargs.get(CACHE_ARGUMENT) is None and kwargs.get("use_cache") and not self._is_custom:
+            # Phi-3 drops its cache to start over, once the text outgrows its short rotary.
+            self._update_given_cache()
+            self._stock_cache = DynamicCache(config=self.model.config)
+            cache.reset()
+            kwargs[CACHE_ARGUMENT] = cache
+        is_ours = not args and kwargs.get(CACHE_ARGUMENT) is cache
+        is_plain = is_ours and not obstacles.in_call(kwargs, ignored=set())
+        rows, tokens = kwargs["input_ids"].shape if is_plain else (0, 0)
+        is_prompt, self._prompt_done = not self._prompt_done, True
+        if is_prompt and is_plain:
+            self._check_room(rows, cache.get_seq_length() + tokens + max((self._settings.min_new_tokens or 0) - 1, 0))
+            is_prompt = not (cache.get_seq_length() and (tokens == 1 or self._settings.is_assistant))
+
+        if not is_prompt:
+            outcome = self._try_step(workspace, kwargs) if is_ours else "a custom decoding method calls the model"
+            if not isinstance(outcome, str):
+                return outcome
+            self.tally.eager[outcome] += 1
+        elif is_plain and self.engine.replays_graphs and (bucket := self._prompt_bucket(workspace, kwargs)):
+            try:
+                return self._prefill(workspace, bucket, kwargs)
+            except CaptureError as error:
+                self.engine.give_up(PROMPT, error)
+        self._steps.clear()  # an eager call may move the cache
+        if is_plain and 0 < (kwargs.get("logits_to_keep") or 0) <= MOST_KEPT_LOGITS:
+            return prefill(self.model, cache.get_seq_length(), kwargs)
         return self.model.forward(*args, **kwargs)
 
-    def _call_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        if self.workspace is None or args or kwargs.get(CACHE_ARGUMENT) is not self.workspace.cache:
-            return "a custom decoding method calls the model"
-        for name, given in kwargs.items():
-            unset = given is None or given is False or (name == "logits_to_keep" and isinstance(given, int))
-            if name not in _STEP_ARGUMENTS and not unset:
-                return f"the compiled step does not take {name}"
-        if any(getattr(kwargs.get(name), "ndim", 2) != 2 for name in ("position_ids", "attention_mask")):
-            return "the model's positions or masks have more than two dimensions"
-        return None
+    def _check_room(self, rows: int, tokens: int) -> None:
+        check_room(self.model, rows, capacity_for(tokens), 0 if self.workspace is None else self.workspace.cache.nbytes)
 
-    def _step_obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-        if (reason := self._call_obstacle(args, kwargs)) or self.workspace is None:
+    def _try_step(self, workspace: Workspace, kwargs: dict[str, Any]) -> CausalLMOutputWithPast | str:
+        """The step's output, or the reason why it must run eagerly."""
+        ignored = set() if kwargs.get("position_ids") is None else obstacles.ABOUT_IMAGES
+        if reason := obstacles.in_call(kwargs, ignored):
             return reason
-        if kwargs["input_ids"].shape[1] != 1:
-            return "several tokens are checked at once"
-        if self._step is None and not all(layer.length for layer in self.workspace.cache.slots):
+        (rows, tokens), slots = kwargs["input_ids"].shape, workspace.cache.slots
+        if not slots[0].length or rows != slots[0].rows:
+            return "the model starts its cache afresh"
+        if not self._steps and not all(layer.length for layer in slots):
             return "some layers do not use the cache"
-        return None
+        if tokens > 1 and (rows > 1 or tokens > MOST_DRAFT_TOKENS):
+            return f"it has several tokens in each of several rows, or more than {MOST_DRAFT_TOKENS} tokens"
+        program = DECODE if tokens == 1 else DRAFT
+        while (reason := self.engine.failure(program)) is None:
+            try:
+                return self._decode(workspace, kwargs)
+            except CaptureError as error:
+                self._steps.clear()
+                self.engine.give_up(program, error)
+        return reason
 
-    def _prompt_bucket(self, workspace: Workspace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int | None:
+    def _prompt_bucket(self, workspace: Workspace, kwargs: dict[str, Any]) -> int | None:
         """The length to pad the prompt to, if it is short enough to be bound by launches and a graph can take it."""
-        if self._call_obstacle(args, kwargs) or self.engine.failure(PROMPT) or kwargs.get("logits_to_keep") != 1:
+        is_special = self._rotaries or workspace.cache.get_seq_length() or self.engine.step.program.own_attention
+        if is_special or self.engine.failure(PROMPT) or kwargs.get("logits_to_keep") != 1:
             return None
         rows, length = kwargs["input_ids"].shape
         tokens = next((bucket for bucket in PROMPT_BUCKETS if length <= bucket), None)
@@ -184,29 +227,48 @@ class Request:
             layer.begin(rows)
             layer.reserve(tokens)
             layer.touched = tokens
-        inputs = workspace.inputs(tokens)
+        workspace.axes = _axes(kwargs)
+        inputs = PROMPT.inputs(workspace, tokens)
         inputs.set(0, kwargs["input_ids"], kwargs.get("position_ids"), kwargs.get("attention_mask"))
         logits, _ = self.engine.prompt_step.start(self.model, workspace, inputs)
         self.tally.prompt_bucket = tokens
         return _advanced(workspace.cache, length, logits)
 
     def _decode(self, workspace: Workspace, kwargs: dict[str, Any]) -> CausalLMOutputWithPast:
-        cache = workspace.cache
-        slot = cache.slots[0].length
-        is_bound = self._step is not None and slot < self._step[0].attention_mask.shape[1]
+        cache, (rows, tokens) = workspace.cache, kwargs["input_ids"].shape
+        slot, compiled = cache.slots[0].length, self.engine.step if tokens == 1 else self.engine.draft_step
+        if slot + tokens > cache.slots[0].buffers[0].shape[2] or workspace.axes != _axes(kwargs):
+            self._check_room(rows, slot + tokens)
+            self._steps.clear()
+            workspace.axes = _axes(kwargs)
         for layer in cache.slots:
-            if not is_bound:
-                layer.reserve(slot + 1)
-            layer.touched = max(layer.touched, slot + 1)
-        inputs = self._step[0] if self._step is not None and is_bound else workspace.inputs()
+            layer.reserve(slot + tokens)
+            layer.touched = max(layer.touched, slot + tokens)
+        inputs, step = self._steps.get(tokens) or (compiled.program.inputs(workspace, tokens), None)
         inputs.set(slot, kwargs["input_ids"], kwargs.get("position_ids"), kwargs.get("attention_mask"))
-        if self._step is not None and is_bound:
-            logits = self._again(self._step[1])
+        self._turn_rotaries(workspace, inputs)
+        if step is not None:
+            logits = self._again(step)
         else:
-            logits, step = self.engine.step.start(self.model, workspace, inputs)
-            self._step = inputs, step
+            logits, step = compiled.start(self.model, workspace, inputs)
+            self._steps[tokens] = inputs, step
             self.tally.compiled += 1
-        return _advanced(cache, slot + 1, logits)
+        self.tally.drafts += tokens > 1
+        return _advanced(cache, slot + tokens, logits[:, -(kwargs.get("logits_to_keep") or 0) :])
+
+    def _turn_rotaries(self, workspace: Workspace, inputs: StepInputs) -> None:
+        if self._rotaries:
+            position_ids = inputs.position_ids[..., : workspace.cache.slots[0].rows, :]
+            workspace.set_frequencies(frequencies_at(self._rotaries, position_ids))
+
+
+def _grows_in_place(cache: Any, model: Any) -> bool:
+    """Whether all of a stock cache stays on the model's one device."""
+    return SlotCache.can_replace(cache) and not any(cache.is_sliding) and not hasattr(model, "_hf_hook")
+
+
+def _axes(kwargs: dict[str, Any]) -> tuple[int, ...]:
+    return tuple(getattr(kwargs.get("position_ids"), "shape", ())[:-2])
 
 
 def _advanced(cache: SlotCache, length: int, logits: Tensor) -> CausalLMOutputWithPast:
@@ -214,17 +276,3 @@ def _advanced(cache: SlotCache, length: int, logits: Tensor) -> CausalLMOutputWi
         layer.length = length
     outputs: dict[str, Any] = {"logits": logits[: cache.slots[0].rows], CACHE_ARGUMENT: cache}
     return CausalLMOutputWithPast(**outputs)
-
-
-def _cache_obstacle(settings: GenerationConfig, cache: Any, given: bool) -> str | None:
-    if given:
-        return "the caller passed a cache"
-    if not settings.use_cache:
-        return "use_cache is False"
-    if settings.disable_compile:
-        return "disable_compile is set"
-    if settings.is_assistant:
-        return "the model is drafting for another"
-    if settings.cache_implementation not in (None, "dynamic"):
-        return f"cache_implementation is {settings.cache_implementation!r}"
-    return None if SlotCache.can_replace(cache) else "the model keeps more than keys and values in its cache"

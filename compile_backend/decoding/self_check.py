@@ -38,7 +38,7 @@ def problem_with_replays(
 def _compare(program: Program, start: Start, model: PreTrainedModel, like: Workspace, recorded: bool) -> str | None:
     rows, tokens = min(len(like.cache.slots[0].buffers[0]), 2), program.fewest_tokens
     ours, plain = (like.scratch(rows, _SLOTS) for _ in range(2))
-    inputs = ours.inputs(tokens)
+    inputs = program.inputs(ours)
     _, replay = start(model, ours, inputs)  # runs directly; the next call warms up, and the one after records
     for _ in range(2 * recorded):
         replay()
@@ -50,7 +50,7 @@ def _compare(program: Program, start: Start, model: PreTrainedModel, like: Works
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
     precision = model.dtype if model.dtype in _LOGIT_TOLERANCES else torch.float32
     for turn in range(_REPLAYS) if recorded else [1]:
-        slot, count = (turn, 1) if tokens == 1 else (0, tokens - 3 * turn)
+        slot, count = (turn * tokens, tokens) if program.follows_cache else (0, tokens - 3 * turn)
         input_ids = torch.randint(vocabulary, (rows, count), generator=generator).to(model.device)
         inputs.set(slot, input_ids, torch.arange(count, device=model.device)[None] + 3 * turn, None)
         actual = replay().float()

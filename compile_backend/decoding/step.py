@@ -15,9 +15,9 @@ from accelerate_awq import torch_compat
 from accelerate_awq.backend import Summary, compile_graph, replays_graphs, uses_inductor
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.notices import FallbackWarning, first_line, long_step
-from accelerate_awq.decoding import graph_thread
 from accelerate_awq.decoding.fingerprint import fingerprint
 from accelerate_awq.decoding.graph import Graph, Ledger
+from accelerate_awq.decoding.graph_thread import GraphThread
 from accelerate_awq.decoding.programs import Program
 from accelerate_awq.decoding.saved import Draft, SavedGraph, read_graphs, write_graphs
 from accelerate_awq.decoding.self_check import problem_with_replays
@@ -66,6 +66,7 @@ class CompiledStep:
         self._proven: set[int] = set()
         self._traced: tuple[Callable[..., Any], _Recorder] | None = None
         self._device: object = None
+        self._thread: GraphThread | None = None
         self._starting = threading.RLock()
 
     def start(
@@ -90,7 +91,7 @@ class CompiledStep:
         self, model: PreTrainedModel, workspace: Workspace, inputs: StepInputs
     ) -> tuple[Tensor, Callable[..., Tensor]] | None:
         """A saved graph is found by the model's fingerprint, and must pass the self-check once in each process."""
-        if uses_inductor(device_for(model.device), self.mode) or (identity := fingerprint(model)) is None:
+        if uses_inductor(device_for(model.device), self.mode) or not (identity := self._identity(model, workspace)):
             return None
         key, weights = identity
         if key not in self._saved:
@@ -113,6 +114,9 @@ class CompiledStep:
             self.summary = saved.compiled.summary
             return start(model, workspace, inputs)
         return None
+
+    def _identity(self, model: PreTrainedModel, workspace: Workspace) -> tuple[str, dict[str, Tensor]] | None:
+        return fingerprint(model, (self.program.name, self.program.own_attention, workspace.axes))
 
     def _check(self, graph: Graph, model: PreTrainedModel, workspace: Workspace) -> None:
         def start(*arguments: Any) -> tuple[Tensor, Callable[..., Tensor]]:
@@ -145,8 +149,9 @@ class CompiledStep:
         if not replays_graphs(device_for(where), self.mode):
             first()
             return entered[0], entered[1], entered[2]
-        logits = graph_thread.replay(first, where)
-        return entered[0], logits, partial(graph_thread.replay, entered[2], where)
+        self._thread = GraphThread.shared()
+        logits = self._thread.replay(first, where)
+        return entered[0], logits, partial(self._thread.replay, entered[2], where)
 
     def _enter(
         self, model: PreTrainedModel, workspace: Workspace, inputs: StepInputs
@@ -168,7 +173,7 @@ class CompiledStep:
         [(graph, args, call, outputs)] = calls
         self.summary = graph.compiled.summary
         index = next(index for index, output in enumerate(outputs) if output is logits)
-        if draft is not None and (identity := fingerprint(model)) is not None:
+        if draft is not None and (identity := self._identity(model, workspace)):
             key, weights = identity
             if saved := draft.finish(args, weights | workspace.tensors(inputs), index, self.summary):
                 write_graphs(key, [saved, *(other for other in read_graphs(key)[:3] if other.guards != saved.guards)])

@@ -34,7 +34,9 @@ def projections(samples: Samples, layer: Layer, row_counts: Sequence[int]) -> It
 
 def others(samples: Samples, layer: Layer) -> Iterator[Case]:
     yield "awq_matmul", samples.awq_matmul(20, layer.hidden, layer.hidden, layer.group_size)
+    yield "expert_matmul", samples.expert_matmul(3, layer.hidden, 1536, layer.group_size)
     yield "rms_norm", samples.rms_norm(5, layer.hidden)
     yield "rotary", samples.rotary(2, 9, layer.heads)
     yield "decode_attention", samples.decode_attention(4, layer.heads, 768, 700, layer.softcap)
+    yield "decode_attention", samples.decode_attention(4, layer.heads, 768, 700, layer.softcap, one_cache=True)
     yield "rotary_attention", samples.rotary_attention(1, layer.heads, 768, 700, layer.softcap, layer.head_norm)

@@ -54,7 +54,7 @@ def problem_with(binary: offline.Binary, chip: Chip, config: Any, dtype: torch.d
         return f"needs {binary.shared_bytes} bytes of shared memory, and a block has {chip.shared_bytes}"
     if binary.has_atomics:
         return "uses atomics"
-    if binary.kernel in ("project_kernel", "dequantize_kernel") and binary.weight_load_bits != 128:
+    if binary.kernel in ("project_kernel", "dequantize_kernel", "expert_kernel") and binary.weight_load_bits != 128:
         return f"loads weights {binary.weight_load_bits} bits at a time"
     is_batched = binary.kernel == "project_kernel" and config.rows > 1 and dtype != torch.float32
     return "uses no matrix instructions" if is_batched and not binary.has_matrix_instructions else None

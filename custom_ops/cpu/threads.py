@@ -30,6 +30,13 @@ def dismiss_team() -> None:
         pause(_SOFT_PAUSE)
 
 
+@cache
+def dismiss_team_before_forks() -> None:
+    """A child inherits the record of a team but not its threads, and would wait for them for ever."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=dismiss_team)
+
+
 @contextmanager
 def sole_team() -> Iterator[None]:
     if (pause := _pause()) is not None and threading.current_thread() is not threading.main_thread():

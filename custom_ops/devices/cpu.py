@@ -38,6 +38,7 @@ def native_kernels(isa: str | None = None) -> Kernels:
         raise KernelsUnavailable(str(error)) from error
     accepts: dict[str, Any] = {
         "awq_matmul": lambda *a: _can_project(a[0], [a[1]], layout=a[5]),
+        "expert_matmul": lambda *a: _can_project(a[0], [a[2]], layout=a[5]),
         "rotary": _is_float,
         "rms_norm": _is_float,
         "decode_attention": _is_float,

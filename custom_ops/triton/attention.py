@@ -45,6 +45,15 @@ class Job(NamedTuple):
     def heads(self) -> int:
         return self.query[0].numel() // self.keys.shape[3]
 
+    @property
+    def sizes(self) -> tuple[int, int, int, int]:
+        """The batch, and the cache's heads, slots and width."""
+        return len(self.query), self.keys.shape[1], self.keys.shape[2], self.keys.shape[3]
+
+    @property
+    def has_one_cache(self) -> bool:
+        return self.key is None and len(self.keys) == 1 < len(self.query)
+
 
 @dataclass(frozen=True)
 class Split:
@@ -59,7 +68,7 @@ class Split:
 
 def splits(job: Job, chip: Chip) -> list[Split]:
     """The first is the default. None depends on the cache's capacity, so a longer cache builds nothing."""
-    batch, key_heads, _, width = job.keys.shape
+    batch, key_heads, _, width = job.sizes
     sharing, slots = job.heads // key_heads, 64 if width <= 128 else 32
 
     def split(heads: int, slots: int, blocks_per_processor: int) -> Split:
@@ -77,13 +86,14 @@ def splits(job: Job, chip: Chip) -> list[Split]:
 
 def check_shapes(job: Job) -> None:
     """The kernels trust these, and a wrong one would reach outside a tensor."""
-    batch, key_heads, slots, width = job.keys.shape
+    batch, key_heads, slots, width = job.sizes
     angles = () if job.cos is None else (min(len(job.cos), batch), 1, min(job.cos.shape[-1], width))
     new = (batch, 1, key_heads * width)
     expected = {
         "query": (batch, job.heads, 1, width) if job.key is None else (batch, 1, job.heads * width),
         **{"key": new, "value": new, "query_gain": (width,), "key_gain": (width,), "cos": angles, "sin": angles},
-        **{"values": job.keys.shape, "mask": (min(len(job.mask), batch), 1, 1, slots), "position": (1,)},
+        **dict.fromkeys(("keys", "values"), (1 if job.has_one_cache else batch, key_heads, slots, width)),
+        **{"mask": (min(len(job.mask), batch), 1, 1, slots), "position": (1,)},
     }
     for name, shape in expected.items():
         if (tensor := getattr(job, name)) is not None and (tensor.shape != shape or tensor.device != job.keys.device):
@@ -94,7 +104,7 @@ def check_shapes(job: Job) -> None:
 
 def attend(job: Job, split: Split, chip: Chip) -> Tensor:
     check_shapes(job)
-    batch, key_heads, slots, width = job.keys.shape
+    batch, key_heads, slots, width = job.sizes
     heads, padded = job.heads, max(triton.next_power_of_2(width), 16)
     out = job.query.new_empty((batch, 1, heads, width) if job.key is None else job.query.shape)
     parts, stats = out, None
@@ -108,7 +118,8 @@ def attend(job: Job, split: Split, chip: Chip) -> Tensor:
         *(None if tensor is None else aligned(tensor) for tensor in small),
         *(job.keys, job.values, aligned(job.mask), job.position, parts, stats, slots),
         *(slots * (len(job.mask) > 1), rotated * (job.cos is not None and len(job.cos) > 1)),
-        *(job.eps, job.offset, job.scale, job.softcap, key_heads, heads // key_heads, width, rotated // 2),
+        *(job.eps, job.offset, job.scale, job.softcap, job.has_one_cache),
+        *(key_heads, heads // key_heads, width, rotated // 2),
         *(split.splits, dot_type(job.keys.dtype), split.heads, split.slots, padded),
         **dot_options(chip, split.warps, 2),
     )

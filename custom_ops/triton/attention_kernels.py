@@ -41,6 +41,7 @@ def attend_kernel(
     offset: float,
     scale: float,
     SOFTCAP: tl.constexpr,
+    ONE_CACHE: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -61,8 +62,8 @@ def attend_kernel(
     sharer = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
     head, channel = pair * SHARING + sharer, tl.arange(0, BLOCK_D)[None, :]
     is_head, is_channel = sharer < SHARING, channel < WIDTH
-    keys += pair * slots * WIDTH
-    values += pair * slots * WIDTH
+    keys += (pair % KEY_HEADS if ONE_CACHE else pair) * slots * WIDTH
+    values += (pair % KEY_HEADS if ONE_CACHE else pair) * slots * WIDTH
     mask += row * mask_row
     if cos is not None:
         cos += row * angle_row

@@ -10,7 +10,7 @@ from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.devices.record import FLOAT_TYPES
 from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.samples import Arguments, tensors_in
-from accelerate_awq.custom_ops.triton import attention, projection
+from accelerate_awq.custom_ops.triton import attention, experts, projection
 from accelerate_awq.custom_ops.triton.norm import rms_norm
 from accelerate_awq.custom_ops.triton.rotary import rotary
 from accelerate_awq.custom_ops.triton.tilings import row_limit, tilings
@@ -63,6 +63,30 @@ class Projections(Family):
         return results if self.op == "norm_linears" else results[0]
 
 
+class Experts(Family):
+    def accepts(self, args: Arguments) -> bool:
+        return bool(args[5] == ROWS.name and args[1].dtype == torch.int64 and _all_floats(args[0], args[3]))
+
+    def shape(self, args: Arguments) -> Shape:
+        x, chosen, words, scales, *_, group_size, width = args
+        sizes = (chosen.shape[1], len(words), x.shape[2], width, group_size, x.shape[1])
+        return Shape("{} of {} experts, {} to {}, group {}", sizes, dtypes_of(x, scales))
+
+    def validate(self, args: Arguments) -> None:
+        experts.check_shapes(args)
+
+    def probe(self, args: Arguments) -> Arguments:
+        x, chosen, words = args[:3]
+        spread = torch.arange(2 * chosen.shape[1], device=x.device).view(2, -1) * -3 - 1
+        return Noise(x.device).like(x, 2, *x.shape[1:]), spread % len(words), *args[2:]
+
+    def candidates(self, args: Arguments, chip: Chip) -> Sequence[projection.Tiling]:
+        return experts.tilings(chip.lanes)
+
+    def run(self, config: Any, chip: Chip, args: Arguments) -> Tensor:
+        return experts.expert_matmul(args, config)
+
+
 class Attentions(Family):
     def accepts(self, args: Arguments) -> bool:
         job = attention.Job.of(self.op, args)
@@ -73,10 +97,11 @@ class Attentions(Family):
 
     def shape(self, args: Arguments) -> Shape:
         job = attention.Job.of(self.op, args)
-        batch, key_heads, _, width = job.keys.shape
+        batch, key_heads, _, width = job.sizes
         rotated = 0 if job.cos is None else job.cos.shape[-1]
         sizes = (job.heads, key_heads, width, 1 << (batch - 1).bit_length(), job.softcap, rotated)
         wording = "{}/{} heads of {}, batch to {}" + ", cap {}" * bool(job.softcap)
+        wording += ", one cache" * job.has_one_cache
         return Shape(wording, sizes, dtypes_of(job.query, job.query_gain, job.key_gain, job.cos))
 
     def validate(self, args: Arguments) -> None:
@@ -85,13 +110,13 @@ class Attentions(Family):
     def probe(self, args: Arguments) -> Arguments:
         """A cache of its own, of which each row hides another share, and the end is unused."""
         job, noise = attention.Job.of(self.op, args), Noise(args[0].device)
-        batch, key_heads, _, width = job.keys.shape
+        batch, key_heads, _, width = job.sizes
         slots = max(64, min(128 if job.keys.is_cpu else 1024, _MOST_PROBED_SLOTS // (batch * key_heads)))
         slot, row = (torch.arange(count, device=job.keys.device) for count in (slots, batch))
         position = slot[slots - 7 : slots - 6].clone()
         mask = (slot > row[:, None] % 23) & (slot <= position)
         fresh = {name: noise.like(getattr(job, name)) for name in ("query", "key", "value")}
-        fresh |= {name: noise.like(job.keys, batch, key_heads, slots, width) for name in ("keys", "values")}
+        fresh |= {name: noise.like(job.keys, len(job.keys), key_heads, slots, width) for name in ("keys", "values")}
         if job.cos is not None:
             angles = noise.like(job.cos)
             fresh |= {"cos": angles.cos(), "sin": angles.sin()}
@@ -135,6 +160,7 @@ FAMILIES: dict[str, Family] = {
     family.op: family
     for family in (
         *map(Projections, ("awq_matmul", "norm_linears", "norm_gated", "linear_residual")),
+        Experts("expert_matmul"),
         *map(Attentions, ("decode_attention", "rotary_attention")),
         Rowwise(rms_norm, "width {}", lambda x, *_: (x.shape[-1],)),
         Rowwise(rotary, "{}/{} heads of {}", lambda q, k, cos, _: (q.shape[1], *k.shape[1::2], cos.shape[-1])),

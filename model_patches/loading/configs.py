@@ -1,6 +1,7 @@
 """Quantisation settings in all their spellings, and what they say about the tensors."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,21 +58,32 @@ class CompressedTensorsConfig(stock.CompressedTensorsConfig):
         return self.to_dict()
 
 
+class GPTQConfig(stock.GPTQConfig):
+    """Likewise."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.settings = copy.deepcopy(settings)
+        self.quant_method = stock.QuantizationMethod.GPTQ
+
+    def to_dict(self) -> dict[str, Any]:
+        return copy.deepcopy(self.settings)
+
+    def to_diff_dict(self) -> dict[str, Any]:
+        return self.to_dict()
+
+
+Config = AwqConfig | CompressedTensorsConfig | GPTQConfig
+
+
 def read_awq(settings: dict[str, Any]) -> AwqConfig | None:
     """Our config for `settings`, or None if the layout is not one that we read."""
     bits = settings.get("bits", settings.get("w_bit", 4))
-    group_size = settings.get("group_size", settings.get("q_group_size", 128))
     if _whole(bits) != 4:
         raise CheckpointError(
             f"The quantization_config in config.json has bits={bits!r}, but only 4-bit AWQ can be read. "
             "Use a 4-bit checkpoint, or quantise the original model with `accelerate-awq quantize`."
         )
-    size = _whole(group_size)
-    if size is None or not (size > 0 or size == -1):
-        raise CheckpointError(
-            f"The quantization_config in config.json has group_size={group_size!r}. "
-            "Set it to the size that the model was quantised with: a positive whole number, or -1."
-        )
+    size = _group_size(settings.get("group_size", settings.get("q_group_size", 128)))
     version = _text(settings.get("version") or settings.get("format") or settings.get("checkpoint_format") or "gemm")
     if _text(settings.get("backend")) == "llm-awq":
         version = "llm-awq"
@@ -79,7 +91,7 @@ def read_awq(settings: dict[str, Any]) -> AwqConfig | None:
         return None
     return AwqConfig(
         group_size=size,
-        zero_point=settings.get("zero_point", True),
+        zero_point=_text(settings.get("zero_point", True)) != "false",
         modules_to_not_convert=settings.get("modules_to_not_convert"),
         format=version,
     )
@@ -92,7 +104,7 @@ def read_compressed(settings: dict[str, Any]) -> CompressedTensorsConfig | None:
     sparsity = settings.get("sparsity_config") or {}
     if (
         groups
-        and settings.get("quantization_status", "compressed") == "compressed"
+        and _text(settings.get("quantization_status", "compressed")) == "compressed"
         and not (settings.get("kv_cache_scheme") or settings.get("transform_config"))
         and sparsity.get("format", "dense") == "dense"
         and all(_is_w4a16(group, settings.get("format")) for group in groups)
@@ -101,7 +113,31 @@ def read_compressed(settings: dict[str, Any]) -> CompressedTensorsConfig | None:
     return None
 
 
-def schemes(config: AwqConfig | CompressedTensorsConfig) -> list[Scheme]:
+def read_gptq(settings: dict[str, Any]) -> GPTQConfig | None:
+    """Our config for `settings`, or None if the model is anything but plain 4-bit GPTQ."""
+    extras = any(settings.get(name) for name in ("dynamic", "adapter", "rotation", "is_marlin_format"))
+    is_plain = _gptq_format(settings) is not None and _text(settings.get("pack_dtype", "int32")) == "int32"
+    return GPTQConfig(settings) if _whole(settings.get("bits")) == 4 and is_plain and not extras else None
+
+
+READERS: dict[str, Callable[[dict[str, Any]], Config | None]] = {
+    "awq": read_awq,
+    "compressed-tensors": read_compressed,
+    "gptq": read_gptq,
+}
+
+
+def read_settings(settings: Any) -> Config | None:
+    """Our config for a model's `quantization_config` of any kind, if we can read its checkpoint."""
+    settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
+    read = READERS.get(_text(settings.get("quant_method"))) if isinstance(settings, dict) else None
+    return read(settings) if read else None
+
+
+def schemes(config: Config) -> list[Scheme]:
+    if isinstance(config, GPTQConfig):
+        layout = _gptq_format(config.settings) or formats.GPTQ
+        return [Scheme(layout, _group_size(config.settings.get("group_size", 128)))]
     if isinstance(config, AwqConfig):
         # Only gemv_fast has an int16 qweight, so it is recognised under any label.
         allowed = (*_AWQ_FORMATS[_text(config.format)], formats.GEMV_FAST, formats.LLM_AWQ)
@@ -109,9 +145,9 @@ def schemes(config: AwqConfig | CompressedTensorsConfig) -> list[Scheme]:
     found = []
     for group in config.settings["config_groups"].values():
         weights = group["weights"]
-        symmetric = weights.get("symmetric", True)
+        symmetric = _text(weights.get("symmetric", True)) == "true"
         layouts = (formats.SYMMETRIC,) * symmetric + (formats.ASYMMETRIC, formats.ASYMMETRIC_SIGNED)
-        found += [Scheme(layout, weights.get("group_size") or -1) for layout in layouts]
+        found += [Scheme(layout, _group_size(weights.get("group_size") or -1)) for layout in layouts]
     return found
 
 
@@ -119,12 +155,27 @@ def _is_w4a16(group: Any, default_format: str | None) -> bool:
     weights = group.get("weights") if isinstance(group, dict) else None
     return (
         isinstance(weights, dict)
-        and (group.get("format") or default_format) == "pack-quantized"
+        and _text(group.get("format") or default_format) == "pack-quantized"
         and not (group.get("input_activations") or group.get("output_activations"))
-        and (weights.get("num_bits"), weights.get("type", "int")) == (4, "int")
-        and weights.get("strategy") in ("group", "channel", None)
-        and weights.get("actorder") in (None, False, "weight", "static")
+        and (_whole(weights.get("num_bits")), _text(weights.get("type", "int"))) == (4, "int")
+        and _text(weights.get("strategy")) in ("group", "channel", "none")
+        and _text(weights.get("actorder")) in ("none", "false", "weight", "static")
     )
+
+
+def _gptq_format(settings: dict[str, Any]) -> Format | None:
+    name = _text(settings.get("checkpoint_format") or settings.get("format") or "gptq")
+    return {"gptq": formats.GPTQ, "gptq_v2": formats.GPTQ_V2}.get(name)
+
+
+def _group_size(given: Any) -> int:
+    size = _whole(given)
+    if size is None or not (size > 0 or size == -1):
+        raise CheckpointError(
+            f"The quantization_config in config.json has group_size={given!r}. "
+            "Set it to the size that the model was quantised with: a positive whole number, or -1."
+        )
+    return size
 
 
 def _text(value: Any) -> str:

@@ -29,6 +29,7 @@ class Stored(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype | str
     file: Path
+    key: str  # its name in the file
 
 
 def read_headers(files: Iterable[str | Path]) -> dict[str, Stored]:
@@ -56,11 +57,11 @@ def _safetensors_header(file: Path) -> dict[str, Stored]:
     with safe_open(file, framework="pt") as opened:  # this also checks the header against the file's length
         slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (not a dict)
         return {
-            name: Stored(tuple(part.get_shape()), _DTYPES.get(part.get_dtype(), part.get_dtype()), file)
+            name: Stored(tuple(part.get_shape()), _DTYPES.get(part.get_dtype(), part.get_dtype()), file, name)
             for name, part in slices.items()
         }
 
 
 def _pickle_header(file: Path) -> dict[str, Stored]:
     tensors = torch.load(file, map_location="meta", weights_only=True, mmap=zipfile.is_zipfile(file))
-    return {name: Stored(tuple(tensor.shape), tensor.dtype, file) for name, tensor in tensors.items()}
+    return {name: Stored(tuple(tensor.shape), tensor.dtype, file, name) for name, tensor in tensors.items()}

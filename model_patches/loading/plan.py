@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.errors import CheckpointError
+from accelerate_awq.model_patches.experts import SeparateExperts
 from accelerate_awq.model_patches.formats import FORMATS, Format, Geometry
 from accelerate_awq.model_patches.loading.configs import Scheme
 from accelerate_awq.model_patches.loading.files import Stored
@@ -24,15 +26,33 @@ class LayerPlan:
     geometry: Geometry
     tensors: dict[str, Stored]  # with the bias, if the layer has one
 
+    def read(self, path: str, tensors: Mapping[str, Tensor]) -> QuantizedWeight:
+        for name, tensor in tensors.items():
+            if tensor.is_floating_point() and not bool(tensor.isfinite().all()):
+                where = f"{path}.{name} in {self.tensors[name].file}"
+                raise CheckpointError(f"{where} holds NaN or infinity. Download it again, or quantise the model again.")
+        try:
+            return self.format.read(tensors, self.geometry)
+        except ValueError as error:
+            raise CheckpointError(
+                f"{path} in {next(iter(self.tensors.values())).file} is no valid {self.format.name} layer: {error}. "
+                "Check that config.json belongs to these weights."
+            ) from error
+
 
 @dataclass(frozen=True)
 class Plan:
     layers: dict[str, LayerPlan]
     activation_scales: dict[str, Stored]
+    dense: list[Stored]  # the weights of the other linear layers, but for the head
 
 
 def plan_loading(model: PreTrainedModel, stored: Mapping[str, Stored], allowed: Sequence[Scheme]) -> Plan:
-    """Decide how each layer is read. Raises unless the files fill every weight of the model, and hold no others."""
+    """Decide how each layer is read. Raises unless the files fill every weight of the model, and hold no others.
+
+    Experts that the files hold in 4 bits are made separate layers of `model`.
+    """
+    _separate_experts(model, stored)
     shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
     modules = dict(model.named_modules())
     leaves = {"bias", *(name for layout in FORMATS for name in layout.expected(Geometry(8, 8, 8)))}
@@ -41,7 +61,7 @@ def plan_loading(model: PreTrainedModel, stored: Mapping[str, Stored], allowed: 
     found = {name: stored[key] for key, (name, _) in renamed.items()}
     reshaped = {name for name, converted in renamed.values() if converted}
 
-    plan = Plan({}, {})
+    plan = Plan({}, {}, [])
     for path, module in modules.items():
         if isinstance(module, nn.Linear) and f"{path}.weight" not in found:
             tensors = {leaf: found[f"{path}.{leaf}"] for leaf in leaves - {"bias"} if f"{path}.{leaf}" in found}
@@ -49,8 +69,12 @@ def plan_loading(model: PreTrainedModel, stored: Mapping[str, Stored], allowed: 
                 layer = plan.layers[path] = _plan_layer(path, module, tensors, allowed)
                 del shapes[f"{path}.weight"]
                 shapes |= {f"{path}.{leaf}": tensor.shape for leaf, tensor in layer.tensors.items()}
-                if module.bias is not None and f"{path}.bias" in found:
+                if "g_idx" in tensors and f"{path}.bias" in found:  # auto-gptq gives every layer a bias
+                    shapes[f"{path}.bias"] = (module.out_features,)
+                if f"{path}.bias" in shapes and f"{path}.bias" in found:
                     layer.tensors["bias"] = found[f"{path}.bias"]
+        elif isinstance(module, nn.Linear):
+            plan.dense.extend([found[f"{path}.weight"]] * (module is not model.get_output_embeddings()))
         elif f"{path}.scales" in found and not list(module.parameters()) and f"{path}.scales" not in shapes:
             plan.activation_scales[path] = found[f"{path}.scales"]
             siblings = modules[path.rpartition(".")[0]].children()
@@ -70,6 +94,16 @@ def plan_loading(model: PreTrainedModel, stored: Mapping[str, Stored], allowed: 
             "Remove its quantization_config to load them as they are."
         )
     return plan
+
+
+def _separate_experts(model: PreTrainedModel, stored: Mapping[str, Stored]) -> None:
+    codes = [key for key in stored if key.endswith(CODE_TENSORS) and ".experts." in key]
+    if fused := hf_compat.fused_experts(model) if codes else {}:
+        renamed = hf_compat.rename_keys(model, codes, {})
+        owners = {name.rsplit(".", 3)[0] for name, _ in renamed.values()}
+        for path, experts in fused.items():
+            if any(owner.endswith(path) or path.endswith(owner) for owner in owners):
+                model.set_submodule(path, SeparateExperts.of(experts, hf_compat.expert_names(model)))
 
 
 def _plan_layer(path: str, linear: nn.Linear, tensors: dict[str, Stored], allowed: Sequence[Scheme]) -> LayerPlan:
@@ -129,9 +163,10 @@ def _check_names(
         if name not in present and not name.endswith(from_splits) and not hf_compat.may_be_missing(model, name)
     ]
     unexpected = [name for name in found if name not in wanted and not hf_compat.may_be_unexpected(model, name)]
-    if experts := [name for name in unexpected if ".experts." in name and not name.endswith(".weight")]:
+    experts = [name for name in unexpected if ".experts." in name and name.endswith(CODE_TENSORS)]
+    if experts and not any(isinstance(module, SeparateExperts) for module in model.modules()):
         raise CheckpointError(
-            f"{folder} holds quantised experts ({listed(experts)}), which accelerate_awq cannot run. "
+            f"{folder} holds quantised experts ({listed(experts)}) of a kind that accelerate_awq cannot run. "
             "Use the unquantised model, or an engine that supports them."
         )
     problems = [f"lacks {listed(missing)}"] * bool(missing)

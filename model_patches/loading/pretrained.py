@@ -1,12 +1,19 @@
 """`from_pretrained` with the cases that it gets wrong in silence: old AWQ folders, and weights left random."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING as LOADERS
 from transformers.utils import cached_file
 
 from accelerate_awq.custom_ops.notices import first_line
@@ -14,6 +21,14 @@ from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.errors import CheckpointError
 from accelerate_awq.model_patches.loading.files import read_headers, weight_files
 from accelerate_awq.model_patches.loading.plan import CODE_TENSORS, listed
+from accelerate_awq.model_patches.loading.registry import reading_gptq
+from accelerate_awq.model_patches.loading.settings import (
+    check_json_files,
+    optional_file,
+    quantization_settings,
+    read_config,
+    read_json,
+)
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
@@ -22,22 +37,19 @@ def load_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> Pre
     """A causal language model on the best device, unless `options` place it, with every weight from its files."""
     name = os.path.expanduser(name_or_path)
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
-    folder = Path(name, options.get("subfolder") or "")
-    if folder.is_dir():
-        if "config" not in options and not any((folder / f).is_file() for f in ("config.json", "adapter_config.json")):
-            raise CheckpointError(f"{folder} has no config.json. Name the folder that holds the model's files.")
-        read_headers(weight_files(folder))
-    elif folder.exists() or folder.is_absolute() or name.startswith("."):
-        raise CheckpointError(f"{folder} is not a folder. Name a checkpoint's folder, or a model on the hub.")
+    check_folder(name, options.get("subfolder"), needs_config="config" not in options)
 
-    if (legacy := _legacy_settings(name, hub)) is not None:
-        options = _with_settings(name, legacy, options, hub)
+    config = options.get("config")
+    if config is None and optional_file(name, "config.json", hub) is not None:
+        config = read_config(name, hub, options.get("trust_remote_code"))
+    if isinstance(config, PreTrainedConfig) and (settings := quantization_settings(name, config, hub)) is not None:
+        options = _with_settings(config, settings, options)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is not None and not options.keys() & {"device_map", "tp_plan", "distributed_config"}:
         options = options | {"device_map": accelerator.type}
 
-    loaded: Any = AutoModelForCausalLM.from_pretrained(name, **options | {"output_loading_info": True})
-    model, report = loaded
+    with reading_gptq():
+        model, report = auto_class(config).from_pretrained(name, **options | {"output_loading_info": True})
     if random := sorted(report["missing_keys"]):
         raise CheckpointError(
             f"{name} has no values for {listed(random)}, which would be left random. If the checkpoint is quantised, "
@@ -51,7 +63,7 @@ def placed_on(device: str | None) -> dict[str, Any]:
     return {} if device is None else {"device_map": usable_device(device)}
 
 
-def usable_device(device: str | None) -> torch.device:
+def usable_device(device: str | torch.device | None) -> torch.device:
     """The device that the user named, or the best one."""
     try:
         return torch.empty(
@@ -67,38 +79,42 @@ def refuse_random_weights(model: PreTrainedModel) -> None:
         return
     try:
         config = cached_file(model.name_or_path, "config.json", local_files_only=True)
-        if config is None or "quantization_config" in json.loads(Path(config).read_text(encoding="utf-8")):
+        if config is None or read_json(Path(config)).get("quantization_config", {}).get("quant_method") in LOADERS:
             return
         stored = read_headers(weight_files(Path(config).parent))
-    except (OSError, ValueError):  # the files are gone or have changed, so they say nothing about this model
+    except (
+        OSError,
+        ValueError,
+        AttributeError,
+    ):  # the files are gone or have changed, so they say nothing about this model
         return
     if any(name.endswith(CODE_TENSORS) for name in stored):
         raise CheckpointError(
-            f"{model.name_or_path} holds 4-bit weights, but its config.json has no quantization_config, so "
-            f"from_pretrained left those layers random. Use accelerate_awq.load({str(model.name_or_path)!r}), "
-            "which reads quant_config.json too."
+            f"{model.name_or_path} holds 4-bit weights, but its config.json has no quantization_config with a "
+            "quant_method that transformers knows, so from_pretrained left those layers random. "
+            f"Use accelerate_awq.load({str(model.name_or_path)!r}), which reads quant_config.json and capitals too."
         )
 
 
-def _legacy_settings(name: str, hub: dict[str, Any]) -> Path | None:
-    """The quant_config.json in which early AutoAWQ kept its settings, if there is one."""
-    try:
-        file = cached_file(name, "quant_config.json", **hub)
-    except OSError:  # from_pretrained reports a model that cannot be reached
-        return None
-    return None if file is None else Path(file)
+def check_folder(name: str, subfolder: str | None = None, needs_config: bool = True) -> None:
+    folder = Path(name, subfolder or "")
+    if folder.is_dir():
+        if needs_config and not any((folder / file).is_file() for file in ("config.json", "adapter_config.json")):
+            raise CheckpointError(f"{folder} has no config.json. Name the folder that holds the model's files.")
+        check_json_files(folder)
+        read_headers(weight_files(folder))
+    elif folder.exists() or folder.is_absolute() or name.startswith("."):
+        raise CheckpointError(f"{folder} is not a folder. Name a checkpoint's folder, or a model on the hub.")
 
 
-def _with_settings(name: str, file: Path, options: dict[str, Any], hub: dict[str, Any]) -> dict[str, Any]:
-    """`options`, with a config that has `file`'s settings unless config.json has its own."""
-    given = options.get("config")
-    config = given or AutoConfig.from_pretrained(name, trust_remote_code=options.get("trust_remote_code"), **hub)
-    if getattr(config, "quantization_config", None):
-        return options
-    try:
-        settings = {**json.loads(file.read_bytes()), "quant_method": "awq"}
-    except (ValueError, TypeError) as error:
-        raise CheckpointError(f"{file} is not a JSON object ({error}). Download it again.") from error
+def auto_class(config: Any) -> Any:
+    sees_images = (
+        type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    return AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
+
+
+def _with_settings(config: PreTrainedConfig, settings: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     # from_pretrained applies overrides such as `sliding_window=` only to a config that it reads itself.
     overrides = {key: options[key] for key in options.keys() & config.to_dict().keys() - {"dtype"}}
     config = type(config).from_dict(config.to_dict() | overrides | {"quantization_config": settings})

@@ -1,30 +1,140 @@
 """Turn a float model's decoder layers into 4-bit ones."""
 
-from torch import nn
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.notices import long_step
+from accelerate_awq.custom_ops.packing import QuantizedWeight
+from accelerate_awq.model_patches import hf_compat
+from accelerate_awq.model_patches.attention import with_changes
+from accelerate_awq.model_patches.experts import SeparateExperts, pack_experts
 from accelerate_awq.model_patches.linear import AwqLinear
 from accelerate_awq.model_patches.loading.quantizer import Quantizer, gemm_config
+from accelerate_awq.model_patches.quantize import corpus
+from accelerate_awq.model_patches.quantize.awq import calibrate
+from accelerate_awq.model_patches.quantize.blocks import decoder_blocks
+from accelerate_awq.model_patches.quantize.progress import Progress
+from accelerate_awq.model_patches.quantize.quality import Quality, compare
 from accelerate_awq.model_patches.quantize.rounding import round_to_nearest
 
-METHODS = ("rtn",)
+METHODS = ("awq", "rtn")
 GROUP_SIZES = (128, 64, 32)
 
 
-def check_settings(method: str, group_size: int | None) -> None:
-    if method not in METHODS:
-        raise ValueError(f"The method {method!r} is not available. Use 'rtn', which rounds to the nearest 4-bit value.")
-    if group_size is not None and not (type(group_size) is int and (group_size > 0 or group_size == -1)):
-        raise ValueError(f"The group size is {group_size!r}. Use 128, 64 or 32, -1 for whole rows, or leave it out.")
+@dataclass(frozen=True)
+class Settings:
+    method: str
+    group_size: int | None
+    calibration: Sequence[corpus.Document] | None
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        if self.method not in METHODS:
+            raise ValueError(f"The method {self.method!r} is unknown. Use 'awq', or 'rtn' for plain rounding.")
+        if (size := self.group_size) is not None and not (type(size) is int and (size > 0 or size == -1)):
+            raise ValueError(f"The group size is {size!r}. Use 128, 64 or 32, -1 for whole rows, or leave it out.")
+        if self.method == "rtn" and self.calibration is not None:
+            raise ValueError("The method 'rtn' does not calibrate. Leave out the calibration text, or use 'awq'.")
 
 
-def quantize_model(model: PreTrainedModel, method: str, group_size: int | None) -> None:
-    """All or nothing: the model changes only once every layer has been rounded."""
-    check_settings(method, group_size)
+def quantize_model(model: PreTrainedModel, tokenizer: Any, settings: Settings, progress: Progress) -> Quality | None:
+    """All or nothing: the model changes only once every layer has been rounded. A tokenizer lets it be judged too."""
     if getattr(model, "is_quantized", False):
         raise ValueError("This model is already quantised. Run it as it is, or start from the unquantised model.")
-    linears = _decoder_linears(model)
+    if any(hasattr(module, "_hf_hook") or hasattr(module, "base_layer") for module in model.modules()):
+        raise ValueError(
+            "This model has an adapter, or is offloaded or spread by a device_map. Merge the adapter, and load the "
+            "model on one device to quantise it. The CPU will do: `device` says where the work is done."
+        )
+    if tokenizer is None and settings.method == "awq":
+        raise ValueError("The method 'awq' calibrates on text. Pass the model's tokenizer, or use method='rtn'.")
+
+    original = _snapshot(model)
+    with torch.inference_mode(False):
+        replacements, parameters, group_size = _quantized(_with_separate_experts(model), tokenizer, settings, progress)
+    for path, module in replacements.items():
+        model.set_submodule(path, module)
+    for name, weight in parameters.items():
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, weight)
+    quantizer = Quantizer(gemm_config(model, group_size))
+    pack_experts(model)
+    quantizer.origin = settings.method
+    model.config.quantization_config = quantizer.quantization_config
+    method_name = quantizer.quantization_config.quant_method
+    vars(model).update(hf_quantizer=quantizer, is_quantized=True, quantization_method=method_name)
+
+    if tokenizer is None or model.get_output_embeddings() is None:
+        return None
+    windows = corpus.windows(tokenizer, corpus.read_documents(corpus.HELD_OUT), longest_window(model, 512), 2048)
+    quality = compare(model, original, checked_ids(model, windows), settings.device)
+    quantizer.quality = str(quality)
+    if quality.is_ruined:
+        warnings.warn(f"Quantising has ruined this model: {quality}. Try a smaller group size.", stacklevel=3)
+    return quality
+
+
+def longest_window(model: PreTrainedModel, wanted: int) -> int:
+    return min(wanted, getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None) or wanted)
+
+
+def checked_ids(model: PreTrainedModel, windows: list[Tensor]) -> list[Tensor]:
+    known = len(model.get_input_embeddings().get_parameter("weight"))
+    if (highest := max((int(window.max()) for window in windows), default=0)) >= known:
+        raise ValueError(
+            f"The tokenizer gives the id {highest}, but the model has {known} tokens. Use its own tokenizer."
+        )
+    return windows
+
+
+def _snapshot(model: PreTrainedModel) -> PreTrainedModel:
+    """Modules of its own around the same tensors."""
+    return with_changes(model, lambda module: {"_parameters": dict(module._parameters)})
+
+
+def _with_separate_experts(model: PreTrainedModel) -> PreTrainedModel:
+    draft = _snapshot(model)
+    for path, experts in hf_compat.fused_experts(model).items():
+        draft.set_submodule(path, SeparateExperts.of(experts, hf_compat.expert_names(model)))
+    return draft
+
+
+def _quantized(
+    draft: PreTrainedModel, tokenizer: Any, settings: Settings, progress: Progress
+) -> tuple[dict[str, nn.Module], dict[str, nn.Parameter], int]:
+    """The modules and parameters that change, with blocks of experts ahead of their layers, and the group size."""
+    linears, group_size = _chosen_layers(draft, settings.group_size)
+    sizes = {path: linear.in_features if group_size == -1 else group_size for path, linear in linears.items()}
+    if settings.method == "awq":
+        windows = corpus.calibration_windows(tokenizer, settings.calibration, longest_window(draft, 1 << 30))
+        weights, changed = calibrate(draft, sizes, checked_ids(draft, windows), settings.device, progress)
+    else:
+        with long_step(f"Quantising {len(linears)} layers"):
+            weights = {path: round_to_nearest(linears[path].weight.detach(), size) for path, size in sizes.items()}
+        changed = {}
+
+    modules: dict[str, nn.Module] = {path: m for path, m in draft.named_modules() if isinstance(m, SeparateExperts)}
+    for path, linear in linears.items():
+        modules[path] = _layer(path, linear, weights.pop(path), changed.pop(f"{path}.bias", linear.bias))
+    olds = {name: draft.get_parameter(name) for name in changed}
+    parameters = {name: nn.Parameter(changed[name].to(old.device), old.requires_grad) for name, old in olds.items()}
+    return modules, parameters, group_size
+
+
+def _chosen_layers(model: PreTrainedModel, group_size: int | None) -> tuple[dict[str, nn.Linear], int]:
+    linears = {
+        path: module
+        for prefix, block in decoder_blocks(model).items()
+        for path, module in block.named_modules(prefix=prefix)
+        if isinstance(module, nn.Linear) and module.out_features % 8 == 0
+        if path.rpartition(".")[2] not in ("gate", "router")  # a rounded router picks other experts
+    }
     if group_size is None:
         group_size = max(GROUP_SIZES, key=lambda size: sum(x.in_features % size == 0 for x in linears.values()))
         linears = {path: linear for path, linear in linears.items() if linear.in_features % group_size == 0}
@@ -34,45 +144,25 @@ def quantize_model(model: PreTrainedModel, method: str, group_size: int | None) 
             "Run it unquantised."
         )
     for path, linear in linears.items():
-        _check_layer(path, linear, group_size)
-
-    with long_step(f"Quantising {len(linears)} layers"):
-        layers = {path: _quantized(path, linear, group_size) for path, linear in linears.items()}
-    for path, layer in layers.items():
-        model.set_submodule(path, layer)
-    quantizer = Quantizer(gemm_config(model, group_size))
-    quantizer.origin = method
-    model.config.quantization_config = quantizer.quantization_config
-    method_name = quantizer.quantization_config.quant_method
-    vars(model).update(hf_quantizer=quantizer, is_quantized=True, quantization_method=method_name)
+        if linear.in_features % group_size:
+            fitting = [size for size in GROUP_SIZES if linear.in_features % size == 0] or [-1]
+            raise ValueError(
+                f"The group size {group_size} does not divide the {linear.in_features} inputs of {path}. "
+                f"Use {fitting[0]}, or leave it out."
+            )
+    for path, linear in linears.items():
+        _check_finite(path, linear.weight)
+    return linears, group_size
 
 
-def _decoder_linears(model: PreTrainedModel) -> dict[str, nn.Linear]:
-    """The linear layers inside the decoder's stack, which leaves out the head and any vision tower."""
-    stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    inside = {module for stack in stacks for module in stack.modules()}
-    return {
-        path: module
-        for path, module in model.named_modules()
-        if module in inside and isinstance(module, nn.Linear) and module.out_features % 8 == 0
-        if path.rpartition(".")[2] not in ("gate", "router")  # a rounded router picks other experts
-    }
-
-
-def _check_layer(path: str, linear: nn.Linear, group_size: int) -> None:
-    if linear.weight.is_meta or hasattr(linear, "_hf_hook"):
-        raise ValueError(f"{path} is offloaded or spread by a device_map. Load the model on one device to quantise it.")
-    if linear.in_features % group_size:
-        fitting = [size for size in GROUP_SIZES if linear.in_features % size == 0] or [-1]
-        raise ValueError(
-            f"The group size {group_size} does not divide the {linear.in_features} inputs of {path}. "
-            f"Use {fitting[0]}, or leave it out."
-        )
-
-
-def _quantized(path: str, linear: nn.Linear, group_size: int) -> AwqLinear:
-    weight = round_to_nearest(linear.weight.detach(), linear.in_features if group_size == -1 else group_size)
-    bias = None if linear.bias is None else linear.bias.detach().half()
-    if not all(tensor is None or bool(tensor.isfinite().all()) for tensor in (weight.scales, bias)):
-        raise ValueError(f"{path} holds NaN, infinity or values beyond float16. Check the model that you started from.")
+def _layer(path: str, linear: nn.Linear, weight: QuantizedWeight, bias: Tensor | None) -> AwqLinear:
+    where = linear.weight.device
+    bias = None if bias is None else bias.detach().to(where, torch.float16)
+    _check_finite(path, weight.scales, bias)
+    weight = replace(weight, words=weight.words.to(where), zeros=weight.zeros.to(where), scales=weight.scales.to(where))
     return AwqLinear(weight, bias).train(linear.training)
+
+
+def _check_finite(path: str, *tensors: Tensor | None) -> None:
+    if not all(tensor is None or bool(tensor.isfinite().all()) for tensor in tensors):
+        raise ValueError(f"{path} holds NaN, infinity or values beyond float16. Check the model that you started from.")

@@ -1,8 +1,12 @@
-import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedModel, PreTrainedTokenizerFast
+import io
 
-from support.models import tiny
+import pytest
+import torch
+from transformers import PreTrainedModel
+
+from accelerate_awq.cli.streaming import TimedStreamer
+from accelerate_awq.decoding import request
+from support.models import number_tokenizer, tiny
 from support.processes import run_command, run_python
 
 
@@ -11,9 +15,7 @@ def source(tmp_path_factory):
     """A tiny unquantised model whose tokens are the numbers."""
     folder = tmp_path_factory.mktemp("source")
     tiny("llama").save_pretrained(folder)
-    tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(256)}, unk_token="0"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    number_tokenizer().save_pretrained(folder)
     return folder
 
 
@@ -28,6 +30,42 @@ def test_quantising_first_or_on_the_spot_gives_the_same_text(source, tmp_path, c
         assert "8 new tokens" in output.err
     assert texts[0] == texts[1]
     assert len(texts[0].split()) == 8
+
+
+def chat(source, lines, monkeypatch):
+    """How many tokens each turn prefilled."""
+    prefilled, prefill = [], request.prefill
+    monkeypatch.setattr(request, "prefill", lambda *a: prefilled.append(a[2]["input_ids"].shape[1]) or prefill(*a))
+    monkeypatch.setattr("sys.stdin", io.StringIO(lines))
+    assert run_command("chat", source, "--max-new-tokens", 6, "--device", "cpu") == 0
+    return prefilled[1:]  # after the warm-up
+
+
+def answer_to(*turns):
+    ids = torch.tensor([list(map(int, " ".join(turns).split()))])
+    return " ".join(map(str, tiny("llama").generate(ids, do_sample=False, max_new_tokens=6)[0, -6:].tolist()))
+
+
+def test_chat_prefills_only_the_new_turn(source, monkeypatch, capsys):
+    assert chat(source, "5 6 7\n\n8 9\n/reset\n5 6 7\n/exit\n4\n", monkeypatch) == [5, 5, 5]
+    output = capsys.readouterr()
+    first = answer_to("2 5 6 7 3")
+    assert output.out.splitlines() == [first, answer_to("2 5 6 7 3", first, "2 8 9 3"), first]
+    assert "[5 prompt tokens after 10 cached; 6 new tokens" in output.err
+
+
+def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(source, monkeypatch, capsys):
+    put = TimedStreamer.put
+
+    def interrupt(self, tokens):
+        put(self, tokens)
+        if len(self.tokens) == 8 and len(self.times) == 4:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(TimedStreamer, "put", interrupt)
+    chat(source, "5 6 7\n8 9\n", monkeypatch)
+    first = " ".join(answer_to("2 5 6 7 3").split()[:3])
+    assert capsys.readouterr().out.splitlines() == [first, answer_to("2 5 6 7 3", first, "2 8 9 3")]
 
 
 def test_explain(qwen, capsys):

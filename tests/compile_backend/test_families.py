@@ -2,43 +2,39 @@
 
 import pytest
 import torch
-import transformers
-from packaging.version import Version
+from transformers import AutoConfig, AutoModelForCausalLM
 
-from accelerate_awq import accelerate_awq, load, quantize
-from accelerate_awq.custom_ops.notices import FallbackWarning
-from support.models import assert_same_generation, prompt, summary, tally, tiny, twin_of
-
-FIVE = {"norm_linears": 1, "rotary_attention": 1, "linear_residual": 2, "norm_gated": 1}
-NORMED_OUTPUTS = {"norm_linears": 1, "rotary_attention": 1, "norm_gated": 1, "awq_matmul": 2, "rms_norm": 2}
-WINDOW = {"head_dim": 32, "sliding_window": 6}
-
-FAMILIES = {
-    "llama": ({"attention_bias": True, "mlp_bias": True}, FIVE),
-    "qwen3": ({"head_dim": 48}, FIVE),
-    "phi3": ({"sliding_window": 6}, FIVE),
-    "phi3 with a partial rotary": ({"partial_rotary_factor": 0.75}, FIVE),
-    "gemma": ({"head_dim": 32}, FIVE),
-    "gemma2": (WINDOW | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 24}, NORMED_OUTPUTS),
-    "gemma3_text": (WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}, NORMED_OUTPUTS),
-    "olmo2": ({}, NORMED_OUTPUTS | {"rms_norm": 4}),
-    "granite": (
-        {"residual_multiplier": 0.5},
-        {"norm_linears": 1, "rotary_attention": 1, "norm_gated": 1, "awq_matmul": 2},
-    ),
-    "cohere": ({"logit_scale": 1.0}, FIVE),
-    "starcoder2": ({}, {"norm_linears": 1, "rotary_attention": 1, "linear_residual": 2, "awq_matmul": 1}),
-    "gpt_neox": ({}, {"rotary_attention": 1, "linear_residual": 1, "awq_matmul": 3}),
-}
+from accelerate_awq import accelerate_awq, explain, load, quantize
+from accelerate_awq.decoding.engine import Engine
+from accelerate_awq.model_patches.linear import ScaledActivation, awq_layers
+from support.families import FACTORS, FAMILIES, FIVE, tiny_of
+from support.models import (
+    assert_same_generation,
+    edit_tensors,
+    prompt,
+    summary,
+    tally,
+    tiny,
+    tiny_vision_model,
+    twin_of,
+)
 
 
 @pytest.mark.parametrize("row", FAMILIES)
 def test_family(tmp_path, row):
-    changes, per_layer = FAMILIES[row]
-    quantize(tiny(row.split()[0], **changes), method="rtn").save_pretrained(tmp_path)
+    per_layer = FAMILIES[row][1]
+    quantize(tiny_of(row), method="rtn").save_pretrained(tmp_path)
+    has_activation_scales = row in ("starcoder2", "gpt_neox", "falcon")
+    with edit_tensors(tmp_path) as tensors:
+        for name in [name for name in tensors if name.endswith(("c_fc.scales", "dense_h_to_4h.scales"))]:
+            tensors[name.rsplit(".", 2)[0] + ".act.scales"] = torch.rand(tensors[name].shape[1]) + 0.5
     model = load(tmp_path, attn_implementation="eager", device_map="cpu")
     assert_same_generation(model, twin_of(model), prompt(9))
     assert tally(model) == (15, {})
+    assert sum(isinstance(module, ScaledActivation) for module in model.modules()) == 2 * has_activation_scales
+    if Engine.of(model).step.program.own_attention:  # as in older transformers
+        assert row == "falcon"
+        per_layer = {"rotary" if op == "rotary_attention" else op: count for op, count in per_layer.items()}
     expected = {op: 2 * count for op, count in per_layer.items()}
     expected["norm_linears"] = expected.get("norm_linears", 0) + 1  # the head
     assert summary(model).ops == expected
@@ -59,13 +55,57 @@ def test_an_unquantised_model_gets_the_same_graph_and_keeps_its_weights(dtype):
 
 
 def test_phi3_switches_to_its_long_rotary_in_mid_answer():
-    factors = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
-    rope = {"rope_type": "longrope", "rope_theta": 10_000.0, "original_max_position_embeddings": 16, **factors}
+    rope = {"rope_type": "longrope", "rope_theta": 10_000.0, "original_max_position_embeddings": 16, **FACTORS}
     model = tiny("phi3", rope_parameters=rope, max_position_embeddings=64, original_max_position_embeddings=16)
     twin = twin_of(model)
     accelerate_awq(model)
-    if Version(transformers.__version__) < Version("5.18"):  # there the switch is a branch on a tensor's value
-        with pytest.warns(FallbackWarning, match="Data-dependent branching"):
-            model.generate(prompt(4), max_new_tokens=2)
     for length in (9, 30, 4):
         assert_same_generation(model, twin, prompt(length))
+    assert tally(model)[0] >= 14
+
+
+def test_a_soft_cap_that_the_twin_s_attention_leaves_out_is_left_out():
+    model = tiny_of("gemma2")
+    model.config._attn_implementation = "sdpa"  # the default in older transformers
+    assert_same_generation(accelerate_awq(model), twin_of(model), prompt(9))
+    assert tally(model) == (15, {})
+
+
+def test_a_vision_language_model_answers_an_image_prompt(tmp_path):
+    quantize(tiny_vision_model(), method="rtn").save_pretrained(tmp_path)
+    model = load(tmp_path, device_map="cpu")
+    assert len(awq_layers(model)) == 14
+    assert not awq_layers(model.model.visual)
+    ids = torch.tensor([[5, 252, 250, 250, 250, 250, 253, 7, 8]])
+    picture = {"image_grid_thw": torch.tensor([[1, 4, 4]]), "mm_token_type_ids": (ids == 250).int()}
+    twin = twin_of(model)
+    answers = [
+        assert_same_generation(model, twin, ids, pixel_values=torch.randn(16, 24), **picture).logits[-1]
+        for _ in range(2)
+    ]
+    assert tally(model) == (15, {})
+    assert not torch.allclose(*answers, atol=0.01)
+    assert summary(model).ops == {op: 2 * count for op, count in FIVE.items()} | {"norm_linears": 3}
+    assert_same_generation(model, twin, ids[:, -2:])
+    assert tally(model) == (15, {})
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "own_attention"),
+    [("stablelm", {}, False), ("falcon", {"alibi": True}, True), ("bloom", {}, True)],
+)
+def test_another_architecture_still_gets_our_layers_and_a_compiled_step(family, changes, own_attention):
+    model = accelerate_awq(quantize(tiny(family, **changes), method="rtn"))
+    mask = (torch.arange(9) >= torch.tensor([[0], [3]])).long()
+    assert_same_generation(model, twin_of(model), prompt(9, 2), attention_mask=mask)
+    assert tally(model) == (15, {})
+    assert summary(model).ops["linear_residual"] + summary(model).ops["awq_matmul"] >= 4
+    assert Engine.of(model).step.program.own_attention == own_attention
+
+
+def test_a_model_with_another_kind_of_cache_runs_eagerly_and_says_so():
+    config = AutoConfig.for_model("mamba", hidden_size=64, num_hidden_layers=2, vocab_size=256, eos_token_id=None)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    assert_same_generation(accelerate_awq(model), twin_of(model), prompt(5))
+    assert tally(model)[0] == 0
+    assert "the decode step is eager, because" in explain(model)

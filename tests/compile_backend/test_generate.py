@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoModel, DynamicCache, GenerationConfig
+from transformers import AutoModel, GenerationConfig, TextIteratorStreamer
 
 from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.custom_ops.notices import FallbackWarning
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
-from support.models import GREEDY, assert_same_generation, compilations, prompt, tally, tiny, twin_of
+from support.models import GREEDY, assert_same_generation, compilations, number_tokenizer, prompt, tally, tiny, twin_of
 
 
 def test_it_is_the_same_model_and_a_second_call_is_harmless(qwen):
@@ -91,10 +91,8 @@ def test_options_that_run_eagerly_say_so(qwen, options, reason):
     assert tally(qwen.model) == (15, {})
 
 
-def test_prompt_lookup_and_embeddings_as_input(qwen):
-    repeated = prompt(6).repeat(1, 3)
-    assert_same_generation(qwen.model, qwen.twin, repeated, prompt_lookup_num_tokens=3)
-    embeddings = qwen.twin.get_input_embeddings()(repeated).detach()
+def test_embeddings_as_input(qwen):
+    embeddings = qwen.twin.get_input_embeddings()(prompt(9)).detach()
     assert_same_generation(qwen.model, qwen.twin, None, inputs_embeds=embeddings)
     assert tally(qwen.model) == (15, {})
 
@@ -105,13 +103,45 @@ def test_a_checkpoint_s_own_use_cache_false_does_not_slow_it(qwen, monkeypatch):
     assert tally(qwen.model) == (15, {})
 
 
-def test_a_returned_cache_survives_later_requests_and_can_be_continued(qwen):
-    first = qwen.model.generate(prompt(9), return_dict_in_generate=True, **GREEDY)
-    cache = first[CACHE_ARGUMENT]
-    assert type(cache) is DynamicCache
-    qwen.model.generate(prompt(30, seed=1), **GREEDY)
-    continued = qwen.model.generate(first.sequences, **GREEDY, **{CACHE_ARGUMENT: cache})
-    assert torch.equal(continued, qwen.twin.generate(prompt(9), do_sample=False, max_new_tokens=32))
+def test_stop_strings_a_streamer_and_a_custom_processor_stay_compiled(qwen):
+    tokenizer, expected = number_tokenizer(), qwen.greedy[0].tolist()
+    streamer, seen = TextIteratorStreamer(tokenizer, skip_prompt=True), []
+    options = {"tokenizer": tokenizer, "stop_strings": [str(expected[5])], **GREEDY}
+    watch = [lambda ids, scores: seen.append(ids.shape[1]) or scores]
+    output = qwen.model.generate(qwen.input_ids, streamer=streamer, logits_processor=watch, **options)
+    assert torch.equal(output, qwen.twin.generate(qwen.input_ids, **options))
+    assert list(map(int, "".join(streamer).split())) == expected[: len(seen)]
+    assert 1 < len(seen) <= 6
+    assert tally(qwen.model) == (len(seen) - 1, {})
+
+
+def test_all_that_a_request_returns_equals_the_twin_s_and_survives_the_next(qwen):
+    model = qwen.load(attn_implementation="eager")
+    options = {"return_dict_in_generate": True, "output_scores": True, "repetition_penalty": 1.2, **GREEDY}
+    for extras in ({}, {"output_hidden_states": True, "output_attentions": True}):
+        actual, expected = (each.generate(prompt(9), **options, **extras) for each in (model, twin_of(model)))
+        model.generate(prompt(20, seed=1), **options, **extras)
+        for output in (actual, expected):
+            output[CACHE_ARGUMENT] = [(layer.keys, layer.values) for layer in output[CACHE_ARGUMENT].layers]
+        torch.testing.assert_close(dict(actual), dict(expected), atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("batch", [1, 5])
+def test_log_probabilities_equal_those_of_one_teacher_forced_pass(qwen, batch):
+    options = {"do_sample": True, "max_new_tokens": 20, "eos_token_id": None, "output_logits": True}
+    output = qwen.model.generate(prompt(6, batch), return_dict_in_generate=True, **options)
+    assert tally(qwen.model) == (19, {})
+    forced = qwen.model(output.sequences[:, :-1]).logits[:, 5:].detach()
+    torch.testing.assert_close(torch.stack(output.logits, 1).log_softmax(-1), forced.log_softmax(-1), atol=1e-3, rtol=0)
+
+
+def test_a_plain_forward_takes_labels_and_any_mask(qwen):
+    ids, padding = prompt(8, 2), torch.arange(8) >= torch.tensor([[0], [3]])
+    square = torch.ones(8, 8, dtype=torch.bool).tril() & padding[:, None, None]
+    labels = ids.where(torch.arange(8) > 3, -100)
+    for mask in (None, padding.long(), square):
+        actual, expected = (each(ids, attention_mask=mask, labels=labels).loss for each in (qwen.model, qwen.twin))
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("error", [None, KeyboardInterrupt, RuntimeError])

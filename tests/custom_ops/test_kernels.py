@@ -189,3 +189,16 @@ def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(isa, poison):
     x, *rest = example("awq_matmul", "cpu", "panels", torch.float16)
     x[1, 70] = poison
     assert kernel(isa, "awq_matmul")(x, *rest).isfinite().sum(1).tolist() == [72, 0, 72]
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_an_expert_that_is_not_chosen_is_never_read(build):
+    x, chosen, *stacks, layout, group, outputs = example("expert_matmul", *place(build))
+    chosen = chosen % 2 * 2 + 1
+    expected = kernel(build, "expert_matmul")(x, chosen, *stacks, layout, group, outputs)
+    stacks[0][::2], stacks[1][::2] = -1, torch.nan
+    for run in (
+        *variants(build, "expert_matmul", (x, chosen, *stacks, layout, group, outputs)),
+        reference.expert_matmul,
+    ):
+        assert difference(run(x, chosen, *stacks, layout, group, outputs), expected, x.dtype) is None

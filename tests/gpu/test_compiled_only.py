@@ -42,7 +42,7 @@ def test_the_kernels_compile_well(target):
     binaries = [check["figures"] for check in report["checks"]]
     assert report["passed"]
     assert {binary["kernel"].removesuffix("_kernel") for binary in binaries} == {
-        *("project", "finish", "dequantize", "attend", "combine", "norm", "rotary")
+        *("project", "finish", "dequantize", "expert", "attend", "combine", "norm", "rotary")
     }
     assert any(binary["has_matrix_instructions"] for binary in binaries if binary["kernel"] == "project_kernel")
 

@@ -110,15 +110,6 @@ def test_float_weights_under_a_quantised_config(tmp_path, read):
         read(tmp_path)
 
 
-def test_quantised_experts_are_refused_and_not_left_random(tmp_path, read):
-    quantize(tiny("mixtral", num_local_experts=2), method="rtn").save_pretrained(tmp_path)
-    with edit_tensors(tmp_path) as tensors:
-        for name in [name for name in tensors if ".experts." in name]:
-            tensors[name.replace(".weight", ".qweight")] = tensors.pop(name).int()
-    with pytest.raises(CheckpointError, match="quantised experts"):
-        read(tmp_path)
-
-
 @pytest.mark.parametrize("use", [accelerate_awq, lambda model: quantize(model, method="rtn")])
 def test_a_model_that_from_pretrained_left_random_is_refused(use):
     model = AutoModelForCausalLM.from_pretrained(Sample("llama-legacy-quant-config").path)

@@ -244,4 +244,6 @@ def test_layers_offloaded_to_disk(tmp_path, qwen):
     )
     model = qwen.load(device_map=places, offload_folder=tmp_path)
     assert qwen.continues(model)
+    assert all(tensor.is_meta for tensor in model.model.layers[1].parameters())
     assert "offloaded by a device_map" in explain(model)
+    assert "7 layers in 4 bits are offloaded" in explain(model)

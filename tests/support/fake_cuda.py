@@ -123,7 +123,7 @@ def compile_ours(model, program, batch):
         shape = (batch, SHAPE["num_key_value_heads"], 256, SHAPE["head_dim"])
         for layer in workspace.cache.slots:
             layer.buffers = tuple(torch.empty(shape, dtype=torch.float16, device="cuda:0") for _ in range(2))
-        arguments = program.arguments(model, workspace, workspace.inputs(program.fewest_tokens))
+        arguments = program.arguments(model, workspace, program.inputs(workspace))
     calls = []
 
     def compiler(module, inputs):

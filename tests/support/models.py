@@ -9,13 +9,15 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from accelerate_awq import load
 from accelerate_awq.decoding.engine import Engine
 
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
-SAMPLES = sorted(path.name for path in CHECKPOINTS.iterdir() if path.is_dir())
+GPTQ_SAMPLES = sorted(path.name for path in CHECKPOINTS.glob("*-gptq*"))
+SAMPLES = sorted(path.name for path in CHECKPOINTS.iterdir() if path.is_dir() and path.name not in GPTQ_SAMPLES)
 GREEDY = {"do_sample": False, "max_new_tokens": 16}
 
 
@@ -85,6 +87,29 @@ def tiny(family, **changes):
             if parameter.ndim == 1:
                 parameter += torch.randn_like(parameter) * 0.2
     return model
+
+
+def tiny_vision_model():
+    """Qwen2.5-VL, in which a picture of 4 by 4 patches takes the place of four tokens 250."""
+    text = {"hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 2, "vocab_size": 256}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1}
+    text |= {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 10_000.0, "mrope_section": [4, 6, 6]}
+    vision = {"depth": 1, "hidden_size": 64, "intermediate_size": 64, "num_heads": 2, "out_hidden_size": 128}
+    vision |= {"patch_size": 2, "window_size": 8, "fullatt_block_indexes": [0], "initializer_range": 0.1}
+    tokens = {"image_token_id": 250, "video_token_id": 251, "vision_start_token_id": 252, "vision_end_token_id": 253}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("qwen2_5_vl", text_config=text, vision_config=vision, **tokens)
+    return AutoModelForImageTextToText.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+def number_tokenizer():
+    """Its tokens are the numbers up to 255. In a conversation 2 starts the user's turn, and 3 the model's."""
+    tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(256)}, unk_token="0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    turns = "{% for m in messages %}{{ 3 if m.role == 'assistant' else 2 }} {{ m.content }} {% endfor %}"
+    template = turns + "{% if add_generation_prompt %}3{% endif %}"
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
 
 
 def twin_of(model):

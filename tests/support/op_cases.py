@@ -15,6 +15,7 @@ def example(op, device, layout, dtype=torch.float32):
     heads = Heads(4, 2, 32, 32)
     sizes = {
         "awq_matmul": (3, 128, 72, 64),
+        "expert_matmul": (3, 128, 72, 64),
         "linear_residual": (3, 128, 72, 64),
         "norm_linears": (3, 128, [72, 16], 64),
         "norm_gated": (3, 128, [72, 72], 64),
@@ -37,6 +38,8 @@ def cases(draw, op, device, layout, dense=False, most_rows=400, most_outputs=150
     inputs, outputs, bias = group * draw(st.integers(1, 5)), draw(st.integers(1, most_outputs)), draw(st.booleans())
     if op in ("awq_matmul", "linear_residual"):
         return getattr(samples, op)(rows, inputs, outputs, group, bias)
+    if op == "expert_matmul":
+        return samples.expert_matmul(min(rows, most_rows // 10), inputs, outputs, group, draw(st.booleans()))
     if op == "norm_linears":
         widths = draw(st.lists(st.integers(1, most_outputs), min_size=1, max_size=3))
         return samples.norm_linears(rows, inputs, widths, group, bias, draw(OFFSETS))
@@ -55,7 +58,7 @@ def cases(draw, op, device, layout, dense=False, most_rows=400, most_outputs=150
     slots = draw(st.sampled_from([256, 768, 1, 45]))
     where = (slots, draw(st.integers(0, slots - 1) | st.just(slots - 1)), draw(st.sampled_from([0.0, 2.0])))
     if op == "decode_attention":
-        return samples.decode_attention(batch, heads, *where)
+        return samples.decode_attention(batch, heads, *where, one_cache=draw(st.booleans()))
     return samples.rotary_attention(batch, heads, *where, draw(OFFSETS))
 
 

@@ -109,12 +109,13 @@ void attend(const Attention& job) {
         std::fill_n(partial(head).mixed, size, 0.f);
         *partial(head).peak = -INFINITY;
       }
+      const int64_t first = pair % (job.cache_rows * job.kv_heads) * job.slots;
       const bool* visible = job.mask + pair / job.kv_heads * job.mask_stride;
       for (int64_t slot = span * kSpan, last = std::min(job.used, slot + kSpan); slot < last;) {
         int64_t slots[kBlock];
         int count = 0;
         for (; slot < last && count < kBlock; ++slot)
-          if (visible[slot]) slots[count++] = pair * job.slots + slot;
+          if (visible[slot]) slots[count++] = first + slot;
         gather(job.keys, slots, count, job.width, padded, keys);
         gather(job.values, slots, count, job.width, padded, values);
         for (int64_t head = 0; count && head < sharing; ++head)

@@ -5,6 +5,8 @@
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
 
+#include <cstring>
+
 #include "kernels.h"
 
 namespace awq {
@@ -118,6 +120,35 @@ Tensor awq_matmul(const Tensor& x, const Tensor& words, const Tensor& scales, co
   call.layer(words, scales, zeros, bias, outputs);
   Tensor out = call.result(outputs);
   project(call.job);
+  return out;
+}
+
+// The rows that chose an expert are gathered, so that it is read once for all of them.
+Tensor expert_matmul(const Tensor& x, const Tensor& chosen, const Tensor& words, const Tensor& scales, const Tensor& zeros,
+                     c10::string_view layout, int64_t group, int64_t outputs) {
+  TORCH_CHECK(x.dim() == 3 && chosen.dim() == 2 && (x.size(1) == 1 || x.size(1) == chosen.size(1)), "an input of shape ",
+              x.sizes(), " does not fit choices of shape ", chosen.sizes());
+  Arguments args;
+  const int64_t each = chosen.size(1), inputs = x.size(2), experts = words.size(0), size = x.element_size();
+  const int64_t* picks = args.dense(chosen, {x.size(0), each}, "the choice of experts").const_data_ptr<int64_t>();
+  std::vector<std::vector<int64_t>> pairs(experts);
+  for (int64_t pair = 0; pair < chosen.numel(); ++pair) {
+    TORCH_CHECK(picks[pair] >= 0 && picks[pair] < experts, "there is no expert ", picks[pair], " among ", experts);
+    pairs[picks[pair]].push_back(pair);
+  }
+  Tensor out = empty({x.size(0), each, outputs}, x);
+  const Floats from = args.floats(x, x.sizes(), "the input"), to = strided(out);
+  for (int64_t expert = 0; expert < experts; ++expert) {
+    const std::vector<int64_t>& own = pairs[expert];
+    const int64_t count = own.size();
+    if (count == 0) continue;
+    const Tensor rows = empty({count, inputs}, x);
+    for (int64_t i = 0; i < count; ++i)
+      std::memcpy((strided(rows) + i * inputs).data, (from + (x.size(1) == 1 ? own[i] / each : own[i]) * inputs).data, inputs * size);
+    const Tensor part = awq_matmul(rows, words[expert], scales[expert], zeros[expert], {}, layout, group, outputs);
+    for (int64_t i = 0; i < count; ++i)
+      std::memcpy((to + own[i] * outputs).data, (strided(part) + i * outputs).data, outputs * size);
+  }
   return out;
 }
 
@@ -257,7 +288,9 @@ Attention attention_over(Arguments& args, const Tensor& query, const Tensor& key
                          const Tensor& mask, const Tensor& position, double scale, double softcap) {
   TORCH_CHECK(keys.dim() == 4 && keys.numel() > 0, "the cache must be [batch, heads, slots, channels]");
   Attention job{};
-  job.batch = keys.size(0), job.kv_heads = keys.size(1), job.slots = keys.size(2), job.width = keys.size(3);
+  job.batch = query.size(0);
+  TORCH_CHECK(job.batch > 0 && (keys.size(0) == job.batch || keys.size(0) == 1), job.batch, " rows cannot use a cache of ", keys.size(0));
+  job.cache_rows = keys.size(0), job.kv_heads = keys.size(1), job.slots = keys.size(2), job.width = keys.size(3);
   job.heads = query.numel() / (job.batch * job.width);
   TORCH_CHECK(job.heads % job.kv_heads == 0, job.heads, " heads cannot share ", job.kv_heads, " key heads");
   job.keys = args.floats(keys, keys.sizes(), "keys");
@@ -290,6 +323,7 @@ Tensor rotary_attention(const Tensor& query, const Tensor& key, const Tensor& va
   TORCH_CHECK(keys.is_contiguous() && values.is_contiguous(), "the cache must be contiguous to be written in place");
   Arguments args;
   Attention job = attention_over(args, query, keys, values, mask, position, scale, softcap);
+  TORCH_CHECK(job.cache_rows == job.batch, "each row needs a cache of its own to write to");
   const int64_t width = job.width;
   const Floats new_keys = args.floats(key, {job.batch, 1, job.kv_heads * width}, "the key");
   const Floats new_values = args.floats(value, key.sizes(), "the value");
@@ -326,6 +360,7 @@ Tensor rotary_attention(const Tensor& query, const Tensor& key, const Tensor& va
 
 AWQ_DEFINE_LIBRARY(AWQ_LIBRARY, library) {
   library.def("awq_matmul", &awq_matmul);
+  library.def("expert_matmul", &expert_matmul);
   library.def("rotary", &rotary);
   library.def("rms_norm", &rms_norm);
   library.def("decode_attention", &decode_attention);

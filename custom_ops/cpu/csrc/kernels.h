@@ -56,9 +56,10 @@ struct Projection {
 
 struct Attention {
   const float* queries;  // [batch, heads, width]
-  Floats keys, values;   // [batch, kv_heads, slots, width]
+  Floats keys, values;   // [cache_rows, kv_heads, slots, width]
   const bool* mask;      // [batch, slots]
   int64_t mask_stride;
+  int64_t cache_rows;  // batch, or 1 for all rows
   int64_t batch, heads, kv_heads, slots, used, width;
   float scale, softcap;
   Floats result;  // [batch, heads, width]

@@ -1,0 +1,25 @@
+"""Printing an answer as it is written."""
+
+import time
+
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase, TextStreamer
+
+
+class TimedStreamer(TextStreamer):
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.times: list[float] = []  # the prompt's, then each new token's
+        self.tokens: list[int] = []  # likewise
+
+    def put(self, value: Tensor) -> None:
+        self.times.append(time.perf_counter())
+        self.tokens += value.flatten().tolist()
+        super().put(value)
+
+    def summary(self) -> str:
+        if len(self.times) < 2:
+            return "no new token"
+        start, first, *rest = self.times
+        rate = f", then {len(rest) / (rest[-1] - first):.1f} tokens/s" if rest else ""
+        return f"{1 + len(rest)} new token{'s' * bool(rest)}: the first in {first - start:.2f} s{rate}"

@@ -1,0 +1,62 @@
+"""Our loader's place in front of the stock ones."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any, cast
+
+from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING, AUTO_QUANTIZER_MAPPING
+
+from accelerate_awq.model_patches.loading import configs
+from accelerate_awq.model_patches.loading.quantizer import Quantizer
+
+_wants_gptq = ContextVar("wants_gptq", default=False)
+
+
+def register() -> None:
+    _take_over("awq", configs.read_awq)
+    _take_over("compressed-tensors", configs.read_compressed)
+
+
+@contextmanager
+def reading_gptq() -> Iterator[None]:
+    """GPTQ has a living loader in transformers, so ours reads it only in this block and thread."""
+    _take_over("gptq", _read_gptq)
+    token = _wants_gptq.set(True)
+    try:
+        yield
+    finally:
+        _wants_gptq.reset(token)
+
+
+def _read_gptq(settings: dict[str, Any]) -> configs.Config | None:
+    return configs.read_gptq(settings) if _wants_gptq.get() else None
+
+
+@cache
+def _take_over(method: str, read: Callable[[dict[str, Any]], Any]) -> None:
+    """Handle the checkpoints of `method` that `read` accepts, and pass on the rest to whoever had them."""
+    stock_config: Any = AUTO_QUANTIZATION_CONFIG_MAPPING[method]
+    stock_quantizer: Any = AUTO_QUANTIZER_MAPPING[method]
+
+    class Config(stock_config):  # type: ignore[misc]
+        def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+            return stock_config(*args, **kwargs)
+
+        @classmethod
+        def from_dict(cls, settings: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+            ours = None if args or kwargs else read(settings)
+            return ours if ours is not None else stock_config.from_dict(settings, *args, **kwargs)
+
+    class Chooser(stock_quantizer):  # type: ignore[misc]
+        def __new__(cls, config: Any, **kwargs: Any) -> Any:
+            wanted = kwargs.get("pre_quantized", True) and not getattr(config, "dequantize", False)
+            if wanted and (ours := read(config.to_dict())) is not None:
+                return Quantizer(ours, **kwargs)
+            if isinstance(config, configs.CompressedTensorsConfig):
+                config = stock_config.from_dict(config.to_dict() | config.get_loading_attributes())
+            return stock_quantizer(config, **kwargs)
+
+    AUTO_QUANTIZATION_CONFIG_MAPPING[method] = Config
+    AUTO_QUANTIZER_MAPPING[method] = cast(Any, Chooser)

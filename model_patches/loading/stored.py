@@ -1,0 +1,40 @@
+"""A layer in the form in which it lies in the files."""
+
+import torch
+from torch import Tensor, nn
+
+from accelerate_awq.model_patches.linear import AwqLinear
+from accelerate_awq.model_patches.loading.files import Stored
+from accelerate_awq.model_patches.loading.plan import LayerPlan
+
+
+def placeholder(stored: Stored) -> Tensor:
+    """An empty tensor of the stored dtype, which stops transformers from casting what it loads there."""
+    dtype = stored.dtype if isinstance(stored.dtype, torch.dtype) else None
+    return torch.empty(stored.shape, dtype=dtype, device="meta")
+
+
+class StoredLinear(nn.Module):
+    """Receives a layer's tensors from transformers. They are parameters, because accelerate offloads no buffers.
+
+    Only an offloaded layer stays in this form. It is repacked in every call, once its tensors have arrived.
+    """
+
+    def __init__(self, path: str, plan: LayerPlan) -> None:
+        super().__init__()
+        self.path, self.plan = path, plan
+        for name, stored in plan.tensors.items():
+            self.register_parameter(name, nn.Parameter(placeholder(stored), requires_grad=False))
+
+    @property
+    def is_offloaded(self) -> bool:
+        return any(tensor.is_meta for tensor in self.parameters())
+
+    def forward(self, x: Tensor) -> Tensor:
+        result: Tensor = self.repacked().forward(x)
+        return result
+
+    def repacked(self) -> AwqLinear:
+        tensors = {name: tensor.detach() for name, tensor in self.named_parameters()}
+        weight = self.plan.read(self.path, tensors)
+        return AwqLinear(weight, tensors.get("bias"), self.plan.format).train(self.training)

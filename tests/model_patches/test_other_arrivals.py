@@ -1,0 +1,138 @@
+"""GPTQ checkpoints, models that another package loaded, and configs as people edit them."""
+
+import copy
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, pipeline
+from transformers.quantizers import AutoQuantizationConfig
+
+from accelerate_awq import accelerate_awq, explain, load
+from accelerate_awq.custom_ops.notices import FallbackWarning
+from accelerate_awq.model_patches.errors import CheckpointError
+from accelerate_awq.model_patches.linear import awq_layers
+from accelerate_awq.model_patches.loading import configs
+from support.models import GPTQ_SAMPLES, GREEDY, Sample, edit_config, edit_tensors, number_tokenizer, tally, twin_of
+
+
+def opened(folder):
+    return load(folder, dtype=torch.float32, device_map="cpu")
+
+
+@pytest.mark.parametrize("name", GPTQ_SAMPLES)
+def test_gptq_loads_decodes_on_the_graph_and_saves(tmp_path, name):
+    sample = Sample(name)
+    assert sample.error(sample.model) < 0.002
+    assert sample.continues(sample.model)
+    assert tally(sample.model) == (15, {})
+    sample.model.save_pretrained(tmp_path)
+    method = json.loads((tmp_path / "config.json").read_text())["quantization_config"]["quant_method"]
+    assert method == ("gptq" if "desc-act" in name else "awq")
+    assert sample.error(opened(tmp_path)) < 0.002
+    if method == "gptq":
+        torch.testing.assert_close(
+            *(load_file(f / "model.safetensors") for f in (tmp_path, sample.path)), check_dtype=False
+        )
+
+
+def test_gptq_as_auto_gptq_wrote_it(tmp_path):
+    sample = Sample("llama-gptq")
+    folder = sample.copy_to(tmp_path)
+    with edit_config(folder) as config:
+        del config["quantization_config"]
+    (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 64, "desc_act": false, "sym": true}')
+    with edit_tensors(folder) as tensors:
+        tensors |= {n.replace("scales", "bias"): t[0] * 0 for n, t in tensors.items() if n.endswith("scales")}
+    assert sample.error(opened(folder)) < 0.002
+
+
+def test_outside_load_gptq_stays_with_its_stock_loader():
+    config = Sample("llama-gptq").model.config
+    stock = AutoQuantizationConfig.from_dict({"quant_method": "gptq", "bits": 4})
+    assert type(stock).__module__.startswith("transformers")
+    assert isinstance(config.quantization_config, configs.AwqConfig)
+    assert configs.read_gptq({"bits": 8}) is None
+
+
+def test_pipeline_opens_a_folder_and_its_model_is_accelerated_in_place(tmp_path, qwen):
+    folder = qwen.copy_to(tmp_path)
+    pipe = pipeline(
+        "text-generation", model=str(folder), tokenizer=number_tokenizer(), dtype=torch.float32, device="cpu"
+    )
+    accelerate_awq(pipe.model)
+    [answer] = pipe(" ".join(map(str, qwen.input_ids[0].tolist())), return_tensors=True, **GREEDY)
+    assert answer["generated_token_ids"][-16:] == qwen.greedy[0].tolist()
+    assert tally(pipe.model) == (15, {})
+
+
+def loaded_by_another_package(sample):
+    """As compressed-tensors leaves a model after its first call: dense layers, under the checkpoint's config."""
+    model = twin_of(sample.model)
+    model.config.quantization_config = copy.deepcopy(sample.model.config.quantization_config)
+    model.is_quantized = True
+    return model
+
+
+def test_another_package_s_layers_are_taken_over(qwen):
+    model = accelerate_awq(loaded_by_another_package(qwen))
+    assert len(awq_layers(model)) == 14
+    assert qwen.continues(model)
+    assert explain(model).endswith("fallbacks    none")
+
+
+@pytest.mark.parametrize("change", ["a layer", "the folder"])
+def test_they_are_left_alone_if_the_files_no_longer_vouch_for_them(qwen, tmp_path, change):
+    model = loaded_by_another_package(qwen)
+    if change == "a layer":
+        model.model.layers[1].mlp.up_proj.weight.data.neg_()
+    else:
+        model.name_or_path = str(tmp_path / "gone")
+    before = model(qwen.input_ids).logits
+    with pytest.warns(FallbackWarning, match="up_proj differs" if change == "a layer" else "is not a folder"):
+        accelerate_awq(model, mode="eager")
+    assert not awq_layers(model)
+    assert torch.equal(model(qwen.input_ids).logits, before)
+    assert "stay those of the package that loaded them" in explain(model)
+
+
+def shouting(settings):
+    """Every word in capitals, and every number and truth value in quotes."""
+    if isinstance(settings, dict):
+        return {key: shouting(value) for key, value in settings.items()}
+    return settings if settings is None or isinstance(settings, list) else str(settings).upper()
+
+
+@pytest.mark.parametrize("name", ["qwen2-gemv", "qwen3-compressed-asym", "llama-gptq-v2"])
+def test_an_edited_config_in_an_oddly_named_folder_loads_the_same(tmp_path, name):
+    sample = Sample(name)
+    folder = shutil.copytree(sample.path, tmp_path / "mon modèle (4 bits)")
+    with edit_config(folder) as config:
+        config["quantization_config"] = shouting(config["quantization_config"])
+    (folder / "config.json").write_bytes(json.dumps(config, indent="\t").replace("\n", "\r\n").encode())
+    assert sample.error(opened(folder)) < 0.002
+
+
+def test_capitals_that_from_pretrained_skips_are_not_run_as_random_weights(tmp_path, qwen):
+    with edit_config(folder := qwen.copy_to(tmp_path)) as config:
+        config["quantization_config"]["quant_method"] = "AWQ"
+    with pytest.raises(CheckpointError, match="left those layers random"):
+        accelerate_awq(AutoModelForCausalLM.from_pretrained(folder))
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_is_named(tmp_path, qwen, file, encoding):
+    path = qwen.copy_to(tmp_path) / file
+    path.write_text(path.read_text(), encoding=encoding)
+    with pytest.raises(CheckpointError, match=rf"{file} starts with a byte-order mark"):
+        load(path.parent)
+
+
+def test_a_size_in_quotes_is_named(tmp_path, qwen):
+    with edit_config(folder := qwen.copy_to(tmp_path)) as config:
+        config["hidden_size"] = str(config["hidden_size"])
+    with pytest.raises(CheckpointError, match=r"config\.json .* not valid.*hidden_size"):
+        load(folder)
