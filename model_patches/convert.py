@@ -44,7 +44,8 @@ def convert_folder(source: Path, destination: Path) -> Conversion:
         layers_in[_codes(layer).file].append(layer)
 
     destination.mkdir()
-    files, places, size = sorted({part.file for part in stored.values()}), {}, 0
+    files, size = sorted({part.file for part in stored.values()}), 0
+    places: dict[str, str] = {}
     for number, file in enumerate(files, 1):
         tensors = {key: _read(part) for key, part in stored.items() if part.file == file and key not in owned}
         for layer in layers_in[file]:

@@ -136,7 +136,8 @@ def intercept_sampling(model: PreTrainedModel, sample: Callable[..., Any]) -> No
     """Have greedy search and sampling call `sample(stock, model, ...)`. This changes the class: pass a stand-in."""
     if _is_stock(model, "_sample"):
         vars(model)["_our_sample"] = sample
-        model.__class__ = _with_sampling_hook(type(model))
+        stock: type = type(model)
+        model.__class__ = _with_sampling_hook(stock)
 
 
 @cache

@@ -37,7 +37,7 @@ def write_checkpoint(config: PreTrainedConfig, folder: Path) -> None:
     generator = torch.Generator().manual_seed(0)
     layers = {f"model.layers.{index}": layer for index, layer in enumerate(model.model.layers)}
     others = {"model.embed_tokens": model.model.embed_tokens, "model.norm": model.model.norm}
-    files = {}
+    files: dict[str, str] = {}
     for path, part in (layers | others | ({} if config.tie_word_embeddings else {"lm_head": model.lm_head})).items():
         tensors = {
             f"{name}.{kind}": tensor

@@ -47,7 +47,7 @@ class Conversation:
             self._cached = streamer.tokens
         except KeyboardInterrupt:
             streamer.end()
-            if len({layer.get_seq_length() for layer in self._cache.layers}) > 1:  # in the middle of an eager step
+            if len(set(map(self._cache.get_seq_length, range(len(self._cache))))) > 1:  # within an eager step
                 self._cache = DynamicCache()
         answer = self._tokenizer.decode(streamer.tokens[len(ids) :], skip_special_tokens=True)
         self._messages = [*messages, {"role": "assistant", "content": answer}]

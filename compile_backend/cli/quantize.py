@@ -31,7 +31,8 @@ def quantize(
     overwrite: options.OverwriteFlag = False,
 ) -> None:
     """Write a 4-bit checkpoint in AWQ's standard gemm format. After an interruption, the same command goes on."""
-    settings = Settings(method, group_size, calibration and read_documents(calibration), usable_device(device))
+    documents = None if calibration is None else read_documents(calibration)
+    settings = Settings(method, group_size, documents, usable_device(device))
     refuse_overlap(source, destination)
     with Progress() as progress, whole_or_nothing(destination, overwrite) as folder:
         model = load_pretrained(source, device_map="cpu")

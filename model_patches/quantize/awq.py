@@ -58,7 +58,8 @@ def calibrate(
         else:
             _, exact = _run(block, calls, exact, [], device)
 
-        found = {name: QuantizedWeight(*(saved.pop(f"{name}:{part}") for part in _PARTS), own[name]) for name in own}
+        parts = {name: {part: saved.pop(f"{name}:{part}") for part in _PARTS} for name in own}
+        found = {name: QuantizedWeight(**parts[name], group_size=size) for name, size in own.items()}
         for name, weight in (saved | {f"{name}.weight": layer.dequantize() for name, layer in found.items()}).items():
             block.get_parameter(name).copy_(weight)
         _, rounded = _run(block, calls, rounded, [], device)

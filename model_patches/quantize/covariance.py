@@ -16,7 +16,12 @@ class Covariance:
     """
 
     def __init__(
-        self, rows: Sequence[Tensor], exact_rows: Sequence[Tensor] | None, width: int, group_size: int, device: torch.device
+        self,
+        rows: Sequence[Tensor],
+        exact_rows: Sequence[Tensor] | None,
+        width: int,
+        group_size: int,
+        device: torch.device,
     ) -> None:
         """`rows` are the inputs after the quantised layers before, and `exact_rows` the same in the float model."""
         moment = torch.zeros((width, width), device=device)

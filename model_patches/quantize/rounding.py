@@ -32,7 +32,10 @@ def round_with_feedback(weight: Tensor, scales: Tensor, covariance: Covariance, 
         start = index * group_size
         own = slice(start, start + group_size)
         wanted = torch.addmm(exact[own], feedback[:start, own].T, errors[:start])
-        slabs = [_best_grid(*pair, feedback[own, own], costs[own]) for pair in zip(exact[own].split(outputs, 1), wanted.split(outputs, 1), strict=True)]
+        slabs = [
+            _best_grid(*pair, feedback[own, own], costs[own])
+            for pair in zip(exact[own].split(outputs, 1), wanted.split(outputs, 1), strict=True)
+        ]
         errors[own], steps[group], zeros[group] = (torch.cat(parts, dim=-1) for parts in zip(*slabs, strict=True))
         codes[own] = ((exact[own] - errors[own]) / steps[group]).round() + zeros[group]
     return QuantizedWeight(pack_nibbles(codes[order.argsort()]), zeros.to(torch.uint8), steps, group_size)

@@ -1,4 +1,5 @@
 import io
+import json
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ from transformers import PreTrainedModel
 
 from accelerate_awq.cli.streaming import TimedStreamer
 from accelerate_awq.decoding import request
-from support.models import number_tokenizer, tiny
+from support.models import number_texts, number_tokenizer, tiny
 from support.processes import run_command, run_python
 
 
@@ -21,7 +22,7 @@ def source(tmp_path_factory):
 
 def test_quantising_first_or_on_the_spot_gives_the_same_text(source, tmp_path, capsys):
     assert run_command("quantize", source, tmp_path / "new/awq", "--method", "rtn") == 0
-    assert "14 layers at group size 64" in capsys.readouterr().out
+    assert "rtn at group size 64" in capsys.readouterr().out
     texts = []
     for model in ([tmp_path / "new/awq"], [source, "--quantize"]):
         assert run_command("generate", *model, "5 6 7", "--max-new-tokens", 8, "--temperature", 0.8, "--seed", 1) == 0
@@ -30,6 +31,30 @@ def test_quantising_first_or_on_the_spot_gives_the_same_text(source, tmp_path, c
         assert "8 new tokens" in output.err
     assert texts[0] == texts[1]
     assert len(texts[0].split()) == 8
+
+
+def test_calibrating_evaluating_and_overwriting(source, tmp_path, capsys):
+    calibration, held_out, folder = tmp_path / "calibration.jsonl", tmp_path / "held out.txt", tmp_path / "awq"
+    calibration.write_text("\n".join(json.dumps({"text": text}) for text in number_texts(16)))
+    held_out.write_text(number_texts(1, seed=1)[0])
+
+    def evaluated(model):
+        capsys.readouterr()
+        assert run_command("evaluate", model, "--against", source, "--text", held_out, "--json") == 0
+        return json.loads(capsys.readouterr().out)
+
+    assert run_command("quantize", source, folder, "--method", "rtn") == 0
+    rounded = evaluated(folder)
+    assert "--overwrite" in run_command("quantize", source, folder, "--calibration", calibration)
+    assert run_command("quantize", source, folder, "--calibration", calibration, "--overwrite") == 0
+    assert "On held-out text: perplexity" in capsys.readouterr().out
+    assert 0 < evaluated(folder)["kl_divergence"] < rounded["kl_divergence"]
+    assert {"chat_template.jinja", "generation_config.json", "tokenizer.json"} <= {f.name for f in folder.iterdir()}
+
+    ids = torch.tensor([list(map(int, held_out.read_text().split()))])
+    perplexity = pytest.approx(tiny("llama")(ids, labels=ids).loss.exp().item(), rel=1e-4)
+    same = {"perplexity": perplexity, "original_perplexity": perplexity, "kl_divergence": 0, "top1_agreement": 1}
+    assert evaluated(source) == same | {"tokens": 127}
 
 
 def chat(source, lines, monkeypatch):
@@ -83,7 +108,10 @@ def test_mistakes_name_their_cure(source, qwen, tmp_path):
         ("explain", source, "--device", "abacus"): "cannot be used",
         ("explain", source, "--mode", "fastest"): "Choose from",
         ("quantize", source, qwen.path, "--method", "rtn"): "already exists",
-        ("quantize", source, tmp_path / "a/b", "--method", "awq"): "Use 'rtn'",
+        ("quantize", source, tmp_path / "a/b", "--method", "gptq"): "is unknown",
+        ("quantize", source, tmp_path / "a/b", "--calibration", tmp_path / "absent.txt"): "cannot be read",
+        ("quantize", source, source, "--overwrite"): "holds the source",
+        ("evaluate", qwen.path, "--against", qwen.path): "has no tokenizer",
         ("quantize", source, tmp_path / "a/b", "--method", "rtn", "--group-size", 128): "Use 64",
     }
     for arguments, message in mistakes.items():

@@ -50,7 +50,9 @@ def test_quantising_after_generating_is_noticed():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"method": "awq"}, "Use 'rtn'"),
+        ({}, "Pass the model's tokenizer"),
+        ({"method": "gptq"}, "'gptq' is unknown"),
+        ({"method": "rtn", "calibration": ["5 6"]}, "does not calibrate"),
         ({"method": "rtn", "group_size": 128}, "192 inputs of model.layers.0.mlp.down_proj. Use 64"),
         ({"method": "rtn", "group_size": 0}, "group size is 0"),
         ({"method": "rtn"}, "model.layers.1.mlp.down_proj holds NaN"),
@@ -65,8 +67,6 @@ def test_a_refusal_leaves_the_model_as_it_was(options, message):
     assert not hasattr(model.config, "quantization_config")
 
 
-def test_the_method_is_required_and_quantising_twice_is_refused(qwen):
-    with pytest.raises(TypeError, match="method"):
-        quantize(qwen.model)
+def test_quantising_twice_is_refused(qwen):
     with pytest.raises(ValueError, match="already quantised"):
         quantize(qwen.model, method="rtn")

@@ -112,6 +112,11 @@ def number_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
 
 
+def number_texts(count, seed=0):
+    """Texts of 128 tokens for `number_tokenizer`."""
+    return [" ".join(map(str, row)) for row in prompt(128, count, seed).tolist()]
+
+
 def twin_of(model):
     """The same weights in stock, unquantised, eager transformers."""
     twin = copy.deepcopy(model)
