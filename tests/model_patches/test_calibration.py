@@ -135,7 +135,7 @@ def test_an_interrupted_run_resumes_unless_its_work_is_stale(monkeypatch, change
 
 def test_a_ruined_model_does_not_pass_unnoticed(monkeypatch):
     rounding = quantizing.round_to_nearest
-    monkeypatch.setattr(quantizing, "round_to_nearest", lambda weight, size: rounding(-weight, size))
+    monkeypatch.setattr(quantizing, "round_to_nearest", lambda weight, size: rounding(weight.flip(0), size))
     with pytest.warns(UserWarning, match="ruined this model: perplexity"):
         quantize(tiny("llama", initializer_range=0.3), number_tokenizer(), method="rtn")
 
