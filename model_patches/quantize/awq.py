@@ -1,7 +1,5 @@
 """The calibrated method, block after block. Two streams of hidden states run along: the float one and the 4-bit one."""
 
-import contextlib
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -13,14 +11,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.packing import QuantizedWeight
-from accelerate_awq.model_patches.quantize.blocks import Call, Enough, decoder_blocks, record_calls, wide_copy
-from accelerate_awq.model_patches.quantize.covariance import Covariance
+from accelerate_awq.model_patches.quantize.blocks import Call, decoder_blocks, record_calls, wide_copy
+from accelerate_awq.model_patches.quantize.covariance import Aim, Covariance
 from accelerate_awq.model_patches.quantize.folds import Fold, Stage, find_stages
 from accelerate_awq.model_patches.quantize.progress import Progress
 from accelerate_awq.model_patches.quantize.rounding import SMALLEST_SCALE, round_with_feedback
 from accelerate_awq.model_patches.quantize.scaling import search_scales
+from accelerate_awq.model_patches.quantize.watching import Known, Rows, closing_layers, run_block, share_in_output
 
-Rows = dict[str, list[Tensor]]  # for each layer, its input in each window
 Result = tuple[dict[str, QuantizedWeight], dict[str, Tensor]]  # the layers, and the parameters that folding changed
 
 _PROBE_TOKENS = 32
@@ -41,57 +39,27 @@ def calibrate(
         own = {name.removeprefix(f"{path}."): size for name, size in sizes.items() if name.startswith(f"{path}.")}
         block, calls = wide_copy(original, device), [each[index] for _, each in recorded]
         progress.depend_on(path, original.parameters())
-        if (saved := progress.read()) is None:
+        is_new = (saved := progress.read()) is None
+        if saved is None:
             probe = rounded[0][:, : probe.shape[1]].to(device)
-            stages = find_stages(block, list(own), partial(probe_calls[index].on, block, probe), probe)
-            watched = [stage.groups[0][0] for stage in stages if not stage.is_routed]
-            exact_rows, exact = _run(block, calls, exact, watched, device)
             search = _BlockSearch(original, block, own, device)
             try:
-                for stage in stages:
-                    rows, _ = _run(block, calls, rounded, [g[0] for g in stage.groups], device, not stage.is_routed)
-                    search.quantize(stage, rows, None if stage.is_routed else exact_rows)
+                exact, rounded = search.run(calls, exact, rounded, probe_calls[index], probe)
             except (FloatingPointError, torch.linalg.LinAlgError) as error:
                 cure = 'Check the model that you started from, or use method="rtn".'
                 raise ValueError(f"{path} cannot be calibrated: {error}. {cure}") from error
             progress.write(saved := search.tensors())
-        else:
-            _, exact = _run(block, calls, exact, [], device)
 
         parts = {name: {part: saved.pop(f"{name}:{part}") for part in _PARTS} for name in own}
         found = {name: QuantizedWeight(**parts[name], group_size=size) for name, size in own.items()}
-        for name, weight in (saved | {f"{name}.weight": layer.dequantize() for name, layer in found.items()}).items():
-            block.get_parameter(name).copy_(weight)
-        _, rounded = _run(block, calls, rounded, [], device)
+        if not is_new:
+            _, exact = run_block(block, calls, exact, [], device)
+            for name, weight in (saved | {f"{n}.weight": layer.dequantize() for n, layer in found.items()}).items():
+                block.get_parameter(name).copy_(weight)
+            _, rounded = run_block(block, calls, rounded, [], device)
         layers |= {f"{path}.{name}": layer for name, layer in found.items()}
         parameters |= {f"{path}.{name}": weight for name, weight in saved.items()}
     return layers, parameters
-
-
-def _run(
-    block: nn.Module,
-    calls: list[Call],
-    states: list[Tensor],
-    watched: list[str],
-    device: torch.device,
-    stop: bool = False,
-) -> tuple[Rows, list[Tensor]]:
-    """The inputs of the `watched` layers, and the block's outputs unless it is to `stop` at the first of them."""
-    rows: Rows = defaultdict(list)
-
-    def note(path: str, _: nn.Module, args: tuple[Tensor, ...]) -> None:
-        rows[path].append(args[0].flatten(0, -2).to(states[0].device, torch.bfloat16))
-        if stop:
-            raise Enough
-
-    outputs = []
-    with contextlib.ExitStack() as hooks:
-        for path in watched:
-            hooks.enter_context(block.get_submodule(path).register_forward_pre_hook(partial(note, path)))
-        for call, given in zip(calls, states, strict=True):
-            with contextlib.suppress(Enough):
-                outputs.append(call.on(block, given.to(device, copy=True)).to(given.device))
-    return rows, outputs
 
 
 class _BlockSearch:
@@ -102,13 +70,33 @@ class _BlockSearch:
         self._layers: dict[str, QuantizedWeight] = {}
         self._folds: list[tuple[Fold, Tensor]] = []
 
-    def quantize(self, stage: Stage, rows: Rows, exact_rows: Rows | None) -> None:
+    def run(
+        self, calls: list[Call], exact: list[Tensor], rounded: list[Tensor], probe_call: Call, probe: Tensor
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """Round every layer. Takes both streams' inputs, and returns their outputs."""
+        block, paths, run_probe = self._block, list(self._sizes), partial(probe_call.on, self._block, probe)
+        stages, closing = find_stages(block, paths, run_probe, probe), closing_layers(block, paths, run_probe)
+        last = stages[-1].groups[0][0]
+        # A last layer that adds to the hidden states can make up for their errors too, and not only for its inputs'.
+        share = share_in_output(block.get_submodule(last), run_probe) if stages[-1].groups == [[last]] else None
+        watched = [stage.groups[0][0] for stage in stages[: -1 if share else None] if not stage.is_routed]
+        exact_rows, exact = run_block(block, calls, exact, watched, self._device)
+        known: Known = {}
+        for stage in stages:
+            firsts = [group[0] for group in stage.groups]
+            rows, outputs = run_block(block, calls, rounded, firsts, self._device, firsts[0] in watched, known)
+            aim = Aim(exact_rows.pop(firsts[0]), is_lack=False) if firsts[0] in watched else None
+            if share and firsts == [last]:
+                aim = Aim([got.sub_(want).div_(-share)[0] for got, want in zip(outputs, exact, strict=True)], True)
+            self._quantize(stage, rows, aim)
+            known |= {path: (rows[path], closing[path]) for path in firsts if path in closing}
+        return exact, run_block(block, calls, rounded, [], self._device, known=known)[1]
+
+    def _quantize(self, stage: Stage, rows: Rows, aim: Aim | None) -> None:
         @lru_cache(maxsize=1)
-        def prepared(first: str) -> tuple[Covariance, Tensor]:
+        def prepared(first: str) -> Covariance:
             weight = torch.cat([self._weight(path) for path in groups[first]])
-            exact = None if exact_rows is None else exact_rows.pop(first)
-            covariance = Covariance(rows[first], exact, weight.shape[1], self._sizes[first], self._device)
-            return covariance, covariance.corrected(weight)
+            return Covariance(weight, rows[first], aim, self._sizes[first])
 
         groups = {group[0]: group for group in stage.groups}
         folds = {path: index for index, fold in enumerate(stage.folds) for path in fold.consumers}
@@ -116,10 +104,10 @@ class _BlockSearch:
         for first, group in groups.items():
             if first in folds and folds[first] not in found:
                 fold = stage.folds[folds[first]]
-                layers = [(prepared(path)[1], prepared(path)[0].costs) for path in groups if path in fold.consumers]
+                layers = [(prepared(path).corrected, prepared(path).costs) for path in groups if path in fold.consumers]
                 found[folds[first]] = self._storable(fold, search_scales(layers, fold.channels, self._sizes[first]))
                 self._folds.append((fold, found[folds[first]]))
-            covariance, weight = prepared(first)
+            covariance, weight = prepared(first), prepared(first).corrected
             scales = found[folds[first]] if first in folds else weight.new_ones(weight.shape[1])
             together = round_with_feedback(weight, scales, covariance, self._sizes[first])
             widths = [len(self._weight(path)) for path in group]

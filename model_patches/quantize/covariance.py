@@ -1,54 +1,55 @@
 """What the inputs of a layer say about the cost of an error in each of its weights."""
 
-import os
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-E = lambda n, d: float(os.environ.get(n, d))
+_BAND = 256  # rows of the symmetric matrix at a time
+_MOST_ENERGY = 4.0  # of a token, against the median; the few with huge activations would otherwise decide all
+_DOUBT, _DOUBT_PER_INPUT = 0.01, 0.5  # the second is divided by the number of rows
+# What earlier layers got wrong is mostly noise, so a layer makes up only for the part that strong directions explain.
+_INPUT_RIDGE, _OUTPUT_RIDGE = 0.2, 1.0
+
+
+class Aim(NamedTuple):
+    """For each window, the layer's inputs in the float model, or else what its outputs lack to restore the block's."""
+
+    rows: Sequence[Tensor]
+    is_lack: bool
 
 
 class Covariance:
     """A weight error `e` costs `e @ H @ e`, where `H` is the inputs' second moment.
 
     Inputs are rounded in `order`, group after group and the strongest first. Each error is passed on to later ones.
+    `corrected` is the weight that comes closest to the aim from the inputs that the layer will really get.
     """
 
-    def __init__(
-        self,
-        rows: Sequence[Tensor],
-        exact_rows: Sequence[Tensor] | None,
-        width: int,
-        group_size: int,
-        device: torch.device,
-    ) -> None:
-        """`rows` are the inputs after the quantised layers before, and `exact_rows` the same in the float model."""
-        moment = torch.zeros((width, width), device=device)
-        self._drift = None if exact_rows is None else torch.zeros_like(moment)
-        for index, stored in enumerate(rows):
-            x = stored.to(device, torch.float32)
-            energy = x.square().sum(1, keepdim=True)
-            weighted = x * (E("CAP", 1e9) * energy.median() / energy.clamp(min=1e-30)).clamp(max=1)
-            moment.addmm_(x.T, weighted)
-            if self._drift is not None and exact_rows is not None:
-                self._drift.addmm_((exact_rows[index].to(device, torch.float32) - x).T, weighted)
-        if not bool(moment.isfinite().all()):
-            raise FloatingPointError("its inputs are not finite")
-
+    def __init__(self, weight: Tensor, rows: Sequence[Tensor], aim: Aim | None, group_size: int) -> None:
+        """`rows` are the inputs after the quantised layers before."""
+        moment, pull = _moments(weight, rows, aim)
         # The fewer rows there are for each input, the more of the correlations are chance.
         power = moment.diagonal().clone()
         floor = 0.01 * power.median() + 1e-6 * power.mean() + 1e-20
-        doubt = E("D0", 0.01) + E("D1", 0.5) * width / max(sum(map(len, rows)), 1)
+        doubt = _DOUBT + _DOUBT_PER_INPUT * len(power) / max(sum(map(len, rows)), 1)
         moment.diagonal().add_(doubt * power + floor)
+        size = moment.diagonal().sqrt()
+        unit = moment.div_(size).div_(size[:, None])
+
+        self.corrected = weight
+        if aim is not None:
+            unit.diagonal().fill_(1 + (_OUTPUT_RIDGE if aim.is_lack else _INPUT_RIDGE))
+            self.corrected = weight + torch.cholesky_solve((pull / size).T, torch.linalg.cholesky(unit)).T / size
+            unit.diagonal().fill_(1)
+
         ranked = power.view(-1, group_size).sort(descending=True, stable=True)
         groups = ranked.values.sum(1).argsort(descending=True, stable=True)
         self.order = (ranked.indices[groups] + groups[:, None] * group_size).flatten()
-        self._size = moment.diagonal().sqrt()
-        unit = moment.div_(self._size).div_(self._size[:, None])
         backwards = self.order.flip(0)
         lower = torch.linalg.cholesky(unit[backwards][:, backwards])
-        self._upper = lower.flip(0, 1).mul_(self._size[self.order, None])  # `H`, in order, is this times its transpose
+        self._upper = lower.flip(0, 1).mul_(size[self.order, None])  # `H`, in order, is this times its transpose
 
     @property
     def costs(self) -> Tensor:
@@ -60,11 +61,23 @@ class Covariance:
         """`[K, K]`, in order: an error in a weight moves the best value of each later one by this much of it."""
         return self._upper / self._upper.diagonal()
 
-    def corrected(self, weight: Tensor) -> Tensor:
-        """The weight that comes closest to the float model's outputs from the inputs that the layer will really get."""
-        if self._drift is None:
-            return weight
-        pull = (weight @ self._drift)[:, self.order]
-        half = torch.linalg.solve_triangular(self._upper.T, pull, upper=False, left=False)
-        step = torch.linalg.solve_triangular(self._upper, half, upper=True, left=False)
-        return weight + E("ASYM", 0.5) * step[:, self.order.argsort()]
+
+def _moments(weight: Tensor, rows: Sequence[Tensor], aim: Aim | None) -> tuple[Tensor, Tensor]:
+    """The inputs' products with themselves, and with what the outputs lack."""
+    width = weight.shape[1]
+    moment = weight.new_zeros((width, width))
+    cross = weight.new_zeros((len(weight) if aim is None or aim.is_lack else width, width))
+    for index, stored in enumerate(rows):
+        x = stored.to(weight)
+        energy = x.square().sum(1, keepdim=True)
+        weighted = x * (_MOST_ENERGY * energy.median() / energy.clamp(min=1e-30)).clamp(max=1)
+        for start in range(0, width, _BAND):
+            stop = start + _BAND
+            moment[start:stop, :stop].addmm_(x.T[start:stop], weighted[:, :stop])
+        if aim is not None:
+            given = aim.rows[index].to(weight)
+            cross.addmm_((given if aim.is_lack else given - x).T, weighted)
+    if not bool(moment.isfinite().all() & cross.isfinite().all()):
+        raise FloatingPointError("its inputs are not finite")
+    moment.tril_().add_(moment.tril(-1).T)
+    return moment, cross if aim is None or aim.is_lack else weight @ cross

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles
-from accelerate_awq.model_patches.quantize.covariance import Covariance, E
+from accelerate_awq.model_patches.quantize.covariance import Covariance
 
 SMALLEST_SCALE = 2.0**-24  # the smallest float16 above zero
-_CLIPS = torch.linspace(E("LO", 0.82), 1.04, int(E("CLIPS", 24)))
+_CLIPS = torch.linspace(0.86, 1.04, 8)
 _BATCH = 16  # inputs whose errors are passed on together
 _MOST_TRIED_WEIGHTS = 1 << 24
 

@@ -5,12 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from accelerate_awq.model_patches.quantize.covariance import E
-
 _EXPONENTS = [step / 10 for step in range(8)]
 _WIDEST = 3.0  # of the logarithm, which keeps scaled activations within float16
 _MOST_WEIGHTS = 1 << 22
-_STEPS, _RATE = int(E("STEPS", 30)), 0.05
+_STEPS, _RATE = 30, 0.05
 
 
 def search_scales(layers: Sequence[tuple[Tensor, Tensor]], channels: Tensor, group_size: int) -> Tensor:

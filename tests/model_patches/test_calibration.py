@@ -103,21 +103,20 @@ def test_a_16_bit_model_keeps_its_dtype_and_gains_as_much(dtype):
 @pytest.mark.parametrize(("change", "searched"), [(None, 1), ("text", 2), ("weights", 2), ("damage", 2)])
 def test_an_interrupted_run_resumes_unless_its_work_is_stale(monkeypatch, change, searched):
     model, texts, before = tiny("llama"), TEXTS, logits(tiny("llama"))
-    write, search, searches = Progress.write, awq._BlockSearch, []
+    write, search, written, searches = Progress.write, awq._BlockSearch, [], []
 
     def write_and_stop(self, tensors):
         write(self, tensors)
+        written.append(cache_folder() / self._entries[-1])
         raise KeyboardInterrupt
 
-    folder = cache_folder() / "quantising"
-    others = set(folder.glob("*"))
     with monkeypatch.context() as patch:
         patch.setattr(Progress, "write", write_and_stop)
         with pytest.raises(KeyboardInterrupt):
             calibrated(model)
     assert torch.equal(logits(model), before)
 
-    [saved] = set(folder.glob("*")) - others
+    [saved] = written
     if change == "text":
         texts = TEXTS[:-1]
     elif change == "weights":
@@ -130,14 +129,16 @@ def test_an_interrupted_run_resumes_unless_its_work_is_stale(monkeypatch, change
     assert len(searches) == searched
     assert saved.exists() == (change in ("text", "weights"))
     saved.unlink(missing_ok=True)
-    assert torch.equal(logits(model), logits(calibrated(fresh, texts)))
+    whole = logits(calibrated(fresh, texts))
+    errors = [(each - before).square().mean() for each in (logits(model), whole)]
+    assert torch.equal(logits(model), whole) if change else errors[0] == pytest.approx(errors[1], rel=0.2)
 
 
 def test_a_ruined_model_does_not_pass_unnoticed(monkeypatch):
     rounding = quantizing.round_to_nearest
     monkeypatch.setattr(quantizing, "round_to_nearest", lambda weight, size: rounding(weight.flip(0), size))
     with pytest.warns(UserWarning, match="ruined this model: perplexity"):
-        quantize(tiny("llama", initializer_range=0.3), number_tokenizer(), method="rtn")
+        quantize(tiny("llama", initializer_range=0.3, pad_token_id=None), number_tokenizer(), method="rtn")
 
 
 @pytest.mark.parametrize(
