@@ -5,6 +5,7 @@ compute what the layer that it replaces computes.
 """
 
 import warnings
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def adopt(model: PreTrainedModel) -> str | None:
     """Replace another package's 4-bit layers by ours, all or none. Returns why not, if they could have been ours."""
     if isinstance(getattr(model, "hf_quantizer", None), Quantizer):
         return None
-    if read_settings(getattr(model.config, "quantization_config", None)) is None or not model.name_or_path:
+    if not _could_be_ours(getattr(model.config, "quantization_config", None)) or not model.name_or_path:
         return None
     try:
         with long_step("Taking over the 4-bit layers"):
@@ -41,6 +42,7 @@ def adopt(model: PreTrainedModel) -> str | None:
         warnings.warn(reason, FallbackWarning, stacklevel=3)
         return reason
 
+    _undo_idle_dispatch(model)
     for path, module in replacements.items():
         model.set_submodule(path, with_hook_of(model.get_submodule(path), module))
     if (hook := vars(model).pop("ct_decompress_hook", None)) is not None:
@@ -48,6 +50,20 @@ def adopt(model: PreTrainedModel) -> str | None:
     model.config.quantization_config = fresh.config.quantization_config
     vars(model).update({name: vars(fresh)[name] for name in ("hf_quantizer", "is_quantized", "quantization_method")})
     return None
+
+
+def _could_be_ours(config: Any) -> bool:
+    settings = config.to_dict() if hasattr(config, "to_dict") else config
+    if isinstance(settings, dict) and "quantization_status" in settings:  # compressed-tensors unpacks in its first call
+        settings = settings | {"quantization_status": "compressed"}
+    return read_settings(settings) is not None
+
+
+def _undo_idle_dispatch(model: PreTrainedModel) -> None:
+    """compressed-tensors wraps every module for offloading, even on one device. The wrappers cannot be traced."""
+    stores = [store for module in model.modules() if hasattr(store := module._parameters, "onload_device")]
+    if len({str(getattr(store, side)) for store in stores for side in ("onload_device", "offload_device")}) == 1:
+        import_module("compressed_tensors.offload").remove_dispatch(model)
 
 
 def _replacements(model: PreTrainedModel, fresh: PreTrainedModel) -> dict[str, nn.Module]:

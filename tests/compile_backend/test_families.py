@@ -1,8 +1,11 @@
 """A family is a row: it must decode as its twin does, in one graph, with these fusions in each layer."""
 
+import inspect
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from accelerate_awq import accelerate_awq, explain, load, quantize
 from accelerate_awq.decoding.engine import Engine
@@ -64,6 +67,7 @@ def test_phi3_switches_to_its_long_rotary_in_mid_answer():
     assert tally(model)[0] >= 14
 
 
+@pytest.mark.skipif("softcap" in inspect.getsource(sdpa_attention_forward), reason="this transformers refuses it")
 def test_a_soft_cap_that_the_twin_s_attention_leaves_out_is_left_out():
     model = tiny_of("gemma2")
     model.config._attn_implementation = "sdpa"  # the default in older transformers

@@ -53,5 +53,5 @@ def test_500_greedy_tokens_are_the_same_with_and_without_the_screen(folder):
     ids = AutoTokenizer.from_pretrained(folder)("The history of the printing press", return_tensors="pt").input_ids
     options = {"do_sample": False, "max_new_tokens": 500, "min_new_tokens": 500, "repetition_penalty": 1.1}
     with_screen = model.generate(ids, **options)
-    assert Engine.of(model).last_request.screened >= 498
+    assert Engine.of(model).last_request.screened == 497  # all but the first step on each of two sizes of cache
     assert torch.equal(accelerate_awq(model, screen=False).generate(ids, **options), with_screen)

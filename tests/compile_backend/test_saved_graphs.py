@@ -70,6 +70,6 @@ def test_the_key_is_the_same_in_another_process(entry):
 from accelerate_awq import accelerate_awq
 from accelerate_awq.decoding.fingerprint import fingerprint
 from support.models import tiny
-print(fingerprint(accelerate_awq(tiny("llama")))[0])
+print(fingerprint(accelerate_awq(tiny("llama")), ("the decode step", False, ()))[0])
 """
     assert run_python("-c", code).stdout.strip() == entry.name

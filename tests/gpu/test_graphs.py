@@ -115,7 +115,10 @@ def test_ten_models_all_stay_compiled():
 @pytest.mark.parametrize("frozen", ["position", "position_ids", "input_ids"])
 def test_the_self_check_catches_a_frozen_input(qwen, frozen):
     def freeze(module, args):
-        names = [node.name.rstrip("_") for node in module.graph.find_nodes(op="placeholder")]
+        # For one token, the cache's slots and the position are one tensor.
+        names = [
+            node.name.rstrip("_").replace("_slots", "_position") for node in module.graph.find_nodes(op="placeholder")
+        ]
         return [x.clone() if name.endswith(f"_{frozen}") else x for name, x in zip(names, args, strict=True)]
 
     with simulated_graphs(freeze):

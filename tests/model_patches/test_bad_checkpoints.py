@@ -45,7 +45,7 @@ def test_a_damaged_file(tmp_path, qwen, read, damage, message):
         ("qwen2-gemm", f"{UP}.qweight", lambda t: t.float(), "not torch.int32"),
         ("qwen2-gemm", f"{UP}.scales", lambda t: t.index_fill(1, torch.tensor(3), torch.nan), "NaN"),
         ("qwen2-gemm", f"{UP}.scales", lambda t: t.index_fill(1, torch.tensor(3), torch.inf), "infinity"),
-        ("qwen2-gemm", f"{UP}.g_idx", lambda _: torch.zeros(4), "no place"),
+        ("qwen2-gemm", f"{UP}.g_idx", lambda _: torch.zeros(4), "is unexpected"),
         ("qwen2-gemm", f"{UP}.bias", lambda _: torch.zeros(4), "no place"),
         ("qwen2-gemv-fast", f"{UP}.qzeros", lambda t: t * 1.07, "whole multiples"),
         ("qwen3-compressed-asym", f"{UP}.weight_zero_point", None, "is missing"),

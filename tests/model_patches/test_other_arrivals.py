@@ -60,7 +60,7 @@ def test_outside_load_gptq_stays_with_its_stock_loader():
 def test_pipeline_opens_a_folder_and_its_model_is_accelerated_in_place(tmp_path, qwen):
     folder = qwen.copy_to(tmp_path)
     pipe = pipeline(
-        "text-generation", model=str(folder), tokenizer=number_tokenizer(), dtype=torch.float32, device="cpu"
+        "text-generation", model=str(folder), tokenizer=number_tokenizer(512), dtype=torch.float32, device="cpu"
     )
     accelerate_awq(pipe.model)
     [answer] = pipe(" ".join(map(str, qwen.input_ids[0].tolist())), return_tensors=True, **GREEDY)
@@ -81,6 +81,14 @@ def test_another_package_s_layers_are_taken_over(qwen):
     assert len(awq_layers(model)) == 14
     assert qwen.continues(model)
     assert explain(model).endswith("fallbacks    none")
+
+
+def test_compressed_tensors_is_taken_over_after_it_has_unpacked_itself():
+    sample = Sample("llama-compressed-sym")
+    model = loaded_by_another_package(sample)
+    stored = json.loads((sample.path / "config.json").read_text())["quantization_config"]
+    model.config.quantization_config = stored | {"quantization_status": "decompressed"}
+    assert len(awq_layers(accelerate_awq(model, mode="eager"))) == 14
 
 
 @pytest.mark.parametrize("change", ["a layer", "the folder"])

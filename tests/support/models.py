@@ -103,9 +103,9 @@ def tiny_vision_model():
     return AutoModelForImageTextToText.from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
 
 
-def number_tokenizer():
-    """Its tokens are the numbers up to 255. In a conversation 2 starts the user's turn, and 3 the model's."""
-    tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(256)}, unk_token="0"))
+def number_tokenizer(size=256):
+    """Its tokens are the numbers under `size`. In a conversation 2 starts the user's turn, and 3 the model's."""
+    tokenizer = Tokenizer(models.WordLevel({str(number): number for number in range(size)}, unk_token="0"))
     tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
     turns = "{% for m in messages %}{{ 3 if m.role == 'assistant' else 2 }} {{ m.content }} {% endfor %}"
     template = turns + "{% if add_generation_prompt %}3{% endif %}"
@@ -120,7 +120,8 @@ def number_texts(count, seed=0):
 def twin_of(model):
     """The same weights in stock, unquantised, eager transformers."""
     twin = copy.deepcopy(model)
-    vars(twin).pop("generate", None)
+    for name in ("generate", "generate_batch"):
+        vars(twin).pop(name, None)
     return twin.dequantize() if getattr(twin, "is_quantized", False) else twin
 
 
