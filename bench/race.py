@@ -23,6 +23,13 @@ SCENARIOS = {
     "batch-4": {"batch": 4, "prompt": 4, "new": 64},
     "prefill": {"batch": 1, "prompt": 512, "new": 1},
 }
+LABELS = {
+    "decode": "greedy",
+    "sampling": "sampled and streamed",
+    "long": "after 2048 tokens",
+    "batch-4": "batch 4",
+    "prefill": "512 tokens",
+}
 
 
 def parse() -> argparse.Namespace:
@@ -35,6 +42,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--gptqmodel", metavar="PYTHON", help="of an environment that has gptqmodel")
     parser.add_argument("--stock", nargs="+", choices=["eager", "compiled"], default=[], help="unquantised bfloat16")
     parser.add_argument("--json", type=Path, metavar="FILE", help="every round's rates")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="a chart of the medians")
     return parser.parse_args()
 
 
@@ -66,6 +74,20 @@ def main() -> None:
             contender.close()
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
+    if args.plot:
+        plot(f"{args.shape} on {processor_name()}, {torch.get_num_threads()} threads", results, args.plot)
+
+
+def plot(title: str, results: dict[str, dict[str, list[float]]], file: Path) -> None:
+    from accelerate_awq.benchmark.chart import draw
+
+    panels: dict[str, dict[str, dict[str, float]]] = {}
+    for scenario, rates in results.items():
+        for name, found in rates.items():
+            panel = panels.setdefault("prefill" if scenario == "prefill" else "decode", {})
+            label = "accelerate_awq, int8 activations" if name == "int8" else name
+            panel.setdefault(label, {})[LABELS[scenario]] = statistics.median(found)
+    draw(title, panels, file)
 
 
 def race(field: dict, scenario: dict, rounds: int) -> dict[str, list[float]]:
@@ -79,7 +101,7 @@ def race(field: dict, scenario: dict, rounds: int) -> dict[str, list[float]]:
 
 def report(scenario: str, rates: dict[str, list[float]], ours: list[str]) -> None:
     for name, found in rates.items():
-        line = f"{scenario:<10}{name:<24}{statistics.median(found):7.1f} tokens/s"
+        line = f"{scenario:<12}{name:<24}{statistics.median(found):7.1f} tokens/s"
         for side in ours * (name not in ours):
             ratios = sorted(a / b for a, b in zip(rates[side], found, strict=True))
             line += f"   {side} {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"

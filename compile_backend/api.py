@@ -9,10 +9,12 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.backend import MODES
+from accelerate_awq.batching.offline import BatchGenerator
 from accelerate_awq.custom_ops.cpu.threads import dismiss_team, dismiss_team_before_forks
 from accelerate_awq.decoding.engine import Engine
 from accelerate_awq.model_patches.loading.adoption import adopt
 from accelerate_awq.model_patches.loading.pretrained import load_pretrained, refuse_random_weights, usable_device
+from accelerate_awq.model_patches.parallel.loading import load_shard
 from accelerate_awq.model_patches.quantize import Settings, quantize_model
 from accelerate_awq.model_patches.quantize.progress import Progress
 from accelerate_awq.report import describe
@@ -44,6 +46,7 @@ def accelerate_awq(
     if engine is None or engine.mode != mode or engine.model is not inner:
         foreign_layers = adopt(inner)
         vars(inner)["generate"] = engine = Engine(inner, mode)
+        vars(inner)["generate_batch"] = BatchGenerator(inner)
         engine.foreign_layers = foreign_layers
     engine.screens.enabled = screen
     engine.int8 = activations == "int8"
@@ -59,6 +62,7 @@ def load(
     mode: str = "reduce-overhead",
     activations: str | None = None,
     screen: bool = True,
+    tensor_parallel: bool = False,
     **options: Any,
 ) -> PreTrainedModel:
     """`from_pretrained`, then `accelerate_awq`, on the best device unless `device_map` says otherwise.
@@ -66,10 +70,11 @@ def load(
     Args:
         name_or_path: A checkpoint's folder, or its name on the hub.
         mode, activations, screen: As for `accelerate_awq`.
+        tensor_parallel: Under `torchrun`, keep only this rank's part of the layers. All ranks must make the same calls.
         options: As for `AutoModelForCausalLM.from_pretrained`.
     """
     _check_options(mode, activations)
-    model = load_pretrained(name_or_path, **options)
+    model = (load_shard if tensor_parallel else load_pretrained)(name_or_path, **options)
     return accelerate_awq(model, mode=mode, activations=activations, screen=screen)
 
 

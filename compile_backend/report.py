@@ -1,6 +1,7 @@
 """What runs where, and why."""
 
 from collections import Counter
+from typing import Any
 
 from transformers import PreTrainedModel
 
@@ -13,6 +14,7 @@ from accelerate_awq.model_patches.linear import awq_layers, dense_layers
 from accelerate_awq.model_patches.loading.plan import listed
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
 from accelerate_awq.model_patches.loading.stored import StoredLinear
+from accelerate_awq.model_patches.parallel.ranks import is_split
 
 
 def describe(model: PreTrainedModel) -> str:
@@ -21,6 +23,7 @@ def describe(model: PreTrainedModel) -> str:
         ("model", f"{type(model).__name__}, {str(model.dtype).removeprefix('torch.')}"),
         ("device", f"{model.device} ({device.name})"),
         *_weights(model),
+        *_shards(model),
         ("kernels", device.kernels.description),
     ]
     journal = device.kernels.journal
@@ -61,11 +64,20 @@ def _weights(model: PreTrainedModel) -> list[tuple[str, str]]:
     return [("weights", packed), *rows, ("unquantised", listed(list(dense_layers(model))) or "no linear layer")]
 
 
+def _shards(model: Any) -> list[tuple[str, str]]:
+    if not is_split(model):
+        return []
+    shards = model.shards
+    split = f"rank {shards.rank} of {shards.world}; {len(shards.inputs)} blocks are split, each with one all-reduce"
+    whole = [("replicated", f"{listed(paths)}, because {why}") for why, paths in shards.replicated.items()]
+    return [("parallel", split), *whole]
+
+
 def _decoding(engine: Engine, fallbacks: list[str]) -> list[tuple[str, str]]:
     last = engine.last_request
     obstacle = warm_up(engine.model)
     rows = [("mode", engine.mode)]
-    fallbacks += filter(None, [engine.foreign_layers])
+    fallbacks += filter(None, [engine.foreign_layers, engine.last_batch])
     if engine.int8 and device_for(engine.model.device).kernels.int8_layout:
         rows.append(("activations", "8 bits in 4-bit layers, from 8 rows on"))
     elif engine.int8:
@@ -84,7 +96,9 @@ def _decoding(engine: Engine, fallbacks: list[str]) -> list[tuple[str, str]]:
             rows.append(("prompts", f"up to {PROMPT_BUCKETS[-1]} tokens in one graph; {_graphs(engine.prompt_step)}"))
         if engine.draft_step.compilations:
             rows.append(("drafts", f"checked in one graph; {_graphs(engine.draft_step)}"))
-        for step in (engine.step, engine.draft_step, engine.prompt_step):
+        if engine.paged_step.compilations:
+            rows.append(("batching", f"one graph over paged attention; {_graphs(engine.paged_step)}"))
+        for step in (engine.step, engine.draft_step, engine.prompt_step, engine.paged_step):
             fallbacks += step.ledger.fallbacks
         fallbacks += filter(None, map(engine.failure, (DRAFT, PROMPT)))
         if engine.step.program.own_attention:

@@ -39,7 +39,7 @@ def _like(x: Tensor, *_: Any) -> Tensor:
 def _like_query(query: Tensor, *rest: Any) -> Tensor:
     """Saying that the sizes agree leaves the compiler two symbols, not four for each layer."""
     keys, values, mask = rest[8:11]
-    for buffer in (keys, values):
+    for buffer in (keys, values) if mask.dtype == torch.bool else ():
         torch._check(buffer.shape[0] == query.shape[0])
         torch._check(buffer.shape[2] == mask.shape[3])
     return _like(query)

@@ -93,8 +93,14 @@ def decode_attention(
     `query` is `[B, heads, 1, D]`, the cache `[B, kv_heads, S, D]`, and `mask` is `[B or 1, 1, 1, S]` and true where
     visible. The mask hides every slot after `position` (int64 `[1]`), so a kernel need not read them.
     A `softcap` of 0 means none. A cache with one row serves all `B`, which are then tokens of one text.
+
+    An int32 `mask` makes it paged attention. The cache is then one pool `[1, kv_heads, N, D]` for all rows, and the
+    mask says where in the pool each of a row's `S` slots lies, or -1 to hide it.
     """
     batch, heads, _, width = query.shape
+    if mask.dtype == torch.int32:
+        places, mask = mask.flatten().clamp(min=0), mask >= 0
+        keys, values = (x[0].index_select(1, places).unflatten(1, (batch, -1)).transpose(0, 1) for x in (keys, values))
     keys, values = (cache.expand(batch, -1, -1, -1) for cache in (keys, values))
     grouped = query.reshape(batch, keys.shape[1], -1, width)  # heads that share K and V act as rows of one head
     if softcap:
@@ -215,6 +221,7 @@ def rotary_attention(
     """Optional norms on each head, optional `rotary`, a write to the cache at `position`, and `decode_attention`.
 
     `query`, `key`, `value` and the result are `[B, 1, heads * D]`, as the projections give and take them.
+    If it is paged, each row's slot at `position` must be visible, and belong to no other row.
     """
     query, key, value = (flat.unflatten(-1, (-1, keys.shape[-1])).transpose(1, 2) for flat in (query, key, value))
     if query_norm is not None:
@@ -223,6 +230,9 @@ def rotary_attention(
         key = _part(rms_norm, key, key_norm, eps, offset, None)
     if cos is not None:
         query, key = _ops.rotary(query, key, cos, sin)
-    keys.index_copy_(2, position, key)
-    values.index_copy_(2, position, value)
+    places = position
+    if mask.dtype == torch.int32:
+        places, key, value = mask.index_select(3, position).flatten().long(), key.transpose(0, 2), value.transpose(0, 2)
+    keys.index_copy_(2, places, key)
+    values.index_copy_(2, places, value)
     return _part(decode_attention, query, keys, values, mask, position, scale, softcap).flatten(2)

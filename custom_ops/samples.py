@@ -142,6 +142,15 @@ class Samples:
             *self.decode_attention(batch, heads, slots, position, softcap)[1:],
         )
 
+    def paged(self, arguments: Arguments) -> Arguments:
+        """The same attention, on a cache whose slots are scattered over one pool."""
+        *front, keys, values, mask, position, scale, softcap = arguments
+        batch, _, slots, _ = keys.shape
+        order = torch.randperm(batch * slots, generator=self._generator).to(self.device)
+        pools = (cache.transpose(0, 1).flatten(1, 2)[None, :, order].contiguous() for cache in (keys, values))
+        table = order.argsort().view(batch, 1, 1, slots).where(mask, -1).int()
+        return *front, *pools, table, position, scale, softcap
+
     def _angles(self, batch: int, tokens: int, heads: Heads) -> tuple[Tensor, Tensor]:
         angles = self.floats(batch, tokens, heads.rotated)
         return angles.cos(), angles.sin()

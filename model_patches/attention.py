@@ -12,6 +12,7 @@ from transformers.masking_utils import sdpa_mask
 
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.model_patches import hf_compat
+from accelerate_awq.model_patches.traced_caches import Paged
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -24,8 +25,8 @@ _IRRELEVANT = ("sliding_window", "position_ids", "use_cache", "is_causal", "outp
 def _attention(
     module: Any,
     query: Tensor,
-    keys: Tensor,
-    values: Tensor,
+    keys: Tensor | Paged,
+    values: Tensor | Paged,
     attention_mask: Tensor,
     *,
     scaling: float | None = None,
@@ -34,10 +35,16 @@ def _attention(
     **others: Any,
 ) -> tuple[Tensor, None]:
     unknown = [name for name, value in others.items() if name not in _IRRELEVANT and value not in (None, False)]
-    if unknown or dropout or keys.shape[-1] != values.shape[-1] or attention_mask.dtype != torch.bool:
+    widths = [(states.new if isinstance(states, Paged) else states).shape[-1] for states in (keys, values)]
+    if unknown or dropout or widths[0] != widths[1] or attention_mask.dtype not in (torch.bool, torch.int32):
         raise NotImplementedError(LACKING)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     settings = (module.step_position, scale, softcap if softcap and module.applies_softcap else 0.0)
+    if isinstance(keys, Paged) and isinstance(values, Paged):
+        flat = [states.transpose(1, 2).flatten(2) for states in (query, keys.new, values.new)]
+        unfused = (None, None, 0.0, 0.0, None, None)
+        mixed = ops.rotary_attention(*flat, *unfused, keys.pool, values.pool, attention_mask, *settings)
+        return mixed.unflatten(-1, (-1, widths[0])), None
     if not module.tokens_are_rows:
         return ops.decode_attention(query, keys, values, attention_mask, *settings), None
     rows, masks = query.transpose(0, 2), attention_mask.transpose(0, 2)
@@ -48,6 +55,8 @@ def _mask(*args: Any, attention_mask: Tensor, **settings: Any) -> Tensor:
     """The step's padding mask covers the whole cache, so it needs none of the indexing that transformers would do."""
     settings["allow_is_causal_skip"] = False
     visible: Any = sdpa_mask(*args, **settings)
+    if (table := getattr(settings.get("config"), "step_table", None)) is not None:
+        return table[:, None, None].where(visible, -1)
     return visible & attention_mask[:, None, None]
 
 
@@ -60,16 +69,19 @@ def shallow_copy(module: Module) -> Module:
     return twin
 
 
-def with_step_attention(model: PreTrainedModel, position: Tensor, tokens_are_rows: bool) -> PreTrainedModel:
+def with_step_attention(
+    model: PreTrainedModel, position: Tensor, tokens_are_rows: bool, table: Tensor | None = None
+) -> PreTrainedModel:
     """`model` as it is now, sharing its weights, for a `StepCache` whose last used slot is `position`.
 
-    With `tokens_are_rows` it takes several tokens of one text, and otherwise one token of several.
+    With `tokens_are_rows` it takes several tokens of one text, and otherwise one token of several. With a `table`
+    it is for a `PagedCache`, in whose pool that gives the place of each row's slots.
     """
     AttentionInterface.register(_NAME, _attention)
     AttentionMaskInterface.register(_NAME, _mask)
     applies_softcap = hf_compat.attention_name(model) != "sdpa"  # transformers' sdpa leaves it out
     settings = {"step_position": position, "tokens_are_rows": tokens_are_rows, "applies_softcap": applies_softcap}
-    return _with_attention(model, _NAME, settings)
+    return _with_attention(model, _NAME, settings, table)
 
 
 def _float32_attention(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +96,9 @@ def with_float32_attention(model: PreTrainedModel) -> PreTrainedModel:
     return _with_attention(model, _FLOAT32, {})
 
 
-def _with_attention(model: PreTrainedModel, implementation: str, settings: dict[str, Any]) -> PreTrainedModel:
+def _with_attention(
+    model: PreTrainedModel, implementation: str, settings: dict[str, Any], table: Tensor | None = None
+) -> PreTrainedModel:
     configs: dict[int, PreTrainedConfig] = {}
 
     def changes(module: nn.Module) -> dict[str, Any]:
@@ -92,6 +106,7 @@ def _with_attention(model: PreTrainedModel, implementation: str, settings: dict[
             return {}
         if id(config) not in configs:
             configs[id(config)] = hf_compat.with_attention(config, implementation)
+            vars(configs[id(config)])["step_table"] = table  # the mask function is given nothing but the config
         return {"config": configs[id(config)], **settings}
 
     return with_changes(model, changes)

@@ -167,5 +167,15 @@ def advance(model: Any, outputs: Any, model_kwargs: dict[str, Any], tokens: int)
     return model._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder=False, **more)
 
 
+def resolved_settings(
+    model: Any, given: GenerationConfig | None, changes: dict[str, Any]
+) -> tuple[GenerationConfig, dict[str, Any]]:
+    """The settings that `generate` would use, and those of them, or of `changes`, that are not at their default."""
+    settings, unknown = model._prepare_generation_config(given, **changes)
+    defaults = settings._get_default_generation_params()
+    own = {name: value for name, value in vars(settings).items() if value and value != defaults.get(name)}
+    return settings, {name: value for name, value in (own | unknown).items() if value and not name.startswith("_")}
+
+
 def pad_token(settings: Any) -> Tensor:
     return settings._pad_token_tensor

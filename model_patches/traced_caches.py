@@ -1,6 +1,6 @@
-"""A `SlotCache`'s faces inside traced graphs, where no length is a Python number."""
+"""A `SlotCache`'s faces inside traced graphs, where no length is a Python number, and as a pool of pages."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +8,13 @@ from transformers import Cache
 from transformers.cache_utils import CacheLayerMixin
 
 from accelerate_awq.model_patches.cache import SlotCache
+
+
+class Paged(NamedTuple):
+    """A step's keys or values, and the pool that attention itself is to write them to."""
+
+    new: Tensor
+    pool: Tensor
 
 
 class _TracedLayer(CacheLayerMixin):
@@ -53,6 +60,54 @@ class _PromptLayer(_TracedLayer):
 
     def get_seq_length(self) -> int:
         return 0
+
+
+class _PagedLayer(_StepLayer):
+    def __init__(self, buffers: tuple[Tensor, ...], slots: Tensor, table: Tensor) -> None:
+        super().__init__(buffers, slots)
+        self.table = table
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return Paged(key_states, self.buffers[0]), Paged(value_states, self.buffers[1])
+
+    def get_max_length(self) -> int:
+        return self.table.shape[1]
+
+
+class PagedCache(Cache):
+    """For one token of each row, where `cache` is a single row that they share as a pool."""
+
+    def __init__(self, cache: SlotCache, slots: Tensor, table: Tensor) -> None:
+        super().__init__(layers=[_PagedLayer(layer.buffers, slots, table) for layer in cache.slots])
+
+
+class _PieceLayer(_TracedLayer):
+    def __init__(self, buffers: tuple[Tensor, ...], places: Tensor, start: int) -> None:
+        super().__init__(buffers, places)
+        self.start = start
+
+    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        self._write(self.slots[self.start :], key_states, value_states)
+        if not self.start:
+            return key_states, value_states
+        return self.buffers[0].index_select(2, self.slots), self.buffers[1].index_select(2, self.slots)
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return len(self.slots), 0
+
+    def get_seq_length(self) -> int:
+        return self.start
+
+
+class PieceCache(Cache):
+    """For one eager call with a text's tokens from `start` on. All of its tokens have these `places` in the pool."""
+
+    def __init__(self, cache: SlotCache, places: Tensor, start: int) -> None:
+        super().__init__(layers=[_PieceLayer(layer.buffers, places, start) for layer in cache.slots])
+
+    @property
+    def is_compileable(self) -> bool:
+        return False
 
 
 class StepCache(Cache):

@@ -7,6 +7,7 @@ import torch
 import typer
 
 from accelerate_awq.cli.bench import bench
+from accelerate_awq.cli.bench_serve import bench_serve
 from accelerate_awq.cli.chat import chat
 from accelerate_awq.cli.convert import convert
 from accelerate_awq.cli.doctor import doctor
@@ -14,6 +15,7 @@ from accelerate_awq.cli.evaluate import evaluate
 from accelerate_awq.cli.explain import explain
 from accelerate_awq.cli.generate import generate
 from accelerate_awq.cli.quantize import quantize
+from accelerate_awq.cli.serve import serve
 
 app = typer.Typer(
     help="Fast 4-bit AWQ inference inside transformers.",
@@ -21,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, quantize, evaluate, convert, explain, bench, doctor):
+for command in (generate, chat, serve, quantize, evaluate, convert, explain, bench, bench_serve, doctor):
     app.command()(command)
 
 

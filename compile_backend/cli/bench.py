@@ -18,6 +18,7 @@ from accelerate_awq.cli.options import (
     DtypeOption,
     ModeOption,
     QuantizeFlag,
+    numbers,
     open_model,
 )
 from accelerate_awq.custom_ops.notices import long_step
@@ -44,7 +45,7 @@ def bench(
     """Measure prefill and decode rates, peak memory and start-up time."""
     if (model is None) == (shape is None):
         raise ValueError("Name either a MODEL or a --shape.")
-    cases = [(rows, length, decode) for rows in _numbers("--batch", batch) for length in _numbers("--prefill", prefill)]
+    cases = [(rows, length, decode) for rows in numbers("--batch", batch) for length in numbers("--prefill", prefill)]
     if plot is not None:
         _check_plot(plot)
     with tempfile.TemporaryDirectory() as folder:
@@ -58,13 +59,6 @@ def bench(
         from accelerate_awq.benchmark.chart import draw_table
 
         draw_table(report, plot)
-
-
-def _numbers(option: str, text: str) -> list[int]:
-    parts = text.replace(",", " ").split()
-    if not parts or not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise ValueError(f"{option} is {text!r}. Give positive whole numbers with commas, such as 1,4.")
-    return list(map(int, parts))
 
 
 def _check_plot(file: Path) -> None:

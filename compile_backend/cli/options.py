@@ -38,6 +38,13 @@ TopKOption = Annotated[int | None, typer.Option(min=0, help="When sampling.", sh
 SeedOption = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 
 
+def numbers(option: str, text: str) -> list[int]:
+    parts = text.replace(",", " ").split()
+    if not parts or not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise ValueError(f"{option} is {text!r}. Give positive whole numbers with commas, such as 1,4.")
+    return list(map(int, parts))
+
+
 def sampling_settings(temperature: float, top_p: float | None, top_k: int | None) -> dict[str, Any]:
     if not temperature and (top_p is not None or top_k is not None):
         raise ValueError("--top-p and --top-k apply to sampling. Add a --temperature above 0.")

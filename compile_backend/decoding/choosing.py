@@ -49,8 +49,8 @@ class Chooser:
     def lowers(self) -> bool:
         return bool(self._front)
 
-    def choose(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        """`scores` is float32 `[B, vocabulary]`, and may be overwritten."""
+    def choose(self, input_ids: Tensor, scores: Tensor, luck: Tensor | None = None) -> Tensor:
+        """`scores` is float32 `[B, vocabulary]`, and may be overwritten. `luck` has each row's own draw from [0, 1)."""
         for processor in self._front:
             scores = _process(processor, input_ids, scores)
         if not self._samples and not self._warpers:
@@ -60,7 +60,7 @@ class Chooser:
             scores, ids, warpers = shortlist
         for warper in warpers:
             scores = warper(input_ids, scores)
-        picks = _draw(scores) if self._samples else scores.argmax(-1, keepdim=True)
+        picks = _draw(scores, luck) if self._samples else scores.argmax(-1, keepdim=True)
         return (picks if ids is None else ids.gather(1, picks))[:, 0]
 
     def _shortlist(self, scores: Tensor) -> tuple[Tensor, Tensor, list[Any]] | None:
@@ -144,9 +144,12 @@ def _argmax(scores: Tensor) -> Tensor:
     return run * runs.shape[2] + runs[torch.arange(len(run)), run].argmax(1)
 
 
-def _draw(scores: Tensor) -> Tensor:
+def _draw(scores: Tensor, luck: Tensor | None) -> Tensor:
     """On a CPU `multinomial` draws a random number for every token, where one for each row is enough."""
     shares = scores.softmax(-1)
+    if luck is not None:
+        running = shares.cumsum(-1)
+        return torch.searchsorted(running, luck[:, None] * running[:, -1:], right=True).clamp(max=scores.shape[1] - 1)
     if scores.is_cpu and bool((total := (running := shares.cumsum(-1))[:, -1:]).isfinite().all()):
         return torch.searchsorted(running, torch.rand(total.shape) * total, right=True)
     return torch.multinomial(shares, 1)

@@ -20,7 +20,7 @@ from accelerate_awq.custom_ops.notices import FallbackWarning
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.decoding import obstacles
 from accelerate_awq.decoding.head import ScreenKeeper
-from accelerate_awq.decoding.programs import DECODE, DRAFT, PROMPT, Program
+from accelerate_awq.decoding.programs import DECODE, DRAFT, PAGED, PROMPT, Program
 from accelerate_awq.decoding.request import Request, Tally
 from accelerate_awq.decoding.self_check import CURE
 from accelerate_awq.decoding.step import CaptureError, CompiledStep
@@ -38,7 +38,8 @@ class Engine:
     def __init__(self, model: PreTrainedModel, mode: str, screen: bool = True, int8: bool = False) -> None:
         self.model, self.mode, self.int8 = model, mode, int8
         self.screens = ScreenKeeper(screen)
-        self.prompt_step = CompiledStep(PROMPT, mode)
+        self.prompt_step, self.paged_step = CompiledStep(PROMPT, mode), CompiledStep(PAGED, mode)
+        self.last_batch: str | None = None  # why the last `generate_batch` was not ours, or not compiled
         self._make_steps(own_attention=not hf_compat.uses_attention_interface(model))
         self.foreign_layers: str | None = None  # why another package's 4-bit layers were not taken over
         self.last_request: Tally | None = None
@@ -105,7 +106,7 @@ class Engine:
     def give_up(self, program: Program, error: CaptureError) -> None:
         """Try the model's own attention next, if ours was at fault; otherwise run `program` eagerly from now on."""
         lacks_feature = LACKING in str(error.__cause__) and not self.step.program.own_attention
-        if lacks_feature and hf_compat.takes_static_cache(self.model):
+        if lacks_feature and program is not PAGED and hf_compat.takes_static_cache(self.model):
             self._make_steps(own_attention=True)
             return
         reason = f"{program.name} could not be compiled ({LACKING if lacks_feature else error})"

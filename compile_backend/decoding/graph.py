@@ -31,7 +31,7 @@ class Graph:
 
     def __init__(self, compiled: Compiled, ledger: Ledger) -> None:
         self.compiled, self._ledger = compiled, ledger
-        self.is_checked = not compiled.needs_check
+        self.is_checked = False
         self.is_trusted = True
 
     def bind(self, args: Sequence[Any]) -> Callable[..., Sequence[Any]]:

@@ -11,6 +11,7 @@ from accelerate_awq.decoding.choosing import Chooser
 from accelerate_awq.decoding.head import MOST_RANKS, MOST_ROWS, ScreenedHead
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
+from accelerate_awq.model_patches.parallel.ranks import first_ones_tensor, is_split
 
 if TYPE_CHECKING:
     from accelerate_awq.decoding.request import Request
@@ -43,6 +44,8 @@ def choose_tokens(
     request.head = head = _screened_head(request, chooser, input_ids, logits, stops.max_length)
     while True:
         tokens = chooser.choose(input_ids, logits[:, -1].to(input_ids.device, torch.float32))
+        if is_split(request.model):
+            tokens = first_ones_tensor(tokens)
         if pads:
             tokens = tokens.where(~finished, hf_compat.pad_token(settings).to(tokens.device))
         input_ids = torch.cat((input_ids, tokens[:, None]), dim=1)

@@ -7,6 +7,8 @@ import psutil
 import torch
 from transformers import PreTrainedModel
 
+from accelerate_awq.model_patches.parallel.ranks import is_split
+
 _ALWAYS_FITS = 64 << 20
 _CGROUPS = (  # a container's limit, its use, and the statistic for the part of that which the kernel can drop
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
@@ -43,7 +45,7 @@ def cache_bytes(model: PreTrainedModel, rows: int, tokens: int) -> int:
 def check_room(model: PreTrainedModel, rows: int, tokens: int, held: int) -> None:
     """`held` bytes of an earlier cache will be used again."""
     logits = rows * getattr(model.config.get_text_config(decoder=True), "vocab_size", 0) * 4
-    needed = cache_bytes(model, rows, tokens) + logits
+    needed = cache_bytes(model, rows, tokens) * (vars(model)["shards"].cache_share if is_split(model) else 1) + logits
     if needed - held > _ALWAYS_FITS and needed > (free := free_bytes(model.device) + held):
         raise torch.OutOfMemoryError(
             f"{rows} x {tokens} tokens need {needed / 1e9:.1f} GB for their cache and logits, and {model.device} has "

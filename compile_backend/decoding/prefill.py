@@ -15,7 +15,7 @@ from accelerate_awq.model_patches.rotaries import moving_rotaries
 
 CPU_CHUNK, ACCELERATOR_CHUNK = 256, 8192  # tokens in all rows together
 MOST_KEPT_LOGITS = 64
-_FEWEST_WIDENED_TOKENS = 32
+FEWEST_WIDENED_TOKENS = 32
 
 
 class _Head(nn.Module):
@@ -34,8 +34,8 @@ def prefill(model: PreTrainedModel, start: int, kwargs: dict[str, Any]) -> Any:
     input_ids = kwargs["input_ids"]
     rows, length = input_ids.shape
     chunk = max((CPU_CHUNK if input_ids.is_cpu else ACCELERATOR_CHUNK) // rows, MOST_KEPT_LOGITS)
-    if length >= _FEWEST_WIDENED_TOKENS and _has_slow_attention(model):
-        model = with_float32_attention(model)
+    if length >= FEWEST_WIDENED_TOKENS:
+        model = with_fastest_attention(model)
     if type(head := getattr(model, "lm_head", None)) is nn.Linear and input_ids.is_cpu:
         model = shallow_copy(model)
         vars(model)["_modules"] = model._modules | {"lm_head": _Head(head)}
@@ -56,7 +56,8 @@ def prefill(model: PreTrainedModel, start: int, kwargs: dict[str, Any]) -> Any:
     return model.forward(**kwargs | part)
 
 
-def _has_slow_attention(model: PreTrainedModel) -> bool:
+def with_fastest_attention(model: PreTrainedModel) -> PreTrainedModel:
     if model.device.type != "cpu" or hf_compat.attention_name(model) != "sdpa":
-        return False
-    return model.dtype == torch.float16 or (model.dtype == torch.bfloat16 and not has_bfloat16_matmul())
+        return model
+    is_slow = model.dtype == torch.float16 or (model.dtype == torch.bfloat16 and not has_bfloat16_matmul())
+    return with_float32_attention(model) if is_slow else model

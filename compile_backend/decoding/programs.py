@@ -1,4 +1,4 @@
-"""The functions that are traced: one token after a cache, a draft after a cache, a short prompt into an empty one."""
+"""The functions that are traced: a token or a draft after a cache, a token after pages, and a short prompt."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,11 +7,11 @@ from typing import Any
 from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
-from accelerate_awq.decoding.workspace import StepInputs, Workspace
+from accelerate_awq.decoding.workspace import PagedWorkspace, StepInputs, Workspace
 from accelerate_awq.model_patches.attention import shallow_copy, with_step_attention
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT, takes_positions
 from accelerate_awq.model_patches.rotaries import with_frequencies
-from accelerate_awq.model_patches.traced_caches import PromptCache, StepCache
+from accelerate_awq.model_patches.traced_caches import PagedCache, PromptCache, StepCache
 
 PROMPT_BUCKETS = (16, 32, 64, 128, 256)
 MOST_DRAFT_TOKENS = 32
@@ -27,6 +27,11 @@ def decode_step(model: PreTrainedModel, cache: Cache, inputs: StepInputs, **extr
         **({"position_ids": inputs.position_ids} if model.takes_positions else {}),
         **extra,
     ).logits
+
+
+def paged_step(model: PreTrainedModel, cache: Cache, inputs: StepInputs) -> Any:
+    given = {"input_ids": inputs.input_ids, "position_ids": inputs.position_ids, "attention_mask": inputs.table >= 0}
+    return model.forward(**given, use_cache=True, return_dict=True, **{CACHE_ARGUMENT: cache}).logits
 
 
 def prompt_step(model: PreTrainedModel, cache: Cache, inputs: StepInputs) -> Any:
@@ -49,6 +54,9 @@ class Program:
     ) -> tuple[PreTrainedModel, Cache, StepInputs]:
         stand_in = shallow_copy(with_frequencies(model, workspace.frequencies))
         vars(stand_in)["takes_positions"] = takes_positions(model)
+        if isinstance(workspace, PagedWorkspace):
+            stand_in = with_step_attention(stand_in, inputs.position, False, inputs.table)
+            return stand_in, PagedCache(workspace.cache, inputs.slots, inputs.table), inputs
         if not self.own_attention:
             stand_in = with_step_attention(stand_in, inputs.position, tokens_are_rows=self.fewest_tokens > 1)
         return stand_in, (StepCache if self.follows_cache else PromptCache)(workspace.cache, inputs.slots), inputs
@@ -56,4 +64,5 @@ class Program:
 
 DECODE = Program("the decode step", decode_step, 1)
 DRAFT = Program("the step that checks drafts", decode_step, 2)
+PAGED = Program("the step for continuous batching", paged_step, 1)
 PROMPT = Program("the graph for short prompts", prompt_step, PROMPT_BUCKETS[0], follows_cache=False, own_attention=True)

@@ -22,6 +22,7 @@ from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.attention import shallow_copy
 from accelerate_awq.model_patches.cache import SlotCache, capacity_for
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
+from accelerate_awq.model_patches.parallel import ranks
 from accelerate_awq.model_patches.rotaries import frequencies_at, moving_rotaries
 
 if TYPE_CHECKING:
@@ -63,7 +64,8 @@ class Request:
         self._is_custom = kwargs.get("custom_generate") is not None
         stand_in: Any = shallow_copy(self.model)
         del vars(stand_in)["generate"]
-        vars(stand_in)["forward"] = wraps(self.model.forward)(lambda *a, **k: self._forward(*a, **k))
+        vars(stand_in)["forward"] = wraps(self.model.forward)(lambda *a, **k: self._agreed(self._forward(*a, **k)))
+        vars(stand_in)["get_compiled_call"] = self._stock_compiled_call
         hf_compat.intercept_cache_choice(stand_in, self._choose_cache)
         hf_compat.intercept_sampling(stand_in, self._sample)
         try:
@@ -75,6 +77,22 @@ class Request:
         if isinstance(cache, SlotCache) and self._stock_cache is not None:  # the caller's must outlive our next request
             result[CACHE_ARGUMENT] = cache.copy_into(self._stock_cache)
         return result
+
+    def _stock_compiled_call(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        """With a static cache transformers compiles by itself. That must trace the model, and stay with the model."""
+        compiled = self.model.get_compiled_call(*args, **kwargs)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self.tally.eager[f"{self._obstacle}, for which transformers compiles the model itself"] += 1
+            return self._agreed(compiled(*args, **kwargs))
+
+        return call
+
+    def _agreed(self, outputs: Any) -> Any:
+        """Ranks whose arithmetic differs in the last bit must still choose the same tokens."""
+        if ranks.is_split(self.model):
+            outputs["logits"] = ranks.first_ones_tensor(outputs["logits"])
+        return outputs
 
     def next_step(self, tokens: Tensor) -> Tensor | None:
         """The logits after `tokens`, if they follow a compiled step and fit the cache as it is."""
@@ -119,6 +137,8 @@ class Request:
         model, given, self._settings = self.model, model_kwargs.get(CACHE_ARGUMENT), settings
         if not self._cache_refused:
             settings.use_cache = True
+        if settings.do_sample and ranks.is_split(model):
+            ranks.share_seed()
         stock()
         if reason := self._obstacle or obstacles.in_settings(settings, model):
             self._obstacle = reason

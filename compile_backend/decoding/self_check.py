@@ -1,6 +1,6 @@
 """Before a graph from Inductor or from disk is trusted, its replays must agree with eager steps."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
 import torch
@@ -13,6 +13,7 @@ from accelerate_awq.custom_ops.samples import difference
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.decoding.programs import Program
 from accelerate_awq.decoding.workspace import StepInputs, Workspace
+from accelerate_awq.model_patches.parallel import ranks
 
 Start = Callable[[PreTrainedModel, Workspace, StepInputs], tuple[Tensor, Callable[..., Tensor]]]
 
@@ -29,14 +30,19 @@ def problem_with_replays(
 ) -> str | None:
     """A graph that is not `recorded` has no replays to go stale, and one step beside the device's kernels will do."""
     try:
-        return _compare(program, start, model, like, recorded)
+        problems = list(_compare(program, start, model, like, recorded))
     except Exception as error:
         raise_if_broken(model.device, f"a replay of {program.name}", CURE)
+        if ranks.is_split(model):  # the others are still in a collective, and must see this rank go
+            raise
         return f"failed with {first_line(error)}"
+    if ranks.is_split(model):
+        problems = [problem for found in ranks.from_all(problems) for problem in found]
+    return next(iter(problems), None)
 
 
-def _compare(program: Program, start: Start, model: PreTrainedModel, like: Workspace, recorded: bool) -> str | None:
-    rows, tokens = min(len(like.cache.slots[0].buffers[0]), 2), program.fewest_tokens
+def _compare(program: Program, start: Start, model: PreTrainedModel, like: Workspace, recorded: bool) -> Iterator[str]:
+    rows, tokens = min(like.batch, 2), program.fewest_tokens
     ours, plain = (like.scratch(rows, _SLOTS) for _ in range(2))
     inputs = program.inputs(ours)
     _, replay = start(model, ours, inputs)  # runs directly; the next call warms up, and the one after records
@@ -57,7 +63,6 @@ def _compare(program: Program, start: Start, model: PreTrainedModel, like: Works
         with torch.no_grad(), references_only() if recorded else nullcontext():
             expected = program.function(*program.arguments(model, plain, inputs)).float()
         if problem := difference(ours.cache.slots[0].buffers, plain.cache.slots[0].buffers, precision):
-            return f"wrote a cache that {problem}"
+            yield f"wrote a cache that {problem}"
         if not (error := float((actual - expected).norm() / expected.norm())) <= _LOGIT_TOLERANCES[precision]:
-            return f"gave logits that are {error:.0%} off"
-    return None
+            yield f"gave logits that are {error:.0%} off"

@@ -22,6 +22,7 @@ from accelerate_awq.decoding.programs import Program
 from accelerate_awq.decoding.saved import Draft, SavedGraph, read_graphs, write_graphs
 from accelerate_awq.decoding.self_check import problem_with_replays
 from accelerate_awq.decoding.workspace import StepInputs, Workspace
+from accelerate_awq.model_patches.parallel import ranks
 
 _MOST_GRAPHS = 7  # Dynamo gives up on a function at its eighth recompilation
 _capturing = threading.RLock()
@@ -81,7 +82,7 @@ class CompiledStep:
                 return found
             skipped = torch_compat.skipped_recordings()
             graph, logits, again = self._run(model, workspace, inputs)
-            if not graph.is_checked:
+            if not graph.is_checked and (graph.compiled.needs_check or ranks.is_split(model)):
                 self._check(graph, model, workspace)
                 if graph.compiled.summary.captures_graphs and torch_compat.skipped_recordings() > skipped:
                     self._fell_back("is not replayed, because Inductor declined. TORCH_LOGS=cudagraphs shows why")
@@ -116,6 +117,8 @@ class CompiledStep:
         return None
 
     def _identity(self, model: PreTrainedModel, workspace: Workspace) -> tuple[str, dict[str, Tensor]] | None:
+        if ranks.is_split(model):  # every rank must take the same path through the collectives, whatever its disk holds
+            return None
         return fingerprint(model, (self.program.name, self.program.own_attention, workspace.axes))
 
     def _check(self, graph: Graph, model: PreTrainedModel, workspace: Workspace) -> None:

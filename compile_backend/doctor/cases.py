@@ -40,3 +40,5 @@ def others(samples: Samples, layer: Layer) -> Iterator[Case]:
     yield "decode_attention", samples.decode_attention(4, layer.heads, 768, 700, layer.softcap)
     yield "decode_attention", samples.decode_attention(4, layer.heads, 768, 700, layer.softcap, one_cache=True)
     yield "rotary_attention", samples.rotary_attention(1, layer.heads, 768, 700, layer.softcap, layer.head_norm)
+    several = samples.rotary_attention(4, layer.heads, 768, 700, layer.softcap, layer.head_norm)
+    yield "rotary_attention", samples.paged(several)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.fx import Graph, Node
 
 from accelerate_awq.custom_ops import ops
@@ -13,6 +14,43 @@ from accelerate_awq.passes.rewriting import can_fuse, erase, insert, replace
 def fuse_attention(graph: Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=ops.decode_attention):
         _fuse(node)
+    for node in graph.find_nodes(op="call_function", target=ops.rotary_attention):
+        if m.value(node.args[11]).dtype == torch.int32:
+            _complete(node)
+
+
+def _complete(paged: Node) -> None:
+    """Paged attention is traced as the fused op, but without the norms and the rotary."""
+    if paged.args[3:9] != (None, None, 0.0, 0.0, None, None):
+        return
+    query, key, value = map(_unshaped, paged.args[:3])
+    query, key, before, between = _before(query, key, m.value(paged.args[9]).shape[-1])
+    rest = (*before, *paged.args[9:])
+    if not can_fuse([paged], (query, key, value, *rest), paged, writes=between):
+        return
+    result = paged
+    while (user := m.only_user(result)) is not None and _keeps_order(user):
+        result = user
+    if result is not paged and m.same_shape(m.value(paged).shape, m.value(result).shape):
+        replace(result, paged)
+    old = paged.all_input_nodes
+    paged.args = (*(_flattened(node, paged) for node in (query, key, value)), *rest)
+    for node in old:
+        if not node.users:
+            erase(node)
+
+
+def _before(query: Any, key: Any, width: Any) -> tuple[Node, Node, tuple[Any, ...], list[Node]]:
+    """The query and key ahead of their norms and rotary, the op's arguments for those, and the rotary's node."""
+    angles: tuple[Any, ...] = (None, None)
+    if (rotary := _rotary_of(query, key)) is not None:
+        query, key, angles = rotary.args[0], rotary.args[1], rotary.args[2:]
+    query, key = _unshaped(query), _unshaped(key)
+    norms: tuple[Any, ...] = (None, None, 0.0, 0.0)
+    if all(_is_head_norm(norm, width) for norm in (query, key)) and query.args[2:] == key.args[2:]:
+        norms = (query.args[1], key.args[1], *query.args[2:4])
+        query, key = _unshaped(query.args[0]), _unshaped(key.args[0])
+    return query, key, (*norms, *angles), [rotary] if rotary else []
 
 
 def _fuse(attention: Node) -> None:
@@ -20,22 +58,13 @@ def _fuse(attention: Node) -> None:
     key_write, value_write = (_write_to(cache, position, attention) for cache in (keys, values))
     if key_write is None or value_write is None:
         return
-    key, value = key_write.args[3], value_write.args[3]
-    angles: tuple[Any, ...] = (None, None)
-    if (rotary := _rotary_of(query, key)) is not None:
-        query, key, angles = rotary.args[0], rotary.args[1], rotary.args[2:]
-    query, key = _unshaped(query), _unshaped(key)
-    norms: tuple[Any, ...] = (None, None, 0.0, 0.0)
-    width = m.value(keys).shape[-1]
-    if all(_is_head_norm(norm, width) for norm in (query, key)) and query.args[2:] == key.args[2:]:
-        norms = (query.args[1], key.args[1], *query.args[2:4])
-        query, key = _unshaped(query.args[0]), _unshaped(key.args[0])
+    value, width = value_write.args[3], m.value(keys).shape[-1]
+    query, key, before, between = _before(query, key_write.args[3], width)
 
     result = attention
     while (user := m.only_user(result)) is not None and _keeps_order(user):
         result = user
-    sources, rest = (query, key, _unshaped(value)), (*norms, *angles, *attention.args[1:])
-    between = [rotary] if rotary else []
+    sources, rest = (query, key, _unshaped(value)), (*before, *attention.args[1:])
     if not can_fuse([result], (*sources, *rest), attention, writes=(key_write, value_write, *between)):
         return
     flat_shape = (m.value(keys).shape[0], 1, -1)

@@ -52,7 +52,11 @@ class Job(NamedTuple):
 
     @property
     def has_one_cache(self) -> bool:
-        return self.key is None and len(self.keys) == 1 < len(self.query)
+        return self.is_paged or (self.key is None and len(self.keys) == 1 < len(self.query))
+
+    @property
+    def is_paged(self) -> bool:
+        return self.mask.dtype == torch.int32
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,8 @@ def check_shapes(job: Job) -> None:
         "query": (batch, job.heads, 1, width) if job.key is None else (batch, 1, job.heads * width),
         **{"key": new, "value": new, "query_gain": (width,), "key_gain": (width,), "cos": angles, "sin": angles},
         **dict.fromkeys(("keys", "values"), (1 if job.has_one_cache else batch, key_heads, slots, width)),
-        **{"mask": (min(len(job.mask), batch), 1, 1, slots), "position": (1,)},
+        "mask": (batch, 1, 1, job.mask.shape[-1]) if job.is_paged else (min(len(job.mask), batch), 1, 1, slots),
+        "position": (1,),
     }
     for name, shape in expected.items():
         if (tensor := getattr(job, name)) is not None and (tensor.shape != shape or tensor.device != job.keys.device):
@@ -104,7 +109,7 @@ def check_shapes(job: Job) -> None:
 
 def attend(job: Job, split: Split, chip: Chip) -> Tensor:
     check_shapes(job)
-    batch, key_heads, slots, width = job.sizes
+    (batch, key_heads, capacity, width), slots = job.sizes, job.mask.shape[-1]
     heads, padded = job.heads, max(triton.next_power_of_2(width), 16)
     out = job.query.new_empty((batch, 1, heads, width) if job.key is None else job.query.shape)
     parts, stats = out, None
@@ -116,9 +121,9 @@ def attend(job: Job, split: Split, chip: Chip) -> Tensor:
         attend_kernel,
         (batch * key_heads, ceil_div(heads // key_heads, split.heads), split.splits),
         *(None if tensor is None else aligned(tensor) for tensor in small),
-        *(job.keys, job.values, aligned(job.mask), job.position, parts, stats, slots),
+        *(job.keys, job.values, aligned(job.mask), job.position, parts, stats, slots, capacity),
         *(slots * (len(job.mask) > 1), rotated * (job.cos is not None and len(job.cos) > 1)),
-        *(job.eps, job.offset, job.scale, job.softcap, job.has_one_cache),
+        *(job.eps, job.offset, job.scale, job.softcap, job.has_one_cache, job.is_paged),
         *(key_heads, heads // key_heads, width, rotated // 2),
         *(split.splits, dot_type(job.keys.dtype), split.heads, split.slots, padded),
         **dot_options(chip, split.warps, 2),

@@ -19,7 +19,17 @@ def _capped(scores: tl.tensor, scale: float, SOFTCAP: tl.constexpr) -> tl.tensor
     return scores
 
 
-@triton.jit(do_not_specialize=["slots", "mask_row", "angle_row"])
+@triton.jit
+def _located(entries: tl.tensor, slot: tl.tensor, capacity: int, PAGED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Where slots with these entries in the mask lie in the cache, and whether they are visible."""
+    if PAGED:
+        place, visible = entries, (entries >= 0) & (entries < capacity)
+    else:
+        place, visible = slot, entries != 0
+    return place, visible
+
+
+@triton.jit(do_not_specialize=["slots", "capacity", "mask_row", "angle_row"])
 def attend_kernel(
     query: tl.tensor,
     key: tl.tensor,
@@ -35,6 +45,7 @@ def attend_kernel(
     out: tl.tensor,
     stats: tl.tensor,
     slots: int,
+    capacity: int,
     mask_row: int,
     angle_row: int,
     eps: float,
@@ -42,6 +53,7 @@ def attend_kernel(
     scale: float,
     SOFTCAP: tl.constexpr,
     ONE_CACHE: tl.constexpr,
+    PAGED: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     SHARING: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -62,8 +74,8 @@ def attend_kernel(
     sharer = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
     head, channel = pair * SHARING + sharer, tl.arange(0, BLOCK_D)[None, :]
     is_head, is_channel = sharer < SHARING, channel < WIDTH
-    keys += (pair % KEY_HEADS if ONE_CACHE else pair) * slots * WIDTH
-    values += (pair % KEY_HEADS if ONE_CACHE else pair) * slots * WIDTH
+    keys += (pair % KEY_HEADS if ONE_CACHE else pair) * capacity * WIDTH
+    values += (pair % KEY_HEADS if ONE_CACHE else pair) * capacity * WIDTH
     mask += row * mask_row
     if cos is not None:
         cos += row * angle_row
@@ -83,10 +95,11 @@ def attend_kernel(
         )
         new_key = new_key.to(keys.dtype.element_ty)
         new_value = tl.load(value + pair * WIDTH + channel, is_channel, other=0)
-        writes = is_channel & (split == 0) & (tl.program_id(1) == 0)
-        tl.store(keys + newest * WIDTH + channel, new_key, writes)
-        tl.store(values + newest * WIDTH + channel, new_value, writes)
-        counts = (split == 0) & (tl.load(mask + newest) != 0)
+        new_place, is_visible = _located(tl.load(mask + newest), newest, capacity, PAGED)
+        counts = (split == 0) & is_visible
+        writes = is_channel & (counts if PAGED else split == 0) & (tl.program_id(1) == 0)
+        tl.store(keys + new_place * WIDTH + channel, new_key, writes)
+        tl.store(values + new_place * WIDTH + channel, new_value, writes)
         score = _capped(tl.sum(queries * new_key.to(tl.float32), 1, keep_dims=True), scale, SOFTCAP)
         peak = tl.where(counts, score, peak)
         total += tl.where(counts, 1.0, 0.0)
@@ -94,8 +107,8 @@ def attend_kernel(
 
     for first in range(split * BLOCK_S, stop, SPLITS * BLOCK_S):
         slot = first + tl.arange(0, BLOCK_S)
-        visible = tl.load(mask + slot, slot < stop, other=0) != 0
-        at, wanted = slot[:, None] * WIDTH + channel, visible[:, None] & is_channel
+        place, visible = _located(tl.load(mask + slot, slot < stop, other=-1 if PAGED else 0), slot, capacity, PAGED)
+        at, wanted = place[:, None] * WIDTH + channel, visible[:, None] & is_channel
         old_keys, old_values = tl.load(keys + at, wanted, other=0), tl.load(values + at, wanted, other=0)
         if BLOCK_H == 1:
             scores = tl.sum(old_keys.to(tl.float32) * queries, 1)[None, :]

@@ -92,7 +92,7 @@ class Attentions(Family):
         job = attention.Job.of(self.op, args)
         alike = len({t.dtype for t in (job.query, job.key, job.value, job.keys, job.values) if t is not None}) == 1
         in_place = job.keys.is_contiguous() and job.values.is_contiguous()
-        fits = job.keys.shape[3] <= _WIDEST_HEAD and job.mask.dtype == torch.bool
+        fits = job.keys.shape[3] <= _WIDEST_HEAD and job.mask.dtype in (torch.bool, torch.int32)
         return bool(alike and in_place and fits and _all_floats(job.query, job.query_gain, job.key_gain, job.cos))
 
     def shape(self, args: Arguments) -> Shape:
@@ -101,7 +101,7 @@ class Attentions(Family):
         rotated = 0 if job.cos is None else job.cos.shape[-1]
         sizes = (job.heads, key_heads, width, 1 << (batch - 1).bit_length(), job.softcap, rotated)
         wording = "{}/{} heads of {}, batch to {}" + ", cap {}" * bool(job.softcap)
-        wording += ", one cache" * job.has_one_cache
+        wording += ", paged" if job.is_paged else ", one cache" * job.has_one_cache
         return Shape(wording, sizes, dtypes_of(job.query, job.query_gain, job.key_gain, job.cos))
 
     def validate(self, args: Arguments) -> None:
@@ -116,6 +116,8 @@ class Attentions(Family):
         position = slot[slots - 7 : slots - 6].clone()
         mask = (slot > row[:, None] % 23) & (slot <= position)
         fresh = {name: noise.like(getattr(job, name)) for name in ("query", "key", "value")}
+        if job.is_paged:  # the rows take turns through the pool
+            mask, slots = (slot * batch + row[:, None]).where(mask, -1).int(), slots * batch
         fresh |= {name: noise.like(job.keys, len(job.keys), key_heads, slots, width) for name in ("keys", "values")}
         if job.cos is not None:
             angles = noise.like(job.cos)

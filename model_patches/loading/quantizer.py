@@ -16,6 +16,7 @@ from accelerate_awq.model_patches.loading.files import read_headers
 from accelerate_awq.model_patches.loading.pages import mapped_checkpoints, release_pages
 from accelerate_awq.model_patches.loading.plan import plan_loading
 from accelerate_awq.model_patches.loading.stored import StoredLinear, placeholder
+from accelerate_awq.model_patches.parallel.shards import loading_shards
 
 
 class Quantizer(HfQuantizer):
@@ -37,11 +38,15 @@ class Quantizer(HfQuantizer):
 
     def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
         mapped = mapped_checkpoints()
+        if (shards := loading_shards.get()) is not None:
+            shards.plan(model)
         # One at a time, so that each layer's stored form is freed before the next is repacked.
         for path in [path for path, module in model.named_modules() if isinstance(module, StoredLinear)]:
             stored: Any = model.get_submodule(path)
             if not stored.is_offloaded:
-                model.set_submodule(path, with_hook_of(stored, stored.repacked()))
+                model.set_submodule(
+                    path, with_hook_of(stored, shards.repacked(stored) if shards else stored.repacked())
+                )
                 release_pages(stored.parameters(), mapped)
         for path, module in model.named_modules():
             scales = module.scales if isinstance(module, ScaledActivation) else None

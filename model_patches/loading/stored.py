@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.model_patches.linear import AwqLinear
 from accelerate_awq.model_patches.loading.files import Stored
 from accelerate_awq.model_patches.loading.plan import LayerPlan
@@ -34,7 +35,10 @@ class StoredLinear(nn.Module):
         result: Tensor = self.repacked().forward(x)
         return result
 
-    def repacked(self) -> AwqLinear:
+    def read(self) -> tuple[QuantizedWeight, Tensor | None]:
+        """The weight and the bias."""
         tensors = {name: tensor.detach() for name, tensor in self.named_parameters()}
-        weight = self.plan.read(self.path, tensors)
-        return AwqLinear(weight, tensors.get("bias"), self.plan.format).train(self.training)
+        return self.plan.read(self.path, tensors), tensors.get("bias")
+
+    def repacked(self) -> AwqLinear:
+        return AwqLinear(*self.read(), self.plan.format).train(self.training)

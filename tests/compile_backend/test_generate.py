@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from transformers import AutoModel, GenerationConfig, TextIteratorStreamer
+from transformers import AutoModel, CompileConfig, GenerationConfig, TextIteratorStreamer
 
 from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.custom_ops.notices import FallbackWarning
@@ -91,6 +91,17 @@ def test_options_that_run_eagerly_say_so(qwen, options, reason):
     assert tally(qwen.model) == (15, {})
 
 
+def test_transformers_own_compiling_for_a_static_cache_is_done_once(qwen, fresh_dynamo):
+    graphs, model = [], qwen.load()
+    compiling = CompileConfig(backend=lambda graph, _, **__: graphs.append(graph) or graph, fullgraph=True)
+    compiling._compile_all_devices = True
+    for _ in range(2):
+        output = model.generate(qwen.input_ids, cache_implementation="static", compile_config=compiling, **GREEDY)
+        assert torch.equal(output[:, -16:], qwen.greedy)
+    assert len(graphs) == 1
+    assert "15 steps were eager, because cache_implementation is 'static', for which transformers" in explain(model)
+
+
 def test_embeddings_as_input(qwen):
     embeddings = qwen.twin.get_input_embeddings()(prompt(9)).detach()
     assert_same_generation(qwen.model, qwen.twin, None, inputs_embeds=embeddings)
@@ -104,7 +115,8 @@ def test_a_checkpoint_s_own_use_cache_false_does_not_slow_it(qwen, monkeypatch):
 
 
 def test_stop_strings_a_streamer_and_a_custom_processor_stay_compiled(qwen):
-    tokenizer, expected = number_tokenizer(), qwen.greedy[0].tolist()
+    tokenizer, expected = number_tokenizer(512), qwen.greedy[0].tolist()
+    tokenizer.add_tokens("abcdef")  # transformers spells each token after this one
     streamer, seen = TextIteratorStreamer(tokenizer, skip_prompt=True), []
     options = {"tokenizer": tokenizer, "stop_strings": [str(expected[5])], **GREEDY}
     watch = [lambda ids, scores: seen.append(ids.shape[1]) or scores]

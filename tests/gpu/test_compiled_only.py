@@ -17,7 +17,7 @@ def steps():
     return json.loads(run_python("-m", "support.fake_cuda", *FAMILIES).stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "prompt"])
+@pytest.mark.parametrize("name", [*FAMILIES, "prompt", "paged"])
 def test_one_cuda_graph_that_writes_the_cache_in_place(steps, name):
     step = steps[name]
     assert step["graphs"] == 1
@@ -34,6 +34,10 @@ def test_launches_in_a_layer_whatever_tuning_selects(steps, family, batch, most)
     assert len(launches) <= most
     assert (launches.count("project_kernel"), launches.count("attend_kernel")) == (4, 1)
     assert steps[family]["masks"] == 1
+
+
+def test_the_paged_step_launches_no_more_than_the_plain_one(steps):
+    assert steps["paged"]["calls"] == steps["llama"]["calls"]
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])  # .ci/targets has all of them

@@ -8,8 +8,9 @@ import torch
 
 from accelerate_awq import explain
 from accelerate_awq.decoding.engine import Engine
-from support.models import SAMPLES, Sample, assert_same_generation, prompt, tally, twin_of
+from support.models import GREEDY, SAMPLES, Sample, assert_same_generation, prompt, tally, twin_of
 from support.processes import run_python
+from support.servers import torchrun
 
 pytestmark = pytest.mark.gpu
 two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -55,6 +56,14 @@ def test_batches_lengths_and_threads(qwen, model):
         assert all(pool.map(lambda _: qwen.continues(model), range(4)))
 
 
+def test_continuous_batching(qwen, model):
+    prompts = [qwen.input_ids[0].tolist(), *(prompt(length)[0].tolist() for length in (1, 40, 300, 1100))]
+    for _ in range(2):
+        assert model.generate_batch(prompts, **GREEDY)["req_0"].generated_tokens == qwen.greedy[0].tolist()
+    assert Engine.of(model).paged_step.ledger.recordings
+    assert explain(model).endswith("fallbacks    none")
+
+
 def test_repeated_requests_give_the_same_bits(qwen):
     model = qwen.load(dtype=torch.float16, device_map="cuda")
     options = {"max_new_tokens": 16, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
@@ -90,6 +99,19 @@ def test_a_model_spread_over_two_cards(qwen):
         ["model.layers.1", "model.norm"],
     )
     assert qwen.continues(qwen.load(device_map=dict.fromkeys(first, 0) | dict.fromkeys(second, 1)))
+
+
+@two_cards
+def test_tensor_parallel_over_two_cards(qwen, tmp_path):
+    (tmp_path / "rank.py").write_text(f"""
+from accelerate_awq import explain
+from support.models import Sample
+sample = Sample({qwen.path.name!r})
+model = sample.load(tensor_parallel=True, device_map="cuda")
+assert all(sample.continues(model) for _ in range(4))
+assert explain(model).endswith("fallbacks    none")
+""")
+    run_python(*torchrun(2), tmp_path / "rank.py")
 
 
 def test_the_doctor_passes_with_empty_caches(tmp_path):

@@ -25,8 +25,8 @@ from accelerate_awq.custom_ops.samples import Samples, map_tensors
 from accelerate_awq.custom_ops.triton.families import FAMILIES
 from accelerate_awq.custom_ops.triton.launching import diverting
 from accelerate_awq.custom_ops.triton.offline import stand_in_driver
-from accelerate_awq.decoding.programs import DECODE, PROMPT
-from accelerate_awq.decoding.workspace import Workspace
+from accelerate_awq.decoding.programs import DECODE, PAGED, PROMPT
+from accelerate_awq.decoding.workspace import PagedWorkspace, Workspace
 from accelerate_awq.model_patches.linear import AwqLinear
 
 CHIP = chip_named("sm_80")
@@ -123,6 +123,13 @@ def compile_ours(model, program, batch):
         shape = (batch, SHAPE["num_key_value_heads"], 256, SHAPE["head_dim"])
         for layer in workspace.cache.slots:
             layer.buffers = tuple(torch.empty(shape, dtype=torch.float16, device="cuda:0") for _ in range(2))
+        if program is PAGED:
+            buffers, workspace = [layer.buffers for layer in workspace.cache.slots], PagedWorkspace(Workspace(0), 256)
+            workspace.cache, workspace.shape = Workspace(len(buffers)).cache, (batch, 1024)
+            for layer, pool in zip(workspace.cache.slots, buffers, strict=True):
+                layer.buffers = pool
+                for buffer in pool:
+                    torch_compat.mark_step_input(buffer, varying_dims=(2,))
         arguments = program.arguments(model, workspace, program.inputs(workspace))
     calls = []
 
@@ -211,4 +218,4 @@ def describe(family, program):
 if __name__ == "__main__":
     install()
     results = {family: describe(family, DECODE) for family in sys.argv[1:]}
-    print(json.dumps(results | {"prompt": describe(sys.argv[1], PROMPT)}))
+    print(json.dumps(results | {"prompt": describe(sys.argv[1], PROMPT), "paged": describe(sys.argv[1], PAGED)}))

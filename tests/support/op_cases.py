@@ -57,9 +57,10 @@ def cases(draw, op, device, layout, dense=False, most_rows=400, most_outputs=150
         return samples.rotary(batch, draw(st.integers(1, 9)), heads, draw(st.booleans()))
     slots = draw(st.sampled_from([256, 768, 1, 45]))
     where = (slots, draw(st.integers(0, slots - 1) | st.just(slots - 1)), draw(st.sampled_from([0.0, 2.0])))
-    if op == "decode_attention":
-        return samples.decode_attention(batch, heads, *where, one_cache=draw(st.booleans()))
-    return samples.rotary_attention(batch, heads, *where, draw(OFFSETS))
+    cache = draw(st.sampled_from(["own", "paged"] + ["one"] * (op == "decode_attention")))
+    last = cache == "one" if op == "decode_attention" else draw(OFFSETS)
+    arguments = getattr(samples, op)(batch, heads, *where, last)
+    return samples.paged(arguments) if cache == "paged" else arguments
 
 
 def among_nans(tensor):

@@ -13,11 +13,14 @@ from accelerate_awq.cli import main
 TESTS = Path(__file__).parents[1]
 
 
-def run_python(*arguments, check=True, **variables):
+def environment(**variables):
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    environment = inherited | {"PYTHONPATH": str(TESTS)} | {name: str(value) for name, value in variables.items()}
+    return inherited | {"PYTHONPATH": str(TESTS)} | {name: str(value) for name, value in variables.items()}
+
+
+def run_python(*arguments, check=True, **variables):
     command = [sys.executable, *map(str, arguments)]
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    result = subprocess.run(command, env=environment(**variables), capture_output=True, text=True, check=False)
     assert result.returncode == 0 or not check, result.stdout[-2000:] + result.stderr[-4000:]
     return result
 

@@ -110,12 +110,14 @@ void attend(const Attention& job) {
         *partial(head).peak = -INFINITY;
       }
       const int64_t first = pair % (job.cache_rows * job.kv_heads) * job.slots;
-      const bool* visible = job.mask + pair / job.kv_heads * job.mask_stride;
+      const int64_t row = pair / job.kv_heads * job.mask_stride;
       for (int64_t slot = span * kSpan, last = std::min(job.used, slot + kSpan); slot < last;) {
         int64_t slots[kBlock];
         int count = 0;
-        for (; slot < last && count < kBlock; ++slot)
-          if (visible[slot]) slots[count++] = first + slot;
+        for (; slot < last && count < kBlock; ++slot) {
+          const int64_t place = job.table ? job.table[row + slot] : job.mask[row + slot] ? slot : -1;
+          if (place >= 0) slots[count++] = first + place;
+        }
         gather(job.keys, slots, count, job.width, padded, keys);
         gather(job.values, slots, count, job.width, padded, values);
         for (int64_t head = 0; count && head < sharing; ++head)

@@ -295,11 +295,19 @@ Attention attention_over(Arguments& args, const Tensor& query, const Tensor& key
   TORCH_CHECK(job.heads % job.kv_heads == 0, job.heads, " heads cannot share ", job.kv_heads, " key heads");
   job.keys = args.floats(keys, keys.sizes(), "keys");
   job.values = args.floats(values, keys.sizes(), "values");
-  const int64_t mask_rows = mask.size(0) == 1 ? 1 : job.batch;
-  job.mask = args.dense(mask, {mask_rows, 1, 1, job.slots}, "the mask").const_data_ptr<bool>();
-  job.mask_stride = mask_rows == 1 ? 0 : job.slots;
+  const bool paged = mask.scalar_type() == at::kInt;
+  const int64_t mask_rows = mask.size(0) == 1 && !paged ? 1 : job.batch, slots = paged ? mask.size(-1) : job.slots;
+  const Tensor& checked = args.dense(mask, {mask_rows, 1, 1, slots}, "the mask");
+  if (paged) job.table = checked.const_data_ptr<int32_t>();
+  else job.mask = checked.const_data_ptr<bool>();
+  job.mask_stride = mask_rows == 1 ? 0 : slots;
   job.used = *args.dense(position, {1}, "the position").const_data_ptr<int64_t>() + 1;
-  TORCH_CHECK(job.used > 0 && job.used <= job.slots, "position ", job.used - 1, " is outside the ", job.slots, " slots");
+  TORCH_CHECK(job.used > 0 && job.used <= slots, "position ", job.used - 1, " is outside the ", slots, " slots");
+  for (int64_t row = 0; paged && row < job.batch; ++row) {
+    int32_t last = 0;
+    for (int64_t slot = 0; slot < job.used; ++slot) last = std::max(last, job.table[row * slots + slot]);
+    TORCH_CHECK(job.cache_rows == 1 && last < job.slots, "place ", last, " is outside a pool of shape ", keys.sizes());
+  }
   job.scale = scale, job.softcap = softcap;
   return job;
 }
@@ -323,7 +331,7 @@ Tensor rotary_attention(const Tensor& query, const Tensor& key, const Tensor& va
   TORCH_CHECK(keys.is_contiguous() && values.is_contiguous(), "the cache must be contiguous to be written in place");
   Arguments args;
   Attention job = attention_over(args, query, keys, values, mask, position, scale, softcap);
-  TORCH_CHECK(job.cache_rows == job.batch, "each row needs a cache of its own to write to");
+  TORCH_CHECK(job.table || job.cache_rows == job.batch, "each row needs a cache of its own to write to");
   const int64_t width = job.width;
   const Floats new_keys = args.floats(key, {job.batch, 1, job.kv_heads * width}, "the key");
   const Floats new_values = args.floats(value, key.sizes(), "the value");
@@ -332,13 +340,15 @@ Tensor rotary_attention(const Tensor& query, const Tensor& key, const Tensor& va
   std::vector<float> queries(query.numel()), wide(width);
   widen(args.floats(query, {job.batch, 1, job.heads * width}, "the query"), queries.data(), query.numel());
   for (int64_t row = 0; row < job.batch; ++row) {
+    const int64_t place = job.table ? job.table[row * job.mask_stride + job.used - 1] : job.used - 1;
+    TORCH_CHECK(place >= 0, "row ", row, " has no place in the pool for its new token");
     angles.seek(row, 0);
     for (int64_t head = row * job.heads; head < (row + 1) * job.heads; ++head) {
       normalize(&queries[head * width], width, for_query);
       angles.turn(&queries[head * width]);
     }
     for (int64_t head = row * job.kv_heads; head < (row + 1) * job.kv_heads; ++head) {
-      const int64_t slot = (head * job.slots + job.used - 1) * width;
+      const int64_t slot = (head % (job.cache_rows * job.kv_heads) * job.slots + place) * width;
       widen(new_keys + head * width, wide.data(), width);
       normalize(wide.data(), width, for_key);
       angles.turn(wide.data());

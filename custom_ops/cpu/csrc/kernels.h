@@ -58,6 +58,7 @@ struct Attention {
   const float* queries;  // [batch, heads, width]
   Floats keys, values;   // [cache_rows, kv_heads, slots, width]
   const bool* mask;      // [batch, slots]
+  const int32_t* table;  // instead of it, when paged: each slot's place in the cache, or -1
   int64_t mask_stride;
   int64_t cache_rows;  // batch, or 1 for all rows
   int64_t batch, heads, kv_heads, slots, used, width;

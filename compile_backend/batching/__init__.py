@@ -1,0 +1,1 @@
+"""Continuous batching: requests join and leave between steps, and share a pool of cache pages."""

@@ -1,0 +1,51 @@
+"""The prompts that `bench-serve` sends."""
+
+import json
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+# Each is one token in the usual vocabularies.
+_WORDS = (
+    "time year people way day man thing woman life child world school state family student group country problem hand "
+    "part place case week company system program question work night point home water room mother area money story "
+    "month book eye job word business side kind head house friend father power hour game line end law car city name"
+)
+_CHARACTERS_PER_TOKEN = 4
+_MOST_CHARACTERS = 4096  # of a prompt, and of an answer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    new_tokens: int
+
+
+def synthetic(count: int, length: int, new_tokens: int, luck: random.Random) -> list[Prompt]:
+    """No two start alike, so a server's cache of prefixes does not help it."""
+    words = _WORDS.split()
+    return [Prompt(" ".join(luck.choices(words, k=length)), new_tokens) for _ in range(count)]
+
+
+def sharegpt(file: Path) -> list[Prompt]:
+    """Each conversation's first question, with about as many new tokens as its first answer has."""
+    try:
+        text = file.read_bytes().decode("utf-8-sig")
+        is_list = text.lstrip().startswith("[")
+        entries = json.loads(text) if is_list else [json.loads(line) for line in text.split("\n") if line.strip()]
+        pairs = [_first_exchange(entry["conversations"]) for entry in entries]
+    except OSError as error:
+        raise ValueError(f"{file} cannot be read ({error.strerror}). Name a ShareGPT file.") from error
+    except (ValueError, KeyError, TypeError) as error:
+        shape = '[{"conversations": [{"from": "human", "value": ...}, {"from": "gpt", "value": ...}]}]'
+        raise ValueError(f"{file} is not in ShareGPT's format ({error!r}). Write {shape} in UTF-8.") from error
+    usable = [pair for pair in pairs if pair and all(0 < len(turn) <= _MOST_CHARACTERS for turn in pair)]
+    if not usable:
+        raise ValueError(f"{file} has no question and answer of up to {_MOST_CHARACTERS} characters each. Use another.")
+    return [Prompt(question, max(len(answer) // _CHARACTERS_PER_TOKEN, 2)) for question, answer in usable]
+
+
+def _first_exchange(turns: list[dict[str, Any]]) -> tuple[str, ...]:
+    start = next((index for index, turn in enumerate(turns[:-1]) if turn["from"] in ("human", "user")), len(turns))
+    return tuple(str(turn["value"]) for turn in turns[start : start + 2])

@@ -1,0 +1,1 @@
+"""Tensor parallel: one model over the processes that `torchrun` starts."""

@@ -1,0 +1,70 @@
+"""One rank of a tensor-parallel test. It asserts for itself, and the first prints what all have found as JSON."""
+
+import json
+import os
+import sys
+import warnings
+
+import pytest
+import torch
+
+from accelerate_awq import explain, load
+from accelerate_awq.custom_ops.notices import FallbackWarning
+from accelerate_awq.decoding import self_check
+from accelerate_awq.decoding.engine import Engine
+from accelerate_awq.model_patches.parallel import ranks
+from support.models import GREEDY, Sample, assert_same_generation, prompt, tally, twin_of
+
+OPTIONS = {"dtype": torch.float32, "device_map": "cpu", "attn_implementation": "eager"}
+
+
+def check_sample(name, mode):
+    sample = Sample(name)
+    model = sample.load(tensor_parallel=True, mode=mode)
+    assert sample.error(model) < (0.02 if "fast" in name else 0.002), name
+    assert sample.continues(model), name
+    assert tally(model)[0] == (0 if mode == "eager" else 15)
+    return model
+
+
+def check_everything(name, folder):
+    model, sample = check_sample(name, "reduce-overhead"), Sample(name)
+    results = model.generate_batch([sample.input_ids[0].tolist(), [5, 6]], **GREEDY)
+    assert results["req_0"].generated_tokens == sample.greedy[0].tolist()
+    assert Engine.of(model).paged_step.compilations
+    torch.manual_seed(int(os.environ["RANK"]))
+    for extra in ({}, {"num_beams": 2}):
+        sampled = model.generate(prompt(4), do_sample=True, temperature=2.0, max_new_tokens=8, **extra).tolist()
+        assert all(other == sampled for other in ranks.from_all(sampled))
+    with pytest.raises(ValueError, match="only a part"):
+        model.save_pretrained(folder)
+    return explain(model)
+
+
+def check_doubt(name):
+    """A self-check that fails on one rank sends all of them down the eager path."""
+    sample, stock = Sample(name), self_check.difference
+    model = sample.load(tensor_parallel=True)
+    self_check.difference = lambda *arguments: "is wrong" if ranks.follows(model) else stock(*arguments)
+    with pytest.warns(FallbackWarning, match="wrote a cache that is wrong"):
+        assert sample.continues(model)
+    self_check.difference = stock
+
+
+def share_of(folder):
+    model, whole = load(folder, tensor_parallel=True, mode="eager", **OPTIONS), load(folder, **OPTIONS)
+    assert_same_generation(model, twin_of(whole), prompt(5), max_new_tokens=4)
+    held = [sum(x.untyped_storage().nbytes() for x in each.base_model.layers.buffers()) for each in (model, whole)]
+    return held[0] / held[1]
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", FallbackWarning)
+    names, folders = json.loads(sys.argv[1]), sys.argv[2:]
+    found = {"report": check_everything("llama-gemv-g32", folders[0] + "-saved")}
+    found["split"] = {name: len(check_sample(name, "eager").shards.inputs) for name in names}
+    found["shares"] = list(map(share_of, folders))
+    check_doubt("qwen2-gemm")
+    everyone = ranks.from_all(found)
+    if os.environ["RANK"] == "0":
+        print(json.dumps(everyone))

@@ -1,0 +1,58 @@
+"""The real server, in a process of its own on loopback."""
+
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from support.processes import environment
+
+KEY = "test key"
+
+
+def torchrun(ranks):
+    return [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        ranks,
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+
+
+@contextmanager
+def serving(folder, *options, launcher=()):
+    openai = pytest.importorskip("openai")
+    arguments = [*launcher, "-m", "accelerate_awq", "serve", folder, "--name", "tiny", "--port", 0, "--api-key", KEY]
+    command = [sys.executable, *map(str, [*arguments, "--device", "cpu", "--dtype", "float32", *options])]
+    with (
+        tempfile.TemporaryFile("a+") as errors,
+        subprocess.Popen(command, env=environment(), stdout=subprocess.PIPE, stderr=errors, text=True) as process,
+    ):
+
+        def log():
+            errors.seek(0)
+            return errors.read()
+
+        found = next(filter(None, (re.search(r"http://(127.0.0.1):(\d+)/v1", line) for line in process.stdout)), None)
+        assert found, log()
+        family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+        try:
+            with openai.OpenAI(base_url=found[0], api_key=KEY, max_retries=0, timeout=120) as client:
+                address = found[1], int(found[2])
+                yield SimpleNamespace(
+                    url=found[0], address=address, client=client, process=process, family=family, log=log
+                )
+        finally:
+            for member in filter(psutil.Process.is_running, family):
+                member.kill()
