@@ -137,6 +137,8 @@ class Request:
         model, given, self._settings = self.model, model_kwargs.get(CACHE_ARGUMENT), settings
         if not self._cache_refused:
             settings.use_cache = True
+        if settings.max_time is not None and ranks.is_split(model):
+            raise ValueError("With max_time the ranks would stop at different tokens. Use max_new_tokens.")
         if settings.do_sample and ranks.is_split(model):
             ranks.share_seed()
         stock()

@@ -26,9 +26,12 @@ def warm_up(scheduler: Scheduler) -> None:
     """Compile the step, and tune and record it for every size of batch that differs."""
     most, runner = scheduler.max_batch, scheduler.runner
     sizes = map(batch_bucket, range(1, most + 1)) if runner.engine.replays_graphs else (1, 2, MOST_ROWS + 1)
-    for rows in sorted({min(size, most) for size in sizes}):
-        for _ in range(rows):
-            scheduler.add(Job([0, 0], _WARM_UP_STEPS, Sampling(), (), None))
+    rounds = [[[0, 0]] * rows for rows in sorted({min(size, most) for size in sizes})]
+    if runner.model.device.type != "cpu":  # each range of prompt lengths is tuned by itself
+        rounds += [[[power] * ((1 << power) + 1)] for power in range(2, 12) if 2 << power < runner.context]
+    for prompts in rounds:
+        for prompt in prompts:
+            scheduler.add(Job(prompt, _WARM_UP_STEPS, Sampling(), (), None))
         while scheduler.is_busy:
             if errors := [event.error for event in scheduler.step() if event.error]:
                 raise errors[0]

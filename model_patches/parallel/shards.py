@@ -26,8 +26,8 @@ class Summed(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         result: Tensor = self.part(x)
         if result.requires_grad:
-            result = result.detach()  # a gradient would miss what the other ranks add
-        dist.all_reduce(result)
+            result.register_hook(_refuse_gradient)
+        dist.all_reduce(result.detach() if result.requires_grad else result)
         return result
 
 
@@ -108,6 +108,10 @@ def _part(weight: QuantizedWeight, words: Any, groups: Any) -> QuantizedWeight:
     """Copies, so that the whole layer can be freed."""
     zeros, scales = (tensor[groups].clone() for tensor in (weight.zeros, weight.scales))
     return replace(weight, words=weight.words[words].clone(), zeros=zeros, scales=scales)
+
+
+def _refuse_gradient(_: Tensor) -> None:
+    raise RuntimeError("A gradient would miss what the other ranks add. Train without tensor_parallel.")
 
 
 def _refuse_saving(*_: Any, **__: Any) -> None:

@@ -38,6 +38,10 @@ def check_everything(name, folder):
         assert all(other == sampled for other in ranks.from_all(sampled))
     with pytest.raises(ValueError, match="only a part"):
         model.save_pretrained(folder)
+    with pytest.raises(ValueError, match="max_time"):
+        model.generate(prompt(4), max_time=1)
+    with pytest.raises(RuntimeError, match="other ranks"):
+        model(prompt(4)).logits.sum().backward()
     return explain(model)
 
 
