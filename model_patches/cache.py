@@ -107,6 +107,7 @@ class SlotLayer(CacheLayerMixin):
 
     def crop(self, count: int) -> None:
         """Drop the last `-count` tokens. Older transformers also passes the positive length to keep."""
+        count = int(count)  # it may come as a tensor
         kept = min(count, self.length) if count > 0 else max(self.length + count, 0)
         self._clear(kept)
         self.length = kept

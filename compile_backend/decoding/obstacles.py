@@ -10,6 +10,7 @@ from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 
 _STEP_ARGUMENTS = {"input_ids", "position_ids", "attention_mask", "use_cache", "return_dict", CACHE_ARGUMENT}
+_STEP_ARGUMENTS.add("tokenizer")  # for stop strings; older transformers hands it on to a forward that ignores it
 # These place a prompt's images, and say nothing more once the positions are given.
 ABOUT_IMAGES = {"image_grid_thw", "video_grid_thw", "second_per_grid_ts", "mm_token_type_ids"}
 

@@ -9,6 +9,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from accelerate_awq import accelerate_awq, explain, load, quantize
 from accelerate_awq.decoding.engine import Engine
+from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from accelerate_awq.model_patches.linear import ScaledActivation, awq_layers
 from support.families import FACTORS, FAMILIES, FIVE, tiny_of
 from support.models import (
@@ -64,7 +65,8 @@ def test_phi3_switches_to_its_long_rotary_in_mid_answer():
     accelerate_awq(model)
     for length in (9, 30, 4):
         assert_same_generation(model, twin, prompt(length))
-    assert tally(model)[0] >= 14
+    restarts = 1 if CACHE_ARGUMENT == "cache" else 3  # older transformers drops the cache in every later step too
+    assert tally(model) == (15 - restarts, {"the model starts its cache afresh": restarts})
 
 
 @pytest.mark.skipif("softcap" in inspect.getsource(sdpa_attention_forward), reason="this transformers refuses it")

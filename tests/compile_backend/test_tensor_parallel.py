@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from accelerate_awq import quantize
-from support.models import GPTQ_SAMPLES, SAMPLES, edit_tensors, number_tokenizer, tiny
+from support.models import GPTQ_SAMPLES, SAMPLES, Sample, edit_tensors, number_tokenizer, tiny
 from support.processes import TESTS, environment, run_python
 from support.servers import serving, torchrun
 
@@ -67,14 +67,15 @@ def test_when_a_rank_dies_the_other_fails(qwen):
     assert "Connection" in errors[0]
 
 
-def test_two_ranks_serve_and_finish_at_sigterm(qwen, tmp_path):
-    number_tokenizer(512).save_pretrained(folder := qwen.copy_to(tmp_path))
+def test_two_ranks_serve_and_finish_at_sigterm(tmp_path):
+    sample = Sample("llama-gemm-g64")
+    number_tokenizer(512).save_pretrained(folder := sample.copy_to(tmp_path))
     with serving(folder, "--tensor-parallel", "--max-batch", 2, launcher=torchrun(2)) as server:
         options = {"temperature": 0, "max_tokens": 200, "stream": True, "extra_body": {"ignore_eos": True}}
-        chunks = server.client.completions.create(model="tiny", prompt=qwen.input_ids[0].tolist(), **options)
+        chunks = server.client.completions.create(model="tiny", prompt=sample.input_ids[0].tolist(), **options)
         texts = [next(chunks).choices[0].text]
         for rank in server.family[1:]:
             rank.send_signal(signal.SIGTERM)
         texts += [chunk.choices[0].text for chunk in chunks]
-        assert (list(map(int, texts[:16])), len(texts)) == (qwen.greedy[0].tolist(), 200)
+        assert (list(map(int, texts[:16])), len(texts)) == (sample.greedy[0].tolist(), 200)
         assert server.process.wait(60) == 0

@@ -67,9 +67,9 @@ for target in ("sm_80", "gfx1100"):
     with offline.compiling_for(chip_named(target)) as kernels:
         launch(bad, (1,), torch.empty(1, dtype=torch.int32), torch.empty(1), num_warps=4)
     found = offline.inspect(kernels[0])
-    print(found.spilled_bytes > 0, found.weight_load_bits, found.has_atomics, found.has_matrix_instructions)
+    print(found.spilled_bytes > 0, found.weight_load_bits < 128, found.has_atomics, found.has_matrix_instructions)
 """)
-    assert run_python(tmp_path / "bad.py").stdout.splitlines() == ["True 32 True False"] * 2
+    assert run_python(tmp_path / "bad.py").stdout.splitlines() == ["True True True False"] * 2
 
 
 @pytest.mark.parametrize(

@@ -130,7 +130,7 @@ def test_an_interrupted_run_resumes_unless_its_work_is_stale(monkeypatch, change
     assert saved.exists() == (change in ("text", "weights"))
     saved.unlink(missing_ok=True)
     whole = logits(calibrated(fresh, texts))
-    errors = [(each - before).square().mean() for each in (logits(model), whole)]
+    errors = [float((each - before).square().mean()) for each in (logits(model), whole)]
     assert torch.equal(logits(model), whole) if change else errors[0] == pytest.approx(errors[1], rel=0.2)
 
 
