@@ -42,7 +42,8 @@ def problem_with_replays(
 
 
 def _compare(program: Program, start: Start, model: PreTrainedModel, like: Workspace, recorded: bool) -> Iterator[str]:
-    rows, tokens = min(like.batch, 2), program.fewest_tokens
+    # A saved graph may hold only for batches about as large as the one that it was found for.
+    rows, tokens = min(like.batch, 2) if recorded else like.batch, program.fewest_tokens
     ours, plain = (like.scratch(rows, _SLOTS) for _ in range(2))
     inputs = program.inputs(ours)
     _, replay = start(model, ours, inputs)  # runs directly; the next call warms up, and the one after records

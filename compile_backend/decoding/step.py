@@ -78,7 +78,7 @@ class CompiledStep:
         Where `summary.has_open_head`, that function may be given a stand-in for the output head.
         """
         with self._starting, long_step(f"Compiling {self.program.name}"):
-            if self._traced is None and (found := self._start_saved(model, workspace, inputs)):
+            if (self._traced is None or self.loaded) and (found := self._start_saved(model, workspace, inputs)):
                 return found
             skipped = torch_compat.skipped_recordings()
             graph, logits, again = self._run(model, workspace, inputs)

@@ -9,7 +9,7 @@ from accelerate_awq.custom_ops import caches
 from accelerate_awq.decoding import saved
 from accelerate_awq.decoding.engine import Engine
 from accelerate_awq.decoding.fingerprint import fingerprint
-from support.models import assert_same_generation, prompt, tally, tiny, twin_of
+from support.models import assert_same_generation, compilations, prompt, tally, tiny, twin_of
 from support.processes import run_python
 
 
@@ -26,6 +26,16 @@ def entry(tmp_path, monkeypatch):
 def is_loaded(model, batch=1):
     assert_same_generation(model, twin_of(model), prompt(9, batch))
     return Engine.of(model).step.loaded > 0
+
+
+def test_small_and_large_batches_are_each_found_whatever_was_traced_between():
+    model = accelerate_awq(tiny("llama"))
+    for batch in (1, 20, 4):  # above 16 rows torch computes a float32 layer, in a graph of its own
+        is_loaded(model, batch)
+    assert (Engine.of(model).step.loaded, compilations(model)) == (1, 2)
+    later = accelerate_awq(tiny("llama"))
+    assert is_loaded(later, 20)
+    assert compilations(later) == 1
 
 
 def test_other_weights_and_lengths_need_no_tracing(monkeypatch):
