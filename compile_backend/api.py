@@ -33,7 +33,7 @@ def accelerate_awq(
         model: A transformers language model, 4-bit or not, or a PEFT model around one.
         mode: One of `torch.compile`'s modes, or "eager" to keep our kernels and trace nothing.
         activations: "int8" lets a CPU round the inputs of 4-bit layers to 8 bits, in prompts and large batches.
-        screen: Whether a large output head may get an 8-bit copy, which saves time and changes no result.
+        screen: Whether a large output head may get a 6-bit copy, which saves time and changes no result.
     """
     _check_options(mode, activations)
     inner = _inner(model, "accelerate_awq")

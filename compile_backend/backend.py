@@ -101,6 +101,7 @@ def compile_graph(
     )
     if head is not None:
         make_replaceable(head)
+    torch_compat.call_ops_without_frames(plain)
     direct = fx.GraphModule(graph, plain).forward
     if not inductor:
         return Compiled(direct, direct, False, summary, plain)

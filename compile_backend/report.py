@@ -6,6 +6,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.screen import BITS
 from accelerate_awq.decoding.engine import Engine, warm_up
 from accelerate_awq.decoding.programs import DRAFT, PROMPT, PROMPT_BUCKETS
 from accelerate_awq.decoding.step import CompiledStep
@@ -119,8 +120,8 @@ def _decoding(engine: Engine, fallbacks: list[str]) -> list[tuple[str, str]]:
 def _head(engine: Engine, is_open: bool) -> str:
     if obstacle := engine.screens.obstacle(engine.model) or (not is_open and "the logits are changed after it"):
         return f"read whole, because {obstacle}"
-    megabytes = engine.model.get_output_embeddings().weight.numel() / 1e6
-    return f"screened by an 8-bit copy of {megabytes:.0f} MB in greedy and top-k requests; screen=False saves that"
+    megabytes = engine.model.get_output_embeddings().weight.numel() * BITS / 8e6
+    return f"screened by a {BITS}-bit copy of {megabytes:.0f} MB in greedy and top-k requests; screen=False saves that"
 
 
 def _graphs(step: CompiledStep) -> str:

@@ -1,5 +1,6 @@
 """Every use of a private part of torch. The compiler is imported only when it is needed, as that takes seconds."""
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -55,6 +56,16 @@ def size_guards_hold(guards: str, tensors: Sequence[Tensor]) -> bool:
 @lru_cache(maxsize=16)
 def _parsed(expression: str) -> CodeType:
     return compile(expression, "<size guards>", "eval")
+
+
+def call_ops_without_frames(graph: fx.Graph) -> None:
+    """Make the graph's source call our ops' C entry points, and not the Python method that wraps each.
+
+    A step's own frame is huge. Where it ends near the end of a block of CPython's stack, each Python call under it
+    maps and unmaps another block, which costs more than a small kernel.
+    """
+    call = re.compile(r"(= torch\.ops\.accelerate_awq\w*\.\w+\.default)\(")
+    graph.on_generate_code(lambda _: lambda lines: [call.sub(r"\1._op(", line) for line in lines])
 
 
 def graph_globals() -> dict[str, Any]:

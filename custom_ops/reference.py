@@ -190,13 +190,14 @@ def screened_head(
     bias: Tensor | None,
     codes: Tensor,
     bounds: Tensor,
+    columns: Tensor,
     lowered: Tensor | None,
     k: int,
 ) -> Tensor:
     """The logits of a dense `norm_linears`, widened to float32, for a caller who needs only the best `k` in each row.
 
     A kernel may give -inf for any logit that lies under the `k`-th best of those that `lowered` does not mark.
-    `codes` and `bounds` are the weight's `Screen`, from which it can tell without reading the weight.
+    `codes`, `bounds` and `columns` are the weight's `Screen`, from which it can tell without reading the weight.
     """
     return _ops.norm_linears(x, norm_weight, eps, offset, [weight], [], [], [bias], DENSE, 0, [len(weight)])[0].float()
 

@@ -33,11 +33,11 @@ def screened_head(jobs: Sequence[Job], screen: Screen | None) -> ScreenedHead | 
     if screen is None or len(jobs) > MOST_ROWS:
         return None
     ranks = [None if job.sampling.needs_all_logits else _chooser(job.sampling).ranks for job in jobs]
-    if None in ranks or (most := max(filter(None, ranks))) > min(MOST_RANKS, len(screen.codes)):
+    if None in ranks or (most := max(filter(None, ranks))) > min(MOST_RANKS, screen.outputs):
         return None
     lowered = None
     if any(job.sampling.repetition_penalty != 1 for job in jobs):
-        lowered = screen.codes.new_zeros((len(jobs), len(screen.codes)), dtype=torch.bool)
+        lowered = screen.codes.new_zeros((len(jobs), screen.outputs), dtype=torch.bool)
         lowered.scatter_(1, _seen(jobs).to(lowered.device), True)
     return ScreenedHead(screen, most, lowered)
 

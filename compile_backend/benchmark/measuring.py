@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers.generation.streamers import BaseStreamer
 
+from accelerate_awq.custom_ops.screen import BITS
 from accelerate_awq.custom_ops.tuning.timing import seconds
 from accelerate_awq.decoding.engine import Engine
 from accelerate_awq.decoding.memory import cache_bytes
@@ -68,7 +69,7 @@ def step_bytes(model: Any, batch: int, length: int) -> int:
     body = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if id(tensor) not in skipped)
     engine = Engine.of(model)
     if engine is not None and engine.last_request is not None and engine.last_request.screened:
-        body += head.weight.numel()
+        body += head.weight.numel() * BITS // 8
     else:
         body += sum(tensor.nbytes for tensor in (*head.parameters(), *head.buffers()))
     return int(body + cache_bytes(model, batch, length))

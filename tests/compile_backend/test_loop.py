@@ -86,7 +86,7 @@ def test_a_seed_repeats_a_sample_with_or_without_the_screen(qwen):
         assert "read whole, because screen=False" in explain(qwen.model)
     finally:
         accelerate_awq(qwen.model)
-    assert "screened by an 8-bit copy" in explain(qwen.model)
+    assert "screened by a 6-bit copy" in explain(qwen.model)
 
 
 @pytest.mark.parametrize("options", [{"output_scores": True}, {"do_sample": True, "top_k": 0, "top_p": 0.9}], ids=str)

@@ -192,7 +192,8 @@ Tensor norm_gated(const Tensor& x, const Optional& norm_weight, double eps, doub
 }
 
 Tensor screened_head(const Tensor& x, const Optional& norm_weight, double eps, double offset, const Tensor& weight,
-                     const Optional& bias, const Tensor& codes, const Tensor& bounds, const Optional& lowered, int64_t k) {
+                     const Optional& bias, const Tensor& codes, const Tensor& bounds, const Tensor& columns,
+                     const Optional& lowered, int64_t k) {
   Projector call(x, "dense", 0);
   const int64_t outputs = weight.size(0), inputs = call.job.inputs;
   TORCH_CHECK(k > 0 && k <= outputs, "cannot take the top ", k, " of ", outputs);
@@ -200,10 +201,12 @@ Tensor screened_head(const Tensor& x, const Optional& norm_weight, double eps, d
   at::DimVector shape(x.sizes());
   shape.back() = outputs;
   Tensor out = at::detail::empty_cpu(shape, at::kFloat);
-  const int64_t padded = (inputs + kScreenLine - 1) / kScreenLine * kScreenLine;
+  const auto squares = [](int64_t count) { return (count + kScreenSide - 1) / kScreenSide; };
+  const Tensor packed = call.dense(codes, {squares(outputs), squares(inputs), 3, kScreenSide, 4}, "the screen");
   screen({call.job.x, call.job.rows, inputs, call.norm(norm_weight, inputs, eps, offset), call.job.layers[0],
-          call.dense(codes, {outputs, padded}, "the screen").const_data_ptr<int8_t>(),
-          call.dense(bounds, {outputs, 3}, "the bounds").const_data_ptr<float>(),
+          reinterpret_cast<const uint32_t*>(packed.const_data_ptr<uint8_t>()),
+          call.dense(bounds, {3, outputs}, "the bounds").const_data_ptr<float>(),
+          call.dense(columns, {2, inputs}, "the columns").const_data_ptr<float>(),
           lowered ? call.dense(*lowered, shape, "lowered").const_data_ptr<bool>() : nullptr, k, out.data_ptr<float>()});
   return out;
 }

@@ -27,14 +27,6 @@ struct Rounded {
   int64_t rows, groups, group_blocks;
 };
 
-#if defined(__AVX512F__)
-#define AWQ_X86(name) _mm512_##name
-typedef __m512i Raw;
-#else
-#define AWQ_X86(name) _mm256_##name
-typedef __m256i Raw;
-#endif
-
 // Adds the products of four codes and four inputs to each lane. Without VNNI a lane holds two 16-bit sums, which the
 // eight calls for one block cannot overflow: 8 * 2 * 15 * 128 is less than 32768.
 AWQ_INLINE Ints add_products(Ints sums, Words codes, int32_t inputs) {
@@ -115,27 +107,29 @@ AWQ_INLINE void add_block(const Words (&codes)[2 * kBlockWords][V], const Block<
   }
 }
 
-// Each block of weights is read and unpacked once, and all rows pass over it. `Rows` is their number, or 0 for any.
+// Four panels, `apart` from each other. Each block of weights is read and unpacked once, and all rows pass over it.
+// `Rows` is their number, or 0 for any. `out` has each panel's place in the first row.
 template <int Planes, int Rows>
-void integer_rows(const Linear& layer, int64_t tile, const Rounded<Planes>& in, float* out) {
+void integer_panels(const Linear& layer, int64_t first, int64_t apart, const Rounded<Planes>& in, float* const* out) {
   // Two vectors share each broadcast of the inputs, where their unpacked codes are used at once or fit in registers.
   constexpr int V = kRegisters == 32 || Rows == 1 || Rows == 2 ? 2 : 1;
   constexpr int kAtOnce = 4 / Planes;  // rows, for enough independent sums to hide the instructions' latency
   const int64_t rows = Rows ? Rows : in.rows, depth = in.groups * in.group_blocks * kBlockWords;
-  std::fill_n(out, rows * kTile, 0.f);
+  const auto start = [&](int column, int64_t length) { return (first + column / kPanel * apart) * length * kPanel + column % kPanel; };
   for (int64_t group = 0; group < in.groups; ++group) {
     for (int column = 0; column < kTile; column += V * kLanes) {
-      const uint32_t* panel = layer.words + panel_offset(tile, column, depth);
+      const uint32_t* panels[V];
+      AWQ_UNROLL for (int v = 0; v < V; ++v) panels[v] = layer.words + start(column + v * kLanes, depth);
       Vec sums[Rows ? Rows : kIntegerSlab][V];
       std::memset(sums, 0, rows * sizeof sums[0]);
       for (int64_t block = group * in.group_blocks; block < (group + 1) * in.group_blocks; ++block) {
         const int64_t at = block * kBlockWords;
-        const int64_t ahead = (kPrefetchRows + (at + kPrefetchRows < depth ? 0 : 3 * depth)) * kPanel;
+        const int64_t skipped = apart > 1 || at + kStreamAhead / (4 * kPanel) < depth ? 0 : 3 * depth * kPanel;  // to the next tile
         Words codes[2 * kBlockWords][V];
         AWQ_UNROLL for (int word = 0; word < kBlockWords; ++word) {
           AWQ_UNROLL for (int v = 0; v < V; ++v) {
-            const uint32_t* words = panel + panel_offset(0, v * kLanes, depth) + (at + word) * kPanel;
-            if (v * kLanes % kPanel == 0) __builtin_prefetch(words + ahead);
+            const uint32_t* words = panels[v] + (at + word) * kPanel;
+            if (v * kLanes % kPanel == 0) prefetch_stream(words + skipped);
             codes[2 * word][v] = read<Words>(words) & 0x0F0F0F0F;
             codes[2 * word + 1][v] = read<Words>(words) >> 4 & 0x0F0F0F0F;
           }
@@ -146,16 +140,30 @@ void integer_rows(const Linear& layer, int64_t tile, const Rounded<Planes>& in, 
         for (; row < rows; ++row) add_block<Planes, 1>(codes, blocks + row, sums + row);
       }
       AWQ_UNROLL for (int v = 0; v < V; ++v) {
-        const int64_t index = panel_offset(tile, column + v * kLanes, in.groups) + group * kPanel;
-        __builtin_prefetch((layer.scales + (index + kTile * in.groups)).data);
-        __builtin_prefetch(layer.zeros + index + kTile * in.groups);
+        const int own = column + v * kLanes;
+        const int64_t index = start(own, in.groups) + group * kPanel, next = index + (apart > 1 ? kPanel : kTile) * in.groups;
+        __builtin_prefetch((layer.scales + next).data);
+        __builtin_prefetch(layer.zeros + next);
         const Vec scale = load(layer.scales, index), zero = to_float(extend_bytes(layer.zeros + index));
         for (int64_t row = 0; row < rows; ++row) {
-          float* total = out + row * kTile + column + v * kLanes;
+          float* total = out[own / kPanel] + row * kTile + own % kPanel;
           write(total, read<Vec>(total) + (sums[row][v] - zero * in.group_sums[group * rows + row]) * scale);
         }
       }
     }
+  }
+}
+
+// Fills `out` [tiles, rows, kTile]. The tiles' panels are read as four long streams.
+template <int Planes, int Rows>
+void integer_tiles(const Linear& layer, int64_t tile, int64_t tiles, const Rounded<Planes>& in, float* out) {
+  constexpr int kPanels = kTile / kPanel;
+  std::fill_n(out, tiles * in.rows * kTile, 0.f);
+  for (int64_t step = 0; step < tiles; ++step) {
+    float* places[kPanels];
+    for (int64_t stream = 0, panel = step; stream < kPanels; ++stream, panel += tiles)
+      places[stream] = out + panel / kPanels * in.rows * kTile + panel % kPanels * kPanel;
+    integer_panels<Planes, Rows>(layer, tile * kPanels + step, tiles, in, places);
   }
 }
 

@@ -66,15 +66,16 @@ struct Attention {
   Floats result;  // [batch, heads, width]
 };
 
-constexpr int kScreenLine = 64;  // the screen's rows are padded to this
+constexpr int kScreenSide = kPanel;  // the screen is packed in squares of this many outputs and inputs
 
 struct Screening {
   Floats x;  // [rows, inputs]
   int64_t rows, inputs;
   Norm norm;
-  Linear layer;         // dense
-  const int8_t* codes;  // [outputs, inputs]
-  const float* bounds;  // [outputs, 3]: the scale, and the 2-norms of the rounding error and of the rounded row
+  Linear layer;  // dense
+  // The three arrays of `Screen`.
+  const uint32_t* codes;
+  const float *bounds, *columns;
   const bool* lowered;  // [rows, outputs], or none
   int64_t k;
   float* result;  // [rows, outputs]

@@ -8,6 +8,7 @@ namespace {
 
 constexpr int64_t kFewRows = 8;     // up to here, unpacking again for every four rows is cheaper than a strip
 constexpr int64_t kInt8Rows = 8;    // from here on the product is bound by arithmetic, so 8-bit inputs gain
+constexpr int64_t kRunTiles = 128;  // for one row, which is bound by memory: as many tiles are read at once
 constexpr int64_t kSlabRows = 192;  // rows staged at a time, which bounds the scratch memory
 
 int64_t tiles_in(int64_t outputs) { return round_up(outputs, kTile) / kTile; }
@@ -53,37 +54,44 @@ Vec activate(Vec x, Activation activation) {
   return x;
 }
 
-// `product(layer, tile, room, out)` fills `out` [rows, kTile], and may use `room` floats of its own.
+// `product(layer, tile, tiles, room, out)` fills `out` [tiles, rows, kTile] with at most `run` tiles from `tile` on. It may
+// use `room` floats of its own.
 template <class Product>
-void project_slab(const Projection& job, int64_t first_row, int64_t rows, int64_t room, const Product& product) {
+void project_slab(const Projection& job, int64_t first_row, int64_t rows, int64_t run, int64_t room, const Product& product) {
   const bool gated = job.activation != Activation::none, halved = gated && job.layers.size() == 1;
   const auto width = [&](size_t result) { return job.layers[result].outputs / (halved ? 2 : 1); };
   int64_t tasks = 0;
   for (size_t result = 0; result < job.results.size(); ++result) tasks += tiles_in(width(result));
 
   parallel(tasks, 1, [&](int64_t begin, int64_t end) {
-    const Scratch scratch(2 * rows * kTile + room);
-    float *out = scratch.get(), *up = out + rows * kTile;
-    const auto compute = [&](const Linear& layer, int64_t tile, float* to) {
-      product(layer, tile, up + rows * kTile, to);
-      for (int64_t row = 0; layer.bias && row < rows; ++row)
-        add(layer.bias + tile * kTile, to + row * kTile, std::min<int64_t>(kTile, layer.outputs - tile * kTile));
-    };
-    for (int64_t task = begin; task < end; ++task) {
+    const int64_t most = std::min(end - begin, run), size = rows * kTile;
+    const Scratch scratch(2 * most * size + room);
+    float *out = scratch.get(), *up = out + most * size;
+    for (int64_t task = begin, tiles = 0; task < end; task += tiles) {
       size_t result = 0;
-      int64_t tile = task;
-      while (tile >= tiles_in(width(result))) tile -= tiles_in(width(result++));
-      compute(job.layers[result], tile, out);
+      int64_t first = task;
+      while (first >= tiles_in(width(result))) first -= tiles_in(width(result++));
+      tiles = std::min({most, end - task, tiles_in(width(result)) - first});
+      const auto compute = [&](const Linear& layer, int64_t from, float* to) {
+        product(layer, from, tiles, up + most * size, to);
+        for (int64_t tile = from; layer.bias && tile < from + tiles; ++tile)
+          for (int64_t row = 0; row < rows; ++row, to += kTile)
+            add(layer.bias + tile * kTile, to, std::min<int64_t>(kTile, layer.outputs - tile * kTile));
+      };
+      compute(job.layers[result], first, out);
       if (gated) {
-        compute(job.layers.back(), halved ? tasks + tile : tile, up);
-        for (int64_t i = 0; i < rows * kTile; i += kLanes)
+        compute(job.layers.back(), halved ? tasks + first : first, up);
+        for (int64_t i = 0; i < tiles * size; i += kLanes)
           write(out + i, activate(read<Vec>(out + i), job.activation) * read<Vec>(up + i));
       }
-      const int64_t count = std::min<int64_t>(kTile, width(result) - tile * kTile);
-      for (int64_t row = 0; row < rows; ++row) {
-        const int64_t at = (first_row + row) * width(result) + tile * kTile;
-        if (job.residual) add(job.residual + at, out + row * kTile, count);
-        narrow(out + row * kTile, job.results[result] + at, count);
+      float* from = out;
+      for (int64_t tile = first; tile < first + tiles; ++tile) {
+        const int64_t count = std::min<int64_t>(kTile, width(result) - tile * kTile);
+        for (int64_t row = 0; row < rows; ++row, from += kTile) {
+          const int64_t at = (first_row + row) * width(result) + tile * kTile;
+          if (job.residual) add(job.residual + at, from, count);
+          narrow(from, job.results[result] + at, count);
+        }
       }
     }
   });
@@ -107,7 +115,7 @@ void project_in_floats(const Projection& job) {
         if (few) prepare_for_few_rows(in, x + row * stride, sums + row * groups);
       }
     });
-    project_slab(job, first, in.rows, few ? 0 : kStripFloats, [&](const Linear& layer, int64_t tile, float* room, float* out) {
+    project_slab(job, first, in.rows, 1, few ? 0 : kStripFloats, [&](const Linear& layer, int64_t tile, int64_t, float* room, float* out) {
       if (layer.words && few) packed_few_rows(layer, tile, in, out);
       else if (layer.words) packed_many_rows(layer, tile, in, room, out);
       else if (layer.dense.type == Type::f16) dense_rows<Type::f16>(layer, job.inputs, tile, in, out);
@@ -133,9 +141,10 @@ void project_in_integers(const Projection& job) {
         round_row(x.get(), in, row);
       }
     });
-    const auto kernel = in.rows == 1 ? integer_rows<Planes, 1> : in.rows == 2 ? integer_rows<Planes, 2>
-                        : in.rows == 4 ? integer_rows<Planes, 4> : integer_rows<Planes, 0>;
-    project_slab(job, first, in.rows, 0, [&](const Linear& layer, int64_t tile, float*, float* out) { kernel(layer, tile, in, out); });
+    const auto kernel = in.rows == 1 ? integer_tiles<Planes, 1> : in.rows == 2 ? integer_tiles<Planes, 2>
+                        : in.rows == 4 ? integer_tiles<Planes, 4> : integer_tiles<Planes, 0>;
+    project_slab(job, first, in.rows, in.rows <= kFewRows ? kRunTiles / in.rows : 1, 0,
+                 [&](const Linear& layer, int64_t tile, int64_t tiles, float*, float* out) { kernel(layer, tile, tiles, in, out); });
   }
 }
 #endif

@@ -37,6 +37,14 @@ typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
 typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
+#if defined(__AVX512F__)
+#define AWQ_X86(name) _mm512_##name
+typedef __m512i Raw;
+#elif defined(__AVX2__)
+#define AWQ_X86(name) _mm256_##name
+typedef __m256i Raw;
+#endif
+
 constexpr int64_t round_up(int64_t count, int64_t step) { return (count + step - 1) / step * step; }
 
 template <class V>
@@ -51,6 +59,10 @@ AWQ_INLINE void write(void* to, V value) {
   std::memcpy(to, &value, sizeof value);
 }
 
+// For one of a few long runs of memory that are read side by side, which is the fastest way for a core to read.
+constexpr int kStreamAhead = 2048;
+AWQ_INLINE void prefetch_stream(const void* now) { __builtin_prefetch(static_cast<const char*>(now) + kStreamAhead, 0, 2); }
+
 AWQ_INLINE Vec splat(float value) { return value - Vec{}; }
 AWQ_INLINE Vec to_float(Words small) { return __builtin_convertvector((Ints)small, Vec); }
 
@@ -59,12 +71,14 @@ AWQ_INLINE Words extend(Halves v) { return (Words)_mm512_cvtepu16_epi32((__m256i
 AWQ_INLINE Words extend_bytes(const uint8_t* from) { return (Words)_mm512_cvtepu8_epi32(read<__m128i>(from)); }
 AWQ_INLINE Vec from_f16(Halves v) { return _mm512_cvtph_ps((__m256i)v); }
 AWQ_INLINE Halves to_f16(Vec v) { return (Halves)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+AWQ_INLINE bool any(Ints mask) { return _mm512_movepi32_mask((Raw)mask); }
 AWQ_INLINE float sum(Vec v) { return _mm512_reduce_add_ps(v); }
 #elif defined(__AVX2__)
 AWQ_INLINE Words extend(Halves v) { return (Words)_mm256_cvtepu16_epi32((__m128i)v); }
 AWQ_INLINE Words extend_bytes(const uint8_t* from) { return (Words)_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
 AWQ_INLINE Vec from_f16(Halves v) { return _mm256_cvtph_ps((__m128i)v); }
 AWQ_INLINE Halves to_f16(Vec v) { return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+AWQ_INLINE bool any(Ints mask) { return _mm256_movemask_ps((Vec)mask); }
 AWQ_INLINE float sum(Vec v) {
   __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1);
   four += _mm_movehl_ps(four, four);
@@ -73,6 +87,7 @@ AWQ_INLINE float sum(Vec v) {
 #else
 AWQ_INLINE Words extend(Halves v) { return __builtin_convertvector(v, Words); }
 AWQ_INLINE Words extend_bytes(const uint8_t* from) { return __builtin_convertvector(read<Bytes>(from), Words); }
+AWQ_INLINE bool any(Ints mask) { return mask[0] | mask[1] | mask[2] | mask[3]; }
 AWQ_INLINE float sum(Vec v) { return (v[0] + v[2]) + (v[1] + v[3]); }
 
 AWQ_INLINE Vec from_f16(Halves v) {
@@ -93,19 +108,22 @@ AWQ_INLINE Halves to_f16(Vec v) {
 }
 #endif
 
-// `to[i] = sum(parts[i]) * factor` for eight vectors, which share the steps of their sums.
-AWQ_INLINE void write_eight_sums(const Vec* parts, float factor, float* to) {
+// Lane i of the result is `sum(parts[i])`. The vectors share the steps of their sums.
+AWQ_INLINE Vec sums_of(const Vec (&parts)[kLanes]) {
 #if defined(__AVX2__)
-  __m256 halves[8];
-  AWQ_UNROLL for (int i = 0; i < 8; ++i) {
-    halves[i] = read<__m256>(parts + i);
-    if (kLanes == 16) halves[i] += read<__m256>(reinterpret_cast<const float*>(parts + i) + 8);
-  }
-  const __m256 low = _mm256_hadd_ps(_mm256_hadd_ps(halves[0], halves[1]), _mm256_hadd_ps(halves[2], halves[3]));
-  const __m256 high = _mm256_hadd_ps(_mm256_hadd_ps(halves[4], halves[5]), _mm256_hadd_ps(halves[6], halves[7]));
-  write(to, (_mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31)) * factor);
+  const auto pairs = [](Vec a, Vec b) -> Vec { return AWQ_X86(shuffle_ps)(a, b, 0x88) + AWQ_X86(shuffle_ps)(a, b, 0xDD); };
+  const auto four = [&](int i) __attribute__((always_inline)) {
+    return pairs(pairs(parts[i], parts[i + 1]), pairs(parts[i + 2], parts[i + 3]));
+  };
+#endif
+#if defined(__AVX512F__)
+  const auto quarters = [](Vec a, Vec b) -> Vec { return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xDD); };
+  return quarters(quarters(four(0), four(4)), quarters(four(8), four(12)));
+#elif defined(__AVX2__)
+  const Vec low = four(0), high = four(4);
+  return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
 #else
-  AWQ_UNROLL for (int i = 0; i < 8; ++i) to[i] = sum(parts[i]) * factor;
+  return Vec{sum(parts[0]), sum(parts[1]), sum(parts[2]), sum(parts[3])};
 #endif
 }
 
