@@ -19,7 +19,7 @@ _MARGIN = 1 + 2**-10  # on the norms, for their own rounding
 class Screen(NamedTuple):
     """A weight is about `mean + spread * scale * (code - 31.5)`, by its column's mean and spread and its row's scale.
 
-    The columns of a trained head differ widely. Without their terms, 6 bits would let half of its rows through.
+    The columns of a trained head differ widely. Without their terms, 6 bits can let half of its rows through.
     """
 
     codes: Tensor  # uint8 [N / 16, K / 16, 3, 16, 4]

@@ -185,10 +185,11 @@ def test_the_integer_product_at_its_extremes(isa, rows):
 
 @pytest.mark.parametrize("isa", NATIVE)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(isa, poison):
-    x, *rest = example("awq_matmul", "cpu", "panels", torch.float16)
+@pytest.mark.parametrize("rows", [3, 30])
+def test_a_row_that_is_not_finite_stays_so_and_harms_no_other(isa, poison, rows):
+    x, *rest = Samples("cpu", torch.float16, "panels").awq_matmul(rows, 128, 70, 64)
     x[1, 70] = poison
-    assert kernel(isa, "awq_matmul")(x, *rest).isfinite().sum(1).tolist() == [72, 0, 72]
+    assert kernel(isa, "awq_matmul")(x, *rest).isfinite().sum(1).tolist() == [70, 0, *[70] * (rows - 2)]
 
 
 @pytest.mark.parametrize("build", BUILDS)

@@ -49,15 +49,34 @@ def test_all_that_can_reach_the_top_is_exact(isa, dtype, rows, inputs, outputs, 
     assert torch.equal(screened, full.where((full >= bar) | (screened > -torch.inf), -torch.inf))
 
 
-def test_it_reads_few_rows_and_the_worst_rounding_does_not_fool_it(isa):
-    samples = Samples("cpu", torch.float32, "dense")
-    x, weight = torch.ones(1, 256), samples.floats(5000, 256) / 16
-    weight[0], weight[1] = 0.49, 0.0  # the first rounds to almost nothing, with all its errors on one side
-    weight[:2, 0] = 127
-    weight[1, 1] = 100
-    full, screened = both_heads(isa, x, (None, 0.0, 0.0), weight, None, None, 1)
+def test_the_worst_rounding_does_not_fool_it(isa):
+    """The columns' means are 0 and their spreads equal, so in the first rows a code's step is 1."""
+    signs = torch.ones(256).index_fill(0, torch.arange(0, 256, 2), -1)
+    weight = torch.stack((torch.full((256,), 0.99), torch.full((256,), 0.5), signs * 100))
+    weight[:2, 0], weight[1, 1:5] = 31.5, 30.5  # the first is rounded down everywhere, and the second nowhere
+    weight = torch.cat((weight[:2], -weight[:2], *[weight[2:], -weight[2:]] * 400))
+    full, screened = both_heads(isa, torch.ones(1, 256), (None, 0.0, 0.0), weight, None, None, 1)
     assert full.argmax() == screened.argmax() == 0
     assert screened.isfinite().sum() == 2
+
+
+def test_it_reads_few_rows_however_the_columns_differ(isa):
+    samples = Samples("cpu", torch.float32, "dense")
+    sizes = torch.logspace(-1, 1, 256)
+    x, weight = samples.floats(1, 256) / sizes, (samples.floats(5000, 256) + 20) * sizes
+    full, screened = both_heads(isa, x, (None, 0.0, 0.0), weight, None, None, 1)
+    assert full.argmax() == screened.argmax()
+    assert screened.isfinite().sum() < 50
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, 1e30])
+@pytest.mark.parametrize("row", [0, 1], ids=["sampled for the columns", "not sampled"])
+def test_a_wild_weight_hides_no_logit(isa, poison, row):
+    samples = Samples("cpu", torch.float32, "dense")
+    x, weight = samples.floats(2, 64), samples.floats(3000, 64)
+    weight[:, 3], weight[row, 3] = 0, poison
+    full, screened = both_heads(isa, x, (None, 0.0, 0.0), weight, None, None, 5)
+    torch.testing.assert_close(screened.topk(5).values, full.topk(5).values, rtol=0, atol=0, equal_nan=True)
 
 
 def test_nan_is_passed_on(isa):

@@ -1,4 +1,4 @@
-// The 4-bit product in integers, for 16-bit models on x86. It takes half the instructions of the one in floats, or less.
+// The 4-bit product in bytes, for 16-bit models on x86. It takes half the instructions of the one in floats, or less.
 //
 // Each block of 32 inputs is rounded to 16 bits under a scale of its own, and kept as two planes of signed bytes. That
 // is finer than float16 for all but the block's smallest values. With one plane it is the "int8" mode.
@@ -10,6 +10,12 @@
 #define AWQ_HAS_INTEGER_PRODUCT 1
 
 namespace awq {
+
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
+constexpr bool kHasVnni = true;
+#else
+constexpr bool kHasVnni = false;
+#endif
 
 constexpr int kBlockWords = 4;
 constexpr int kIntegerSlab = 48;  // rows whose inputs, sums and results for one group stay in the first-level cache
@@ -44,11 +50,7 @@ AWQ_INLINE Ints add_products(Ints sums, Words codes, int32_t inputs) {
 
 template <int Weight>
 AWQ_INLINE Ints finish_sums(Ints sums) {
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__)
-  return sums * Weight;
-#else
-  return (Ints)AWQ_X86(madd_epi16)((Raw)sums, AWQ_X86(set1_epi16)(Weight));
-#endif
+  return kHasVnni ? sums * Weight : (Ints)AWQ_X86(madd_epi16)((Raw)sums, AWQ_X86(set1_epi16)(Weight));
 }
 
 template <int Planes>
@@ -92,16 +94,22 @@ void round_row(const float* x, const Rounded<Planes>& to, int64_t row) {
 
 template <int Planes, int R, int V>
 AWQ_INLINE void add_block(const Words (&codes)[2 * kBlockWords][V], const Block<Planes>* blocks, Vec (*sums)[V]) {
-  Ints dots[R][Planes][V] = {};
-  AWQ_UNROLL for (int part = 0; part < 2 * kBlockWords; ++part)
-    AWQ_UNROLL for (int r = 0; r < R; ++r)
-      AWQ_UNROLL for (int plane = 0; plane < Planes; ++plane)
-        AWQ_UNROLL for (int v = 0; v < V; ++v)
-          dots[r][plane][v] = add_products(dots[r][plane][v], codes[part][v], blocks[r].bytes[plane][part]);
+  // With enough rows, and sums of 32 bits, the low plane goes on from the high one's sums. Otherwise each has its own.
+  constexpr int kTurns = kHasVnni && R >= 4 ? Planes : 1, kSums = Planes / kTurns;
+  Ints dots[R][kSums][V] = {};
+  AWQ_UNROLL for (int turn = kTurns - 1; turn >= 0; --turn) {
+    AWQ_UNROLL for (int part = 0; part < 2 * kBlockWords; ++part)
+      AWQ_UNROLL for (int r = 0; r < R; ++r)
+        AWQ_UNROLL for (int s = 0; s < kSums; ++s)
+          AWQ_UNROLL for (int v = 0; v < V; ++v) {
+            const Ints before = turn < kTurns - 1 && part == 0 ? dots[r][s][v] * 256 : dots[r][s][v];
+            dots[r][s][v] = add_products(before, codes[part][v], blocks[r].bytes[turn + s][part]);
+          }
+  }
   AWQ_UNROLL for (int r = 0; r < R; ++r) {
     AWQ_UNROLL for (int v = 0; v < V; ++v) {
       Ints dot = finish_sums<1>(dots[r][0][v]);
-      if constexpr (Planes == 2) dot += finish_sums<256>(dots[r][1][v]);
+      if constexpr (kSums == 2) dot += finish_sums<256>(dots[r][1][v]);
       sums[r][v] += __builtin_convertvector(dot, Vec) * blocks[r].scale;
     }
   }
@@ -113,15 +121,15 @@ template <int Planes, int Rows>
 void integer_panels(const Linear& layer, int64_t first, int64_t apart, const Rounded<Planes>& in, float* const* out) {
   // Two vectors share each broadcast of the inputs, where their unpacked codes are used at once or fit in registers.
   constexpr int V = kRegisters == 32 || Rows == 1 || Rows == 2 ? 2 : 1;
-  constexpr int kAtOnce = 4 / Planes;  // rows, for enough independent sums to hide the instructions' latency
+  constexpr int kAtOnce = kHasVnni && Rows != 2 ? 4 : 4 / Planes;  // rows, for enough independent sums to hide the instructions' latency
   const int64_t rows = Rows ? Rows : in.rows, depth = in.groups * in.group_blocks * kBlockWords;
   const auto start = [&](int column, int64_t length) { return (first + column / kPanel * apart) * length * kPanel + column % kPanel; };
+  Vec sums[Rows ? Rows : kIntegerSlab][V];
+  std::memset(sums, 0, rows * sizeof sums[0]);
   for (int64_t group = 0; group < in.groups; ++group) {
     for (int column = 0; column < kTile; column += V * kLanes) {
       const uint32_t* panels[V];
       AWQ_UNROLL for (int v = 0; v < V; ++v) panels[v] = layer.words + start(column + v * kLanes, depth);
-      Vec sums[Rows ? Rows : kIntegerSlab][V];
-      std::memset(sums, 0, rows * sizeof sums[0]);
       for (int64_t block = group * in.group_blocks; block < (group + 1) * in.group_blocks; ++block) {
         const int64_t at = block * kBlockWords;
         const int64_t skipped = apart > 1 || at + kStreamAhead / (4 * kPanel) < depth ? 0 : 3 * depth * kPanel;  // to the next tile
@@ -145,9 +153,11 @@ void integer_panels(const Linear& layer, int64_t first, int64_t apart, const Rou
         __builtin_prefetch((layer.scales + next).data);
         __builtin_prefetch(layer.zeros + next);
         const Vec scale = load(layer.scales, index), zero = to_float(extend_bytes(layer.zeros + index));
-        for (int64_t row = 0; row < rows; ++row) {
-          float* total = out[own / kPanel] + row * kTile + own % kPanel;
-          write(total, read<Vec>(total) + (sums[row][v] - zero * in.group_sums[group * rows + row]) * scale);
+        const float* group_sums = in.group_sums + group * rows;
+        float* total = out[own / kPanel] + own % kPanel;
+        for (int64_t row = 0; row < rows; ++row, total += kTile) {
+          write(total, read<Vec>(total) + (sums[row][v] - zero * group_sums[row]) * scale);
+          sums[row][v] = Vec{};
         }
       }
     }

@@ -1,13 +1,17 @@
 // Linear layers with their norm before and their activation or residual after, split over threads by tiles of outputs.
+#include <atomic>
 #include <cmath>
+#include <numeric>
 
 #include "integer.h"
+#include "pairs.h"
 
 namespace awq {
 namespace {
 
 constexpr int64_t kFewRows = 8;     // up to here, unpacking again for every four rows is cheaper than a strip
 constexpr int64_t kInt8Rows = 8;    // from here on the product is bound by arithmetic, so 8-bit inputs gain
+constexpr int64_t kPairedRows = 24;  // from here on, unpacking to 16 bits pays
 constexpr int64_t kRunTiles = 128;  // for one row, which is bound by memory: as many tiles are read at once
 constexpr int64_t kSlabRows = 192;  // rows staged at a time, which bounds the scratch memory
 
@@ -63,11 +67,15 @@ void project_slab(const Projection& job, int64_t first_row, int64_t rows, int64_
   int64_t tasks = 0;
   for (size_t result = 0; result < job.results.size(); ++result) tasks += tiles_in(width(result));
 
+  // Where arithmetic is the limit, threads take tiles as they come: cores differ, and one may be shared with other work.
+  const bool is_claimed = rows > kFewRows;
+  std::atomic<int64_t> unclaimed = 0;
   parallel(tasks, 1, [&](int64_t begin, int64_t end) {
     const int64_t most = std::min(end - begin, run), size = rows * kTile;
     const Scratch scratch(2 * most * size + room);
     float *out = scratch.get(), *up = out + most * size;
-    for (int64_t task = begin, tiles = 0; task < end; task += tiles) {
+    if (is_claimed) begin = unclaimed++, end = tasks;
+    for (int64_t task = begin, tiles = 0; task < end; task = is_claimed ? unclaimed++ : task + tiles) {
       size_t result = 0;
       int64_t first = task;
       while (first >= tiles_in(width(result))) first -= tiles_in(width(result++));
@@ -89,6 +97,8 @@ void project_slab(const Projection& job, int64_t first_row, int64_t rows, int64_
         const int64_t count = std::min<int64_t>(kTile, width(result) - tile * kTile);
         for (int64_t row = 0; row < rows; ++row, from += kTile) {
           const int64_t at = (first_row + row) * width(result) + tile * kTile;
+          for (int line = 0; row + kFewRows < rows && line < kTile; line += 32)
+            __builtin_prefetch((job.results[result] + (at + kFewRows * width(result) + line)).data, 1);
           if (job.residual) add(job.residual + at, from, count);
           narrow(from, job.results[result] + at, count);
         }
@@ -126,6 +136,17 @@ void project_in_floats(const Projection& job) {
 }
 
 #if AWQ_HAS_INTEGER_PRODUCT
+template <class Round>
+void stage_rows(const Projection& job, int64_t first, int64_t rows, const Round& round) {
+  parallel(rows, kFewRows, [&](int64_t begin, int64_t end) {
+    const Scratch x(row_stride(job));
+    for (int64_t row = begin; row < end; ++row) {
+      stage_row(job, first + row, x.get());
+      round(x.get(), row);
+    }
+  });
+}
+
 template <int Planes>
 void project_in_integers(const Projection& job) {
   const int64_t groups = groups_in(job), group_blocks = padded_group(job) / kGroupMultiple;
@@ -134,17 +155,24 @@ void project_in_integers(const Projection& job) {
   const Scratch sums(slab * groups);
   for (int64_t first = 0; first < job.rows; first += slab) {
     const Rounded<Planes> in{blocks.get(), sums.get(), std::min(slab, job.rows - first), groups, group_blocks};
-    parallel(in.rows, kFewRows, [&](int64_t begin, int64_t end) {
-      const Scratch x(row_stride(job));
-      for (int64_t row = begin; row < end; ++row) {
-        stage_row(job, first + row, x.get());
-        round_row(x.get(), in, row);
-      }
-    });
+    stage_rows(job, first, in.rows, [&](const float* x, int64_t row) { round_row(x, in, row); });
     const auto kernel = in.rows == 1 ? integer_tiles<Planes, 1> : in.rows == 2 ? integer_tiles<Planes, 2>
                         : in.rows == 4 ? integer_tiles<Planes, 4> : integer_tiles<Planes, 0>;
     project_slab(job, first, in.rows, in.rows <= kFewRows ? kRunTiles / in.rows : 1, 0,
                  [&](const Linear& layer, int64_t tile, int64_t tiles, float*, float* out) { kernel(layer, tile, tiles, in, out); });
+  }
+}
+
+void project_in_pairs(const Projection& job) {
+  const int64_t groups = groups_in(job), span = std::gcd(padded_group(job), kLongestSpan), width = groups * padded_group(job);
+  const int64_t slab = even_slab(job.rows, kSlabRows, kGemmRows);
+  const std::unique_ptr<int16_t[]> inputs(new int16_t[slab * width]);
+  const Scratch scales(slab * width / span);
+  for (int64_t first = 0; first < job.rows; first += slab) {
+    const Paired in{inputs.get(), scales.get(), std::min(slab, job.rows - first), groups, padded_group(job) / span, span};
+    stage_rows(job, first, in.rows, [&](const float* x, int64_t row) { pair_row(x, in, row); });
+    project_slab(job, first, in.rows, 1, kSpanFloats,
+                 [&](const Linear& layer, int64_t tile, int64_t, float* room, float* out) { paired_rows(layer, tile, in, room, out); });
   }
 }
 #endif
@@ -155,7 +183,7 @@ void project(const Projection& job) {
   if (job.rows == 0) return;
 #if AWQ_HAS_INTEGER_PRODUCT
   if (job.group && job.int8 && job.rows >= kInt8Rows) return project_in_integers<1>(job);
-  if (job.group && job.x.type != Type::f32) return project_in_integers<2>(job);
+  if (job.group && job.x.type != Type::f32) return job.rows < kPairedRows ? project_in_integers<2>(job) : project_in_pairs(job);
 #endif
   project_in_floats(job);
 }

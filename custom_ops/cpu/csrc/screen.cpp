@@ -13,19 +13,6 @@ constexpr int kStreams = kVectors * kLanes / kPanel;  // the panels that they li
 constexpr int kRowsAtOnce = kRegisters / 8;
 constexpr int kSquareWords = 3 * kPanel;
 
-// Adds each lane's two 16-bit codes times the two `inputs`. A sum may wrap around: only the final one has to fit.
-AWQ_INLINE Words add_pairs(Words sums, Words codes, const int16_t* inputs) {
-#if defined(__AVX512VNNI__)
-  return (Words)_mm512_dpwssd_epi32((Raw)sums, (Raw)codes, _mm512_set1_epi32(read<int32_t>(inputs)));
-#elif defined(__AVX2__)
-  sums += (Words)AWQ_X86(madd_epi16)((Raw)codes, AWQ_X86(set1_epi32)(read<int32_t>(inputs)));
-  AWQ_KEEP_ORDER(sums);
-  return sums;
-#else
-  return sums + (codes & 0xFFFF) * uint32_t(inputs[0]) + (codes >> 16) * uint32_t(inputs[1]);
-#endif
-}
-
 // An input row times the columns' spreads, as `scale * codes`.
 struct Input {
   float scale, norm, error;  // with its own 2-norm, and that of what the rounding left out

@@ -108,6 +108,21 @@ AWQ_INLINE Halves to_f16(Vec v) {
 }
 #endif
 
+// Adds each lane's two 16-bit codes times the two `inputs`. A sum may wrap around: only the final one has to fit.
+AWQ_INLINE Words add_pairs(Words sums, Words codes, const int16_t* inputs) {
+#if defined(__AVX512VNNI__)
+  return (Words)_mm512_dpwssd_epi32((Raw)sums, (Raw)codes, _mm512_set1_epi32(read<int32_t>(inputs)));
+#elif defined(__AVXVNNI__)
+  return (Words)_mm256_dpwssd_avx_epi32((Raw)sums, (Raw)codes, _mm256_set1_epi32(read<int32_t>(inputs)));
+#elif defined(__AVX2__)
+  sums += (Words)AWQ_X86(madd_epi16)((Raw)codes, AWQ_X86(set1_epi32)(read<int32_t>(inputs)));
+  AWQ_KEEP_ORDER(sums);
+  return sums;
+#else
+  return sums + Words(Ints(codes << 16) >> 16) * uint32_t(inputs[0]) + Words(Ints(codes) >> 16) * uint32_t(inputs[1]);
+#endif
+}
+
 // Lane i of the result is `sum(parts[i])`. The vectors share the steps of their sums.
 AWQ_INLINE Vec sums_of(const Vec (&parts)[kLanes]) {
 #if defined(__AVX2__)
