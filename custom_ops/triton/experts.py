@@ -21,9 +21,9 @@ def expert_kernel(
     scales: tl.tensor,
     zeros: tl.tensor,
     out: tl.tensor,
+    inputs: int,  # were it a constant, the loop over it would be unrolled, and spill on RDNA
     EXPERTS: tl.constexpr,
     PAIRS_PER_ROW: tl.constexpr,
-    INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -31,9 +31,9 @@ def expert_kernel(
 ) -> None:
     pair, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
     expert = tl.minimum(tl.maximum(tl.load(chosen + pair), 0), EXPERTS - 1)
-    groups = expert * (INPUTS // GROUP * WIDTH)
-    layer = words + expert * (INPUTS // 8 * WIDTH), scales + groups, zeros + groups, WIDTH, WIDTH
-    total = gemv_tile(x + pair // PAIRS_PER_ROW * INPUTS, None, 0.0, layer, column, 0, INPUTS, GROUP, BLOCK_K)
+    groups = expert * (inputs // GROUP * WIDTH)
+    layer = words + expert * (inputs // 8 * WIDTH), scales + groups, zeros + groups, WIDTH, WIDTH
+    total = gemv_tile(x + pair // PAIRS_PER_ROW * inputs, None, 0.0, layer, column, 0, inputs, GROUP, BLOCK_K)
     tl.store(out + pair * WIDTH + column[None, :], total, column[None, :] < WIDTH)
 
 
@@ -69,7 +69,7 @@ def expert_matmul(args: Arguments, tiling: Tiling) -> Tensor:
         expert_kernel,
         (chosen.numel(), ceil_div(width, tiling.outputs)),
         *map(aligned, (x, chosen, *stacks)),
-        *(out, len(stacks[0]), chosen.shape[1] // x.shape[1], x.shape[2], group, width, tiling.outputs, tiling.inputs),
+        *(out, x.shape[2], len(stacks[0]), chosen.shape[1] // x.shape[1], group, width, tiling.outputs, tiling.inputs),
         num_warps=tiling.warps,
         num_stages=1,
     )
