@@ -27,8 +27,8 @@ def main() -> None:
     ids = AutoTokenizer.from_pretrained(args.model)(text, return_tensors="pt", verbose=False).input_ids[0]
     windows = ids.unfold(0, 512, max(len(ids) // args.windows, 512))[: args.windows]
     model = quantize(AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float16), method="rtn")
-    wide = copy.deepcopy(model).float()
-    twin = perplexity(copy.deepcopy(wide).dequantize(), windows)
+    wide = torch.nn.Module.float(copy.deepcopy(model))  # transformers refuses to cast a quantised model
+    twin = perplexity(copy.deepcopy(wide).dequantize(torch.float32), windows)
     print(f"{'dequantised float32 twin':<28}{twin:8.4f}")
     for label, candidate, activations in (("float32", wide, None), ("float16", model, None), ("int8", model, "int8")):
         found = perplexity(accelerate_awq(candidate, activations=activations), windows)
