@@ -1,10 +1,11 @@
 """Every use of a private part of torch. The compiler is imported only when it is needed, as that takes seconds."""
 
+import gc
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -35,11 +36,18 @@ def mark_step_input(tensor: Tensor, varying_dims: Sequence[int]) -> None:
         _dynamo.maybe_mark_dynamic(tensor, dim)
 
 
-def tracing_steps() -> AbstractContextManager[None]:
-    """Otherwise Dynamo takes a size of 1 for a constant, and batch 1 needs a graph of its own."""
+@contextmanager
+def tracing_steps() -> Iterator[None]:
+    """Keeps Dynamo from taking a batch of 1 for a constant, and puts off full collections, which cost it seconds."""
     from torch.fx.experimental import _config
 
-    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 1 << 30)
+    try:
+        with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+            yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def size_guards(fakes: Sequence[Any]) -> str:
