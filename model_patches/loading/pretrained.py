@@ -24,6 +24,7 @@ from accelerate_awq.model_patches.loading.plan import CODE_TENSORS, listed
 from accelerate_awq.model_patches.loading.registry import reading_gptq
 from accelerate_awq.model_patches.loading.settings import (
     check_json_files,
+    naming_unknown_values,
     optional_file,
     quantization_settings,
     read_config,
@@ -48,7 +49,7 @@ def load_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> Pre
     if accelerator is not None and not options.keys() & {"device_map", "tp_plan", "distributed_config"}:
         options = options | {"device_map": accelerator.type}
 
-    with reading_gptq():
+    with reading_gptq(), naming_unknown_values(name, config):
         model, report = auto_class(config).from_pretrained(name, **options | {"output_loading_info": True})
     if random := sorted(report["missing_keys"]):
         raise CheckpointError(

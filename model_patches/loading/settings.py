@@ -2,6 +2,8 @@
 
 import codecs
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +47,27 @@ def read_config(name: str, hub: dict[str, Any], trust_remote_code: bool | None =
         cause = " ".join(str(error).split())
         raise CheckpointError(f"The config.json of {name} is not valid: {cause}. Correct that value.") from error
     return config
+
+
+@contextmanager
+def naming_unknown_values(name: str, config: Any) -> Iterator[None]:
+    """A model looks its activation and the like up by name, and of a misspelt one says no more than `KeyError`."""
+    try:
+        yield
+    except KeyError as error:
+        fields = _fields(config.to_dict()) if isinstance(config, PreTrainedConfig) else ()
+        for field, value in fields:
+            if isinstance(value, str) and error.args == (value,):
+                raise CheckpointError(
+                    f"The config.json of {name} gives {field} as {value!r}, which transformers does not know. "
+                    "Correct its spelling and capitals, or upgrade transformers."
+                ) from error
+        raise
+
+
+def _fields(settings: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    for field, value in settings.items():
+        yield from _fields(value) if isinstance(value, dict) else [(field, value)]
 
 
 def quantization_settings(name: str, config: PreTrainedConfig, hub: dict[str, Any]) -> dict[str, Any] | None:

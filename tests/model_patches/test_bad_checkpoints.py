@@ -102,6 +102,21 @@ def test_sizes_that_the_files_do_not_back(tmp_path, read, changes, message):
         read(folder)
 
 
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"hidden_act": "SiLU"}, "gives hidden_act as 'SiLU'"),
+        ({"rope_parameters": {"rope_type": "YaRN", "rope_theta": 1e4, "factor": 2.0}}, "gives rope_type as 'YaRN'"),
+    ],
+)
+def test_a_misspelt_name_is_named(tmp_path, changes, message):
+    folder = Sample("llama-gemm-g64").copy_to(tmp_path)
+    with edit_config(folder) as config:
+        config |= changes
+    with pytest.raises(CheckpointError, match=message):
+        load(folder)
+
+
 def test_float_weights_under_a_quantised_config(tmp_path, read):
     tiny("llama").save_pretrained(tmp_path)
     with edit_config(tmp_path) as config:
