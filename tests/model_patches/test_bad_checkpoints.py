@@ -106,7 +106,7 @@ def test_sizes_that_the_files_do_not_back(tmp_path, read, changes, message):
     ("changes", "message"),
     [
         ({"hidden_act": "SiLU"}, "gives hidden_act as 'SiLU'"),
-        ({"rope_parameters": {"rope_type": "YaRN", "rope_theta": 1e4, "factor": 2.0}}, "gives rope_type as 'YaRN'"),
+        ({"rope_scaling": {"rope_type": "YaRN", "factor": 2.0}}, "gives rope_type as 'YaRN'"),
     ],
 )
 def test_a_misspelt_name_is_named(tmp_path, changes, message):
