@@ -37,6 +37,17 @@ def mark_step_input(tensor: Tensor, varying_dims: Sequence[int]) -> None:
 
 
 @contextmanager
+def _setting(config: Any, name: str, value: Any) -> Iterator[None]:
+    """Each `config.patch` leaves a context variable in its thread for ever, so each request would leak one."""
+    before = getattr(config, name)
+    setattr(config, name, value)
+    try:
+        yield
+    finally:
+        setattr(config, name, before)
+
+
+@contextmanager
 def tracing_steps() -> Iterator[None]:
     """Keeps Dynamo from taking a batch of 1 for a constant, and puts off full collections, which cost it seconds."""
     from torch.fx.experimental import _config
@@ -44,7 +55,7 @@ def tracing_steps() -> Iterator[None]:
     thresholds = gc.get_threshold()
     gc.set_threshold(*thresholds[:2], 1 << 30)
     try:
-        with _config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
+        with _setting(_config, "backed_size_oblivious", True):
             yield
     finally:
         gc.set_threshold(*thresholds)
@@ -85,7 +96,7 @@ def expecting_many_recordings() -> AbstractContextManager[None]:
     """Inductor warns from the ninth recorded size on. We bound their number ourselves."""
     from torch._inductor import config
 
-    return config.patch({"triton.cudagraph_dynamic_shape_warn_limit": None})
+    return _setting(config.triton, "cudagraph_dynamic_shape_warn_limit", None)
 
 
 def skipped_recordings() -> int:

@@ -49,7 +49,9 @@ class _Reader:
         kind = type(module)
         self.facts += (path, kind.__module__, kind.__qualname__, _code(kind.forward))
         if self._is_new(source := sys.modules[kind.__module__], path):
-            functions = [_code(item) for item in vars(source).values() if isinstance(item, FunctionType)]
+            # Dynamo keeps what it has compiled among a module's globals, under names that start with two underscores.
+            own = [item for name, item in list(vars(source).items()) if not name.startswith("__")]
+            functions = [_code(item) for item in own if isinstance(item, FunctionType)]
             self.facts += (functions, os.stat(source.__file__).st_mtime_ns if source.__file__ else None)
         self._read(path, vars(module))
 

@@ -1,5 +1,7 @@
 """A decode step that one process has traced serves the next, as long as nothing that it depends on has changed."""
 
+import contextvars
+
 import pytest
 import torch
 from transformers.models.llama import modeling_llama
@@ -76,7 +78,20 @@ def test_a_damaged_entry_is_traced_again(entry, damage):
     assert is_loaded(accelerate_awq(tiny("llama")))
 
 
-def test_the_key_is_the_same_in_another_process(entry):
+def test_requests_leave_no_context_variables_behind(entry):
+    entry.unlink()
+    model, counts = accelerate_awq(tiny("llama")), []
+    for _ in range(4):
+        assert not is_loaded(model)
+        counts.append(len(contextvars.copy_context()))
+    assert counts[1] == counts[-1]
+
+
+def test_the_key_is_the_same_in_another_process_whatever_was_compiled_here(entry, fresh_dynamo):
+    compiled = torch.compile(tiny("llama").model.norm.forward, backend="eager")
+    compiled(torch.ones(128))
+    assert any(name.startswith("__compiled_fn") for name in vars(modeling_llama))
+    assert is_loaded(accelerate_awq(tiny("llama")))
     code = """
 from accelerate_awq import accelerate_awq
 from accelerate_awq.decoding.fingerprint import fingerprint
