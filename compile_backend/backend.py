@@ -14,6 +14,7 @@ from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices import Device, device_for
 from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.passes import run_passes
+from accelerate_awq.passes.chains import chain_kernels
 from accelerate_awq.passes.head import find_head, make_replaceable
 from accelerate_awq.passes.matching import value
 
@@ -89,18 +90,20 @@ def compile_graph(
     plain = copy.deepcopy(graph.graph)
     head = find_head(plain) if open_head and not inductor else None
     without_kernel = _choose_bodies(plain, direct=True)
+    fused_calls = _calls(plain)
+    if head is not None:
+        make_replaceable(head)
+    chained = 0 if inductor else chain_kernels(plain)
     summary = Summary(
         fused,
         without_kernel - dense,
         without_kernel & dense,
         traced_calls,
-        _calls(plain),
-        _runner(device, inductor, settings),
+        fused_calls,
+        _runner(device, inductor, settings, chained),
         settings["triton.cudagraphs"],
         head is not None,
     )
-    if head is not None:
-        make_replaceable(head)
     torch_compat.call_ops_without_frames(plain)
     direct = fx.GraphModule(graph, plain).forward
     if not inductor:
@@ -140,7 +143,9 @@ def _calls(graph: fx.Graph) -> int:
     return sum(node.op.startswith("call") for node in graph.nodes)
 
 
-def _runner(device: Device, inductor: bool, settings: dict[str, Any]) -> str:
+def _runner(device: Device, inductor: bool, settings: dict[str, Any], chained: int) -> str:
     if settings["triton.cudagraphs"]:
         return f"compiled by Inductor and replayed as a {device.name} graph"
-    return "compiled by Inductor" if inductor else "called directly"
+    if inductor:
+        return "compiled by Inductor"
+    return f"called directly, with {chained} kernels in chains" if chained else "called directly"

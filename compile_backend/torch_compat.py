@@ -87,6 +87,13 @@ def call_ops_without_frames(graph: fx.Graph) -> None:
     graph.on_generate_code(lambda _: lambda lines: [call.sub(r"\1._op(", line) for line in lines])
 
 
+def native_signature(target: Any) -> tuple[str, list[str]] | None:
+    """The name under `torch.ops` and the argument types of one of our C++ kernels."""
+    if not isinstance(target, torch._ops.OpOverload) or not target.namespace.startswith("accelerate_awq_"):
+        return None
+    return str(target.overloadpacket), [argument.type.annotation_str for argument in target._schema.arguments]
+
+
 def graph_globals() -> dict[str, Any]:
     """The names that the source of every FX graph may use."""
     return dict(fx.Graph().python_code("self").globals)
