@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as hf
 from torch import Tensor
@@ -54,7 +55,7 @@ class Chooser:
         for processor in self._front:
             scores = _process(processor, input_ids, scores)
         if not self._samples and not self._warpers:
-            return _argmax(scores)
+            return torch.from_numpy(scores.numpy().argmax(1)) if _suits_numpy(scores) else scores.argmax(1)
         ids, warpers = None, self._warpers
         if shortlist := self._shortlist(scores):
             scores, ids, warpers = shortlist
@@ -68,7 +69,7 @@ class Chooser:
         cut, warpers = self._cut, self._warpers
         if type(cut) is hf.TopKLogitsWarper and cut.top_k + _SPARE_RANKS < scores.shape[1]:
             best, ids = _top(scores, cut.top_k + _SPARE_RANKS)
-            if bool(((best[:, -1] == best[:, cut.top_k - 1]) & (best[:, -1] > -math.inf)).any()):
+            if any(row[0] == row[-1] > -math.inf for row in best[:, cut.top_k - 1 :].tolist()):
                 return None
         elif type(cut) is hf.TopPLogitsWarper and max(cut.min_tokens_to_keep, 4 * _NUCLEUS_RANKS) < scores.shape[1]:
             scores = scores if self._heat is None else scores / self._heat.temperature
@@ -101,14 +102,8 @@ def _lowered_ids(processor: Any) -> Tensor | str | None:
 
 def _process(processor: Any, input_ids: Tensor, scores: Tensor) -> Tensor:
     """These stock processors make several passes over the vocabulary in order to change a few scores."""
-    if (
-        isinstance(_lowered_ids(processor), str)
-        and scores.is_cpu
-        and input_ids.numel()
-        and input_ids.max() < scores.shape[1]
-    ):
-        places = torch.arange(input_ids.shape[1]).expand_as(input_ids)  # as if the seen tokens were the vocabulary
-        return scores.scatter_reduce_(1, input_ids, processor(places, scores.gather(1, input_ids)), "amin")
+    if type(processor) is hf.RepetitionPenaltyLogitsProcessor and _suits_numpy(scores):
+        return _penalise(processor, input_ids, scores)
     if type(processor) is hf.MinLengthLogitsProcessor:
         least = processor.min_length
     elif type(processor) is hf.MinNewTokensLengthLogitsProcessor:
@@ -121,27 +116,31 @@ def _process(processor: Any, input_ids: Tensor, scores: Tensor) -> Tensor:
     return scores.index_fill_(1, ends[ends < scores.shape[1]], -math.inf)
 
 
-def _runs(scores: Tensor, count: int) -> Tensor | None:
-    """`scores` as `[B, runs, width]`, if that helps: a CPU finds a run's maximum far faster than it ranks scores."""
-    width = math.gcd(scores.shape[1], 128)
-    helps = scores.is_cpu and width >= 16 and 2 * count * width < scores.shape[1]
-    return scores.unflatten(1, (-1, width)) if helps else None
+def _suits_numpy(scores: Tensor) -> bool:
+    """After a step the CPU's caches are cold, and then a small operation costs several times as much in torch."""
+    return scores.is_cpu and scores.dtype == torch.float32 and not scores.requires_grad
+
+
+def _penalise(processor: Any, input_ids: Tensor, scores: Tensor) -> Tensor:
+    table, ids = scores.numpy(), input_ids.numpy()
+    if processor.prompt_ignore_length is not None or ids.max(initial=0) >= table.shape[1]:
+        return processor(input_ids, scores)
+    places, penalty = (np.arange(len(ids))[:, None], ids), np.float32(processor.penalty)
+    seen = table[places]
+    with np.errstate(over="ignore"):
+        table[places] = np.where(seen < 0, seen * penalty, seen / penalty)
+    return scores
 
 
 def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    if (runs := _runs(scores, count)) is None:
+    """A CPU finds the maxima of short runs far faster than it ranks scores, so it ranks only the best runs."""
+    width = math.gcd(scores.shape[1], 128)
+    if not scores.is_cpu or width < 16 or 2 * count * width >= scores.shape[1]:
         return scores.topk(count)
-    width = runs.shape[2]
-    ids = (runs.amax(2).topk(count).indices[:, :, None] * width + torch.arange(width)).flatten(1)
+    runs = scores.unflatten(1, (-1, width)).amax(2).topk(count).indices.numpy()
+    ids = torch.from_numpy((runs[:, :, None] * width + np.arange(width)).reshape(len(runs), -1))
     best, places = scores.gather(1, ids).topk(count)
     return best, ids.gather(1, places)
-
-
-def _argmax(scores: Tensor) -> Tensor:
-    if (runs := _runs(scores, 1)) is None:
-        return scores.argmax(-1)
-    run = runs.amax(2).argmax(1)
-    return run * runs.shape[2] + runs[torch.arange(len(run)), run].argmax(1)
 
 
 def _draw(scores: Tensor, luck: Tensor | None) -> Tensor:
@@ -150,6 +149,6 @@ def _draw(scores: Tensor, luck: Tensor | None) -> Tensor:
     if luck is not None:
         running = shares.cumsum(-1)
         return torch.searchsorted(running, luck[:, None] * running[:, -1:], right=True).clamp(max=scores.shape[1] - 1)
-    if scores.is_cpu and bool((total := (running := shares.cumsum(-1))[:, -1:]).isfinite().all()):
+    if scores.is_cpu and math.isfinite((total := (running := shares.cumsum(-1))[:, -1:]).sum()):
         return torch.searchsorted(running, torch.rand(total.shape) * total, right=True)
     return torch.multinomial(shares, 1)

@@ -30,7 +30,8 @@ class ScreenedHead:
     def __call__(self, x: Tensor, gain: Tensor | None, eps: float, offset: float, *layers: Any) -> list[Tensor]:
         [weight], _, _, [bias], *_ = layers
         lowered = None if self.lowered is None else self.lowered[:, None]
-        return [ops.screened_head(x, gain, eps, offset, weight, bias, *self.screen, lowered, self.ranks)]
+        arguments = (x, gain, eps, offset, weight, bias, *self.screen, lowered, self.ranks)
+        return [(device_for(x.device).kernel_for("screened_head", arguments) or ops.screened_head)(*arguments)]
 
 
 class ScreenKeeper:
@@ -47,7 +48,8 @@ class ScreenKeeper:
             return "the head is no plain linear layer"
         if "screened_head" not in (device := device_for(head.weight.device)).kernels.by_op:
             return f"there is no kernel for it on this {device.name} device"
-        total = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+        tensors = () if self._kept else (*model.parameters(), *model.buffers())  # listing them takes milliseconds
+        total = sum(tensor.nbytes for tensor in tensors)
         return "the head is too small to gain" if head.weight.nbytes < max(FEWEST_BYTES, _LEAST_SHARE * total) else None
 
     def screen_for(self, model: PreTrainedModel) -> Screen | None:

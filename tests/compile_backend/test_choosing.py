@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers as hf
 
-from accelerate_awq.decoding.choosing import Chooser
+from accelerate_awq.decoding.choosing import Chooser, _process
 
 VOCABULARY = 8192
 SEEN = torch.arange(0, 40, 3)[None]
@@ -75,6 +75,16 @@ def test_greedy_takes_the_first_of_equals():
     scores = logits().repeat(2, 1)
     scores[0, [7000, 300, 310]] = scores[1, [8191]] = 9.0
     assert Chooser([], samples=False).choose(SEEN, scores).tolist() == [300, 8191]
+
+
+@pytest.mark.parametrize("settings", [(1.3,), (0.7,), (1.3, 2)], ids=str)
+@pytest.mark.parametrize("length", [0, 12])
+def test_a_penalty_gives_transformers_scores_to_the_bit(settings, length):
+    processor, scores = hf.RepetitionPenaltyLogitsProcessor(*settings), logits().repeat(2, 1) - 3
+    scores[0, :3] = torch.tensor([-torch.inf, torch.finfo().min, 0])
+    ids = torch.stack((torch.arange(length) % 5, torch.arange(length) * 7))
+    expected = processor(ids, scores)
+    assert torch.equal(_process(processor, ids, scores), expected)
 
 
 def test_nan_is_an_error_as_in_transformers():

@@ -1,4 +1,5 @@
 // The output head behind its screen. A logit is computed exactly only if its bound leaves it a chance of the top k.
+#include <atomic>
 #include <cmath>
 #include <mutex>
 #include <queue>
@@ -12,6 +13,7 @@ constexpr int kVectors = 4;                           // of outputs, computed si
 constexpr int kStreams = kVectors * kLanes / kPanel;  // the panels that they lie in, far apart
 constexpr int kRowsAtOnce = kRegisters / 8;
 constexpr int kSquareWords = 3 * kPanel;
+constexpr int64_t kClaim = 32;  // panels of each stream that a thread takes at a time, so that a slow core holds no other up
 
 // An input row times the columns' spreads, as `scale * codes`.
 struct Input {
@@ -108,9 +110,11 @@ std::vector<Leaders> bound_logits(const Screening& job, const std::vector<Input>
   const int64_t share = round_up(panels, kStreams) / kStreams;
   std::vector<Leaders> leaders(job.rows, Leaders(job.k));
   std::mutex merging;
-  parallel(share, 4, [&](int64_t begin, int64_t end) {
+  std::atomic<int64_t> unclaimed = 0;
+  const auto claim = [&] { return unclaimed.fetch_add(kClaim); };
+  parallel(share, kClaim, [&](int64_t, int64_t) {
     std::vector<Leaders> mine(job.rows, Leaders(job.k));
-    for (int64_t step = begin; step < end; ++step) {
+    for (int64_t step = claim(); step < share; step = (step + 1) % kClaim ? step + 1 : claim()) {
       const uint32_t* weights[kVectors];
       int64_t firsts[kVectors];
       for (int v = 0; v < kVectors; ++v) {
