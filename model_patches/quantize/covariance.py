@@ -69,15 +69,21 @@ def _moments(weight: Tensor, rows: Sequence[Tensor], aim: Aim | None) -> tuple[T
     cross = weight.new_zeros((len(weight) if aim is None or aim.is_lack else width, width))
     for index, stored in enumerate(rows):
         x = stored.to(weight)
-        energy = x.square().sum(1, keepdim=True)
-        weighted = x * (_MOST_ENERGY * energy.median() / energy.clamp(min=1e-30)).clamp(max=1)
+        weighted = x * _damping(x)
         for start in range(0, width, _BAND):
             stop = start + _BAND
             moment[start:stop, :stop].addmm_(x.T[start:stop], weighted[:, :stop])
         if aim is not None:
             given = aim.rows[index].to(weight)
-            cross.addmm_((given if aim.is_lack else given - x).T, weighted)
+            lack = given if aim.is_lack else given - x  # a first token's can have 10,000 times the usual energy
+            cross.addmm_((lack * _damping(lack).sqrt()).T, weighted)
     if not bool(moment.isfinite().all() & cross.isfinite().all()):
         raise FloatingPointError("its inputs are not finite")
     moment.tril_().add_(moment.tril(-1).T)
     return moment, cross if aim is None or aim.is_lack else weight @ cross
+
+
+def _damping(rows: Tensor) -> Tensor:
+    """For each token, the factor on its energy that brings it down to the limit."""
+    energy = rows.square().sum(1, keepdim=True)
+    return (_MOST_ENERGY * energy.median() / energy.clamp(min=1e-30)).clamp(max=1)

@@ -13,6 +13,7 @@ from accelerate_awq.model_patches import quantize as quantizing
 from accelerate_awq.model_patches.linear import awq_layers
 from accelerate_awq.model_patches.quantize import awq, corpus
 from accelerate_awq.model_patches.quantize.blocks import decoder_blocks, record_calls, wide_copy
+from accelerate_awq.model_patches.quantize.covariance import Aim, Covariance
 from accelerate_awq.model_patches.quantize.folds import find_stages
 from accelerate_awq.model_patches.quantize.progress import Progress
 from support.families import FAMILIES, tiny_of
@@ -190,3 +191,17 @@ def test_a_bad_calibration_file_is_named(tmp_path, content, message):
     (tmp_path / "a.jsonl").write_bytes(content)
     with pytest.raises(ValueError, match=message):
         corpus.read_documents(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize("is_lack", [True, False])
+def test_one_token_with_a_huge_error_does_not_steer_the_correction(is_lack):
+    torch.manual_seed(0)
+    weight, rows = torch.randn(64, 64) / 8, torch.randn(512, 64)
+    lack = rows @ torch.randn(64, 64) / 80
+
+    def correction():
+        return Covariance(weight, [rows], Aim([lack if is_lack else rows + lack], is_lack), 32).corrected - weight
+
+    usual = correction()
+    lack[0] *= 1000
+    assert (correction() - usual).norm() < 0.05 * usual.norm()
