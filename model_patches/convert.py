@@ -62,6 +62,7 @@ def convert_folder(source: Path, destination: Path) -> Conversion:
     settings = configs.AwqConfig(group_size=result.group_size, modules_to_not_convert=dense or None).to_dict()
     config = read_json(source / "config.json") | {"quantization_config": settings}
     config.get("text_config", {}).pop("quantization_config", None)
+    config.pop("transformers_weights", None)  # it names the source's file
     (destination / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     for file in source.iterdir():
         if file.is_file() and file.name not in _REWRITTEN and not file.name.endswith(_WEIGHTS):
@@ -74,14 +75,27 @@ def _plan(source: Path) -> tuple[Plan, dict[str, Stored]]:
     config = read_config(str(source), {})
     settings = quantization_settings(str(source), config, {}) or getattr(config, "quantization_config", None)
     if (ours := configs.read_settings(settings)) is None:
-        raise CheckpointError(
-            f"{source} is no 4-bit AWQ, compressed-tensors or GPTQ checkpoint. "
-            "For an unquantised model, use `accelerate-awq quantize`."
-        )
+        setting = configs.foreign_setting(settings)
+        cure = f"Its config has {setting}." if setting else "For an unquantised model, use `accelerate-awq quantize`."
+        raise CheckpointError(f"{source} is no plain 4-bit AWQ, compressed-tensors or GPTQ checkpoint. {cure}")
     with torch.device("meta"):
         model = auto_class(config).from_config(config)
-    stored = read_headers(weight_files(source))
+    stored = read_headers(weight_files(source) or _shards_without_index(source))
     return plan_loading(model, stored, configs.schemes(ours)), stored
+
+
+def _shards_without_index(source: Path) -> list[Path]:
+    """transformers cannot open these. They are unambiguous as long as no tensor stands in two of them."""
+    files = sorted(source.glob("model*.safetensors")) or sorted(source.glob("pytorch_model*.bin"))
+    first: dict[str, Path] = {}
+    for file in files:
+        for key in read_headers([file]):
+            if first.setdefault(key, file) != file:
+                raise CheckpointError(
+                    f"Both {first[key].name} and {file.name} in {source} hold {key}, and no index says which counts. "
+                    "Move the stray file away, or download model.safetensors.index.json."
+                )
+    return files
 
 
 def _common_group(plan: Plan) -> int:

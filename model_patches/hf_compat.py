@@ -86,6 +86,24 @@ def came_from_files(model: PreTrainedModel) -> bool:
     return hasattr(model, "_weight_conversions")
 
 
+def unloaded_weights(model: PreTrainedModel) -> dict[str, Tensor]:
+    """The matrices that `from_pretrained` initialised and did not read, or that were replaced after it."""
+
+    def is_marked(item: object) -> bool:
+        return getattr(item, "_is_hf_initialized", False)
+
+    if not came_from_files(model) or not any(map(is_marked, model.parameters())):  # a copy has lost the marks
+        return {}
+    embeddings = (model.get_input_embeddings(), model.get_output_embeddings())  # resizing replaces these
+    return {
+        name: weight
+        for path, module in model.named_modules()
+        if is_marked(module) and module not in embeddings
+        for name, weight in module.named_parameters(path, recurse=False)
+        if weight.ndim > 1 and weight.is_floating_point() and not (weight.is_meta or is_marked(weight))
+    }
+
+
 def uses_attention_interface(model: PreTrainedModel) -> bool:
     return bool(model._supports_attention_backend or model._can_set_attn_implementation())
 

@@ -29,7 +29,7 @@ ModeOption = Annotated[str, typer.Option(help="A torch.compile mode, or eager.")
 ActivationsOption = Annotated[str | None, typer.Option(help="int8 speeds up prompts on a CPU, at some accuracy.")]
 Destination = Annotated[Path, typer.Argument(metavar="DST", help="A folder that is new or empty.")]
 OverwriteFlag = Annotated[
-    bool, typer.Option("--overwrite", help="Replace the model in DST, once the new one is whole.")
+    bool, typer.Option("--overwrite", help="Replace the model in DST, once the new one is whole. Other files stay.")
 ]
 MaxNewTokensOption = Annotated[int, typer.Option(min=1, help="The most tokens in an answer.")]
 TemperatureOption = Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")]

@@ -10,6 +10,7 @@ from transformers import AutoProcessor, PreTrainedModel
 from accelerate_awq.cli import options
 from accelerate_awq.cli.folders import refuse_overlap, whole_or_nothing
 from accelerate_awq.custom_ops.notices import first_line
+from accelerate_awq.model_patches.loading.files import model_files
 from accelerate_awq.model_patches.loading.plan import listed
 from accelerate_awq.model_patches.loading.pretrained import load_pretrained, usable_device
 from accelerate_awq.model_patches.quantize import Settings, quantize_model
@@ -46,7 +47,7 @@ def quantize(
             tokenizer.save_pretrained(folder)
 
     written = model.config.quantization_config
-    megabytes = sum(file.stat().st_size for file in destination.iterdir()) / 1e6
+    megabytes = sum(file.stat().st_size for file in model_files(destination)) / 1e6
     resumed = f"; {progress.resumed} blocks came from an interrupted run" * bool(progress.resumed)
     print(f"Wrote {destination}: {method} at group size {written.group_size}, {megabytes:.0f} MB{resumed}")
     if written.modules_to_not_convert:

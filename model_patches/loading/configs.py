@@ -17,6 +17,7 @@ _AWQ_FORMATS: dict[str, tuple[Format, ...]] = {
     "gemv_fast": (),
     "llm-awq": (formats.GEMV, formats.GEMM),  # its export script labels every layout alike
 }
+_RUN_TIME_EXTRAS = ("rotation", "activation", "adapter")  # of GPTQModel
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ Config = AwqConfig | CompressedTensorsConfig | GPTQConfig
 
 def read_awq(settings: dict[str, Any]) -> AwqConfig | None:
     """Our config for `settings`, or None if the layout is not one that we read."""
+    _refuse(_gptqmodel_extra(settings))
     bits = settings.get("bits", settings.get("w_bit", 4))
     if _whole(bits) != 4:
         raise CheckpointError(
@@ -84,10 +86,7 @@ def read_awq(settings: dict[str, Any]) -> AwqConfig | None:
             "Use a 4-bit checkpoint, or quantise the original model with `accelerate-awq quantize`."
         )
     size = _group_size(settings.get("group_size", settings.get("q_group_size", 128)))
-    version = _text(settings.get("version") or settings.get("format") or settings.get("checkpoint_format") or "gemm")
-    if _text(settings.get("backend")) == "llm-awq":
-        version = "llm-awq"
-    if version not in _AWQ_FORMATS:
+    if (version := _awq_version(settings)) not in _AWQ_FORMATS:
         return None
     return AwqConfig(
         group_size=size,
@@ -98,26 +97,21 @@ def read_awq(settings: dict[str, Any]) -> AwqConfig | None:
 
 
 def read_compressed(settings: dict[str, Any]) -> CompressedTensorsConfig | None:
-    """Our config for `settings`, or None if the model is anything but plain W4A16."""
+    """Our config for `settings`, or None if the model is anything but W4A16."""
     settings = settings.get("quantization_config", settings)
-    groups = list((settings.get("config_groups") or {}).values())
-    sparsity = settings.get("sparsity_config") or {}
-    if (
-        groups
-        and _text(settings.get("quantization_status", "compressed")) == "compressed"
-        and not (settings.get("kv_cache_scheme") or settings.get("transform_config"))
-        and sparsity.get("format", "dense") == "dense"
-        and all(_is_w4a16(group, settings.get("format")) for group in groups)
-    ):
-        return CompressedTensorsConfig(settings)
-    return None
+    if _beyond_w4a16(settings):
+        return None
+    _refuse(_compressed_extra(settings))
+    return CompressedTensorsConfig(settings)
 
 
 def read_gptq(settings: dict[str, Any]) -> GPTQConfig | None:
-    """Our config for `settings`, or None if the model is anything but plain 4-bit GPTQ."""
-    extras = any(settings.get(name) for name in ("dynamic", "adapter", "rotation", "is_marlin_format"))
-    is_plain = _gptq_format(settings) is not None and _text(settings.get("pack_dtype", "int32")) == "int32"
-    return GPTQConfig(settings) if _whole(settings.get("bits")) == 4 and is_plain and not extras else None
+    """Our config for `settings`, or None if the model is anything but 4-bit GPTQ."""
+    if _beyond_gptq(settings):
+        _refuse(_first_set(settings, _RUN_TIME_EXTRAS))
+        return None
+    _refuse(_gptqmodel_extra(settings))
+    return GPTQConfig(settings)
 
 
 READERS: dict[str, Callable[[dict[str, Any]], Config | None]] = {
@@ -132,6 +126,16 @@ def read_settings(settings: Any) -> Config | None:
     settings = settings.to_dict() if hasattr(settings, "to_dict") else settings
     read = READERS.get(_text(settings.get("quant_method"))) if isinstance(settings, dict) else None
     return read(settings) if read else None
+
+
+def foreign_setting(settings: Any) -> str | None:
+    """The setting for which `read_settings` leaves a checkpoint to another package."""
+    method = _text(settings.get("quant_method")) if isinstance(settings, dict) else None
+    if method == "compressed-tensors":
+        return _beyond_w4a16(settings.get("quantization_config", settings))
+    if method == "awq":
+        return None if _awq_version(settings) in _AWQ_FORMATS else _named("version", _awq_version(settings))
+    return _beyond_gptq(settings) if method == "gptq" else method and _named("quant_method", method)
 
 
 def schemes(config: Config) -> list[Scheme]:
@@ -151,16 +155,82 @@ def schemes(config: Config) -> list[Scheme]:
     return found
 
 
-def _is_w4a16(group: Any, default_format: str | None) -> bool:
-    weights = group.get("weights") if isinstance(group, dict) else None
+def _refuse(setting: str | None) -> None:
+    """transformers drops the settings that it does not know, so its own loaders would compute these wrongly too."""
+    if setting:
+        raise CheckpointError(
+            f"The quantization_config in config.json has {setting}, which changes the arithmetic and which "
+            "accelerate_awq does not implement. Use the tool that wrote the checkpoint, or one made without it."
+        )
+
+
+def _gptqmodel_extra(settings: dict[str, Any]) -> str | None:
+    """GPTQModel writes these for AWQ as for GPTQ. A `dynamic` rule may skip layers, or say what the tensors show."""
+    if _text(settings.get("pack_dtype") or "int32") != "int32":
+        return _named("pack_dtype", settings["pack_dtype"])
+    same = {"bits": 4, "group_size": _whole(settings.get("group_size", 128))}
+    for pattern, rule in (settings.get("dynamic") or {}).items():
+        if not pattern.startswith("-:"):
+            changed = (_named(name, rule[name]) for name in same if _whole(rule.get(name, same[name])) != same[name])
+            if found := next(changed, None) or _first_set(rule, _RUN_TIME_EXTRAS):
+                return f"a rule in dynamic with {found}"
+    return _first_set(settings, (*_RUN_TIME_EXTRAS, "is_marlin_format"))
+
+
+def _compressed_extra(settings: dict[str, Any]) -> str | None:
+    """A transform that was folded into the weights leaves nothing to do at run time."""
+    for transform in ((settings.get("transform_config") or {}).get("config_groups") or {}).values():
+        places = {_text(use.get("location")) for use in transform.get("apply") or [{}]}
+        if not places <= {"weight_input", "weight_output"}:
+            return "a transform_config"
     return (
-        isinstance(weights, dict)
-        and _text(group.get("format") or default_format) == "pack-quantized"
-        and not (group.get("input_activations") or group.get("output_activations"))
-        and (_whole(weights.get("num_bits")), _text(weights.get("type", "int"))) == (4, "int")
-        and _text(weights.get("strategy")) in ("group", "channel", "none")
-        and _text(weights.get("actorder")) in ("none", "false", "weight", "static")
+        None
+        if _text((settings.get("sparsity_config") or {}).get("format", "dense")) == "dense"
+        else "a sparsity_config"
     )
+
+
+def _beyond_w4a16(settings: dict[str, Any]) -> str | None:
+    if not (groups := settings.get("config_groups")):
+        return "no config_groups"
+    # Some releases of llm-compressor leave the status at "frozen" when they pack.
+    status = settings.get("quantization_status", "compressed")
+    found: list[tuple[str, object, tuple[str, ...]]] = [("quantization_status", status, ("compressed", "frozen"))]
+    for group in groups.values():
+        if not isinstance(group, dict) or not isinstance(weights := group.get("weights"), dict):
+            return "a group without weights"
+        if extra := _first_set(group, ("input_activations", "output_activations")):
+            return extra
+        found += [
+            ("format", group.get("format") or settings.get("format"), ("pack-quantized",)),
+            ("num_bits", _whole(weights.get("num_bits")), ("4",)),
+            ("type", weights.get("type", "int"), ("int",)),
+            ("strategy", weights.get("strategy"), ("group", "channel", "none")),
+            ("actorder", weights.get("actorder"), ("none", "false", "weight", "static")),
+        ]
+    unknown = (_named(name, value) for name, value, known in found if _text(value) not in known)
+    return next(unknown, None) or _first_set(settings, ("kv_cache_scheme",))
+
+
+def _beyond_gptq(settings: dict[str, Any]) -> str | None:
+    if _whole(settings.get("bits")) != 4:
+        return _named("bits", settings.get("bits"))
+    return None if _gptq_format(settings) else _named("format", settings.get("checkpoint_format") or settings["format"])
+
+
+def _first_set(settings: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    given = (name for name in names if settings.get(name) and _text(settings[name]) not in ("none", "false"))
+    return next((name if isinstance(settings[name], dict) else _named(name, settings[name]) for name in given), None)
+
+
+def _named(name: str, value: object) -> str:
+    return f"{name}={getattr(value, 'value', value)!r}"
+
+
+def _awq_version(settings: dict[str, Any]) -> str:
+    if _text(settings.get("backend")) == "llm-awq":
+        return "llm-awq"
+    return _text(settings.get("version") or settings.get("format") or settings.get("checkpoint_format") or "gemm")
 
 
 def _gptq_format(settings: dict[str, Any]) -> Format | None:

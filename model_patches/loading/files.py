@@ -1,5 +1,6 @@
-"""What a checkpoint's files hold, learnt without reading any tensor."""
+"""Which files are a checkpoint's, and what they hold, learnt without reading any tensor."""
 
+import contextlib
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -7,10 +8,23 @@ from typing import NamedTuple
 
 import torch
 from safetensors import safe_open
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
+from transformers.utils.hub import get_checkpoint_shard_files
 
 from accelerate_awq.custom_ops.notices import first_line
 from accelerate_awq.model_patches.errors import CheckpointError
+from accelerate_awq.model_patches.loading.settings import read_json
 
+_ENTRY_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)  # the first one counts
+_MODEL_FILES = (
+    *_ENTRY_FILES,
+    *("model-?????-of-?????.safetensors", "pytorch_model-?????-of-?????.bin"),
+    *("config.json", "generation_config.json", "quant_config.json", "quantize_config.json", "recipe.yaml"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+)
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -50,7 +64,31 @@ def read_headers(files: Iterable[str | Path]) -> dict[str, Stored]:
 
 def weight_files(folder: Path) -> list[Path]:
     """The files that `from_pretrained` would read in `folder` by default."""
-    return sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    named = read_json(config).get("transformers_weights") if (config := folder / "config.json").is_file() else None
+    entry = next(filter(Path.is_file, map(folder.joinpath, [named] if named else _ENTRY_FILES)), None)
+    if entry is None or not entry.name.endswith(".index.json"):
+        return [entry] if entry else []
+    try:
+        return list(map(Path, get_checkpoint_shard_files(str(folder), str(entry))[0]))
+    except (KeyError, AttributeError, TypeError, ValueError) as error:
+        raise CheckpointError(f"{entry} is no index of shards ({first_line(error)}). Download it again.") from error
+
+
+def holds_model(folder: Path) -> bool:
+    """Many programs have a config.json. A model's names its type."""
+    try:
+        return "model_type" in read_json(folder / "config.json")
+    except (OSError, CheckpointError):
+        return False
+
+
+def model_files(folder: Path) -> set[Path]:
+    """The weights, settings, tokenizer and processor in `folder`, and nothing that lies outside it."""
+    found = {file for pattern in _MODEL_FILES for file in folder.glob(pattern)}
+    with contextlib.suppress(CheckpointError):  # a damaged model can be replaced too
+        found |= {file for file in weight_files(folder) if file.suffix in (".safetensors", ".bin")}
+    inside = (file for file in found if file.parent.resolve().is_relative_to(folder.resolve()))
+    return {file for file in inside if file.is_file() or file.is_symlink()}
 
 
 def _safetensors_header(file: Path) -> dict[str, Stored]:

@@ -32,6 +32,7 @@ from accelerate_awq.model_patches.loading.settings import (
 )
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_STANDARD_ERRORS = 8
 
 
 def load_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
@@ -75,7 +76,26 @@ def usable_device(device: str | torch.device | None) -> torch.device:
 
 
 def refuse_random_weights(model: PreTrainedModel) -> None:
-    """Raise if `model` came from 4-bit files whose config.json does not say so: its layers then hold noise."""
+    """Raise if `from_pretrained` found no values for layers of `model`, of which it only warns: they hold noise."""
+    _refuse_unannounced_codes(model)
+    deviation = getattr(model.config.get_text_config(decoder=True), "initializer_range", None) or 0.02
+    unloaded = hf_compat.unloaded_weights(model).items()
+    if random := [name for name, weight in unloaded if _is_fresh_draw(weight, deviation)]:
+        raise CheckpointError(
+            f"from_pretrained found no values for {listed(random)} in {model.name_or_path}, and left them random. "
+            "Open it with accelerate_awq.load and the same options, which reads more layouts or names the fault."
+        )
+
+
+def _is_fresh_draw(weight: torch.Tensor, deviation: float) -> bool:
+    """Unlike a trained weight that the user has put there, all its rows and columns have the initialiser's variance."""
+    squares = (weight.detach().flatten(0, -2).float() / deviation).square()
+    errors = ((squares.mean(dim) - 1).abs().max() * (squares.shape[dim] / 2) ** 0.5 for dim in (0, 1))
+    return all(error < _STANDARD_ERRORS for error in errors)
+
+
+def _refuse_unannounced_codes(model: PreTrainedModel) -> None:
+    """The usual cause, which the files show even for a copy of the model."""
     if getattr(model, "is_quantized", False) or not hf_compat.came_from_files(model) or not model.name_or_path:
         return
     try:

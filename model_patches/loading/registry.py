@@ -34,6 +34,16 @@ def _read_gptq(settings: dict[str, Any]) -> configs.Config | None:
     return configs.read_gptq(settings) if _wants_gptq.get() else None
 
 
+@contextmanager
+def _naming_foreign_setting(settings: dict[str, Any]) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        if (setting := configs.foreign_setting(settings)) is None:
+            raise
+        raise ImportError(f"accelerate_awq does not read a checkpoint with {setting}. {error}") from error
+
+
 @cache
 def _take_over(method: str, read: Callable[[dict[str, Any]], Any]) -> None:
     """Handle the checkpoints of `method` that `read` accepts, and pass on the rest to whoever had them."""
@@ -46,8 +56,10 @@ def _take_over(method: str, read: Callable[[dict[str, Any]], Any]) -> None:
 
         @classmethod
         def from_dict(cls, settings: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-            ours = None if args or kwargs else read(settings)
-            return ours if ours is not None else stock_config.from_dict(settings, *args, **kwargs)
+            if not (args or kwargs) and (ours := read(settings)) is not None:
+                return ours
+            with _naming_foreign_setting(settings):
+                return stock_config.from_dict(settings, *args, **kwargs)
 
     class Chooser(stock_quantizer):  # type: ignore[misc]
         def __new__(cls, config: Any, **kwargs: Any) -> Any:

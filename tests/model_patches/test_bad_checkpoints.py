@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 from accelerate_awq import accelerate_awq, load, quantize
 from accelerate_awq.model_patches.errors import CheckpointError
 from support.models import Sample, edit_config, edit_tensors, tiny
+from support.processes import run_command
 
 UP = "model.layers.1.mlp.up_proj"
 
@@ -132,6 +133,94 @@ def test_a_model_that_from_pretrained_left_random_is_refused(use):
     with pytest.raises(CheckpointError, match=r"random.*accelerate_awq\.load"):
         use(model)
     assert vars(model).keys() == before.keys()
+
+
+def test_so_is_one_from_a_subfolder_which_load_opens():
+    sample = Sample("llama-legacy-quant-config")
+    place = {"subfolder": sample.path.name, "dtype": torch.float32}
+    with pytest.raises(CheckpointError, match=r"q_proj\.weight.* left them random.*accelerate_awq\.load"):
+        accelerate_awq(AutoModelForCausalLM.from_pretrained(sample.path.parent, **place))
+    assert sample.error(load(sample.path.parent, device_map="cpu", **place)) < 0.002
+
+
+def test_one_missing_layer_is_refused_and_one_that_the_user_has_replaced_is_not(tmp_path):
+    tiny("llama").save_pretrained(tmp_path)
+    with edit_tensors(tmp_path) as tensors:
+        weight = tensors.pop(f"{UP}.weight")
+    model = AutoModelForCausalLM.from_pretrained(tmp_path).bfloat16()
+    with pytest.raises(CheckpointError, match=rf"no values for {UP}\.weight in"):
+        accelerate_awq(model)
+    trained = weight * torch.linspace(0.3, 1.55, len(weight))[:, None]  # with the same deviation overall
+    model.get_submodule(UP).weight = torch.nn.Parameter(trained.bfloat16())
+    model.resize_token_embeddings(300, mean_resizing=False)
+    assert accelerate_awq(model) is model
+
+
+def test_packed_tensors_under_the_status_frozen_are_read(tmp_path, read):
+    sample = Sample("llama-compressed-sym")
+    with edit_config(folder := sample.copy_to(tmp_path)) as config:
+        config["quantization_config"]["quantization_status"] = "frozen"
+    assert sample.error(accelerate_awq(read(folder, dtype=torch.float32))) < 0.002
+
+
+def transform(location):
+    return {
+        "transform_config": {"config_groups": {"R": {"apply": [{"location": "weight_input"}, {"location": location}]}}}
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        *(
+            (name, change, message)
+            for name in ("llama-gptq", "qwen2-gemm")
+            for change, message in [
+                ({"rotation": "hadamard"}, "rotation='hadamard'"),
+                ({"activation": {"mode": "w4afp8"}}, "has activation,"),
+                ({"adapter": {"name": "lora", "rank": 8}}, "has adapter,"),
+                ({"pack_dtype": "int16"}, "pack_dtype='int16'"),
+                ({"dynamic": {"+:.*up_proj": {"bits": 8}}}, "dynamic with bits=8"),
+            ]
+        ),
+        ("llama-gptq", {"is_marlin_format": True}, "is_marlin_format"),
+        ("llama-gptq", {"bits": 8, "rotation": "random"}, "rotation='random'"),
+        ("llama-compressed-sym", transform("input"), "transform_config"),
+        ("llama-compressed-sym", {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config"),
+    ],
+    ids=str,
+)
+def test_a_setting_that_changes_the_arithmetic_is_refused_by_name(tmp_path, name, change, message):
+    with edit_config(folder := Sample(name).copy_to(tmp_path)) as config:
+        config["quantization_config"] |= change
+    for read in [load] + [AutoModelForCausalLM.from_pretrained] * ("gptq" not in name):
+        with pytest.raises(CheckpointError, match=message):
+            read(folder)
+    assert message in run_command("convert", folder, tmp_path / "gemm")
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("llama-gptq", {"rotation": None, "dynamic": {"-:.*gate$": {}, ".*up_proj": {"bits": 4, "mse": 2}}}),
+        ("llama-compressed-sym", transform("weight_output")),
+    ],
+    ids=str,
+)
+def test_one_that_does_not_is_accepted(tmp_path, name, change):
+    sample = Sample(name)
+    with edit_config(folder := sample.copy_to(tmp_path)) as config:
+        config["quantization_config"] |= change
+    assert sample.error(load(folder, dtype=torch.float32, device_map="cpu")) < 0.002
+
+
+def test_a_setting_that_needs_another_package_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.utils.quantization_config.is_compressed_tensors_available", lambda: False)
+    with edit_config(folder := Sample("llama-compressed-sym").copy_to(tmp_path)) as config:
+        config["quantization_config"]["kv_cache_scheme"] = {"num_bits": 8}
+    with pytest.raises(ImportError, match=r"with kv_cache_scheme.*install"):
+        load(folder)
+    assert "has kv_cache_scheme" in run_command("convert", folder, tmp_path / "gemm")
 
 
 def test_4_bit_weights_with_no_settings_at_all(tmp_path):

@@ -47,6 +47,24 @@ def test_shards_that_split_a_layer_give_autoawq_s_own_gemm(tmp_path):
     assert (tmp_path / "gemm/tokenizer_config.json").exists()
 
 
+@pytest.mark.parametrize("entry", ["model.safetensors", "model.safetensors.index.json", "named in the config"])
+def test_a_stray_file_beside_the_weights_is_not_read(tmp_path, qwen, entry):
+    folder = qwen.copy_to(tmp_path)
+    tensors = load_file(qwen.path / "model.safetensors")
+    save_file({name: tensor.flip(0) for name, tensor in tensors.items()}, folder / "model_old.safetensors")
+    if entry != "model.safetensors":
+        (folder / "model.safetensors").rename(folder / "model-a.safetensors")
+        assert "Both model-a.safetensors and model_old.safetensors" in run_command("convert", folder, tmp_path / "gemm")
+    if entry.endswith(".json"):
+        index = {"metadata": {}, "weight_map": dict.fromkeys(tensors, "model-a.safetensors")}
+        (folder / entry).write_text(json.dumps(index))
+    elif entry != "model.safetensors":
+        with edit_config(folder) as config:
+            config["transformers_weights"] = "model-a.safetensors"
+    assert run_command("convert", folder, tmp_path / "gemm") == 0
+    assert qwen.error(opened(folder)) == qwen.error(opened(tmp_path / "gemm")) < 0.002
+
+
 def test_experts_keep_their_names(tmp_path):
     quantize(tiny_of("mixtral"), method="rtn").save_pretrained(tmp_path / "a")
     assert run_command("convert", tmp_path / "a", tmp_path / "b") == 0

@@ -157,7 +157,7 @@ def test_other_quantised_models_go_to_the_stock_loaders():
         for change in ({"num_bits": 8}, {"type": "float"}, {"actorder": "group"})
     ]
     others += [{"config_groups": {"group_0": group | {"input_activations": group["weights"]}}}]
-    others += [{"kv_cache_scheme": {"num_bits": 8}}, {"transform_config": {"config_groups": {"v": {}}}}]
+    others += [{"kv_cache_scheme": {"num_bits": 8}}]
     for change in others:
         result = outcome(settings | change)
         assert "compressed-tensors" in result if isinstance(result, str) else "CompressedTensors" in result.__name__
