@@ -140,15 +140,24 @@ def compilations(model):
 
 
 def assert_same_generation(model, twin, input_ids, tolerance=2e-3, **options):
-    """Tokens and the logits of every step agree."""
-    options = GREEDY | {"return_dict_in_generate": True, "output_logits": True} | options
-    outputs = []
-    for candidate in (model, twin):
+    """The call that users make gives the twin's tokens, and one that asks for logits gives the twin's logits.
+
+    The two take different loops. The users' comes last, so `tally` speaks of it. It samples with other random numbers
+    than transformers, so a sample is only compared in the first.
+    """
+
+    def generate(candidate, **extra):
         torch.manual_seed(0)
-        outputs.append(candidate.generate(input_ids, **options))
-    actual, expected = outputs
+        return candidate.generate(input_ids, **GREEDY | options | extra)
+
+    actual, expected = (generate(each, return_dict_in_generate=True, output_logits=True) for each in (model, twin))
     assert torch.equal(actual.sequences, expected.sequences)
     torch.testing.assert_close(torch.stack(actual.logits), torch.stack(expected.logits), atol=tolerance, rtol=0)
+    steps = tally(model)
+    sequences = generate(model)
+    if not options.get("do_sample"):
+        assert torch.equal(sequences, expected.sequences)
+        assert tally(model) == steps
     return actual
 
 
