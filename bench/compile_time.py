@@ -19,7 +19,7 @@ def compile_once(contender: str, layers: int) -> float:
     from torch._subclasses import FakeTensorMode
     from transformers import StaticCache
 
-    from accelerate_awq import torch_compat
+    from accelerate_awq.custom_ops import torch_compat
     from accelerate_awq.decoding.programs import DECODE
     from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
     from support import fake_cuda

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from accelerate_awq import torch_compat
-from accelerate_awq.custom_ops import ops
+from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.devices import Device, device_for
 from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.passes import run_passes

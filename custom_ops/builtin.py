@@ -8,29 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from accelerate_awq.custom_ops import torch_compat
+from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
-from accelerate_awq.custom_ops.devices.record import FLOAT_TYPES, Journal, Kernel, Kernels, KernelsUnavailable
 from accelerate_awq.custom_ops.layouts import Layout, Packed, register_layout
 from accelerate_awq.custom_ops.notices import first_line
 from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles, round_up
+from accelerate_awq.custom_ops.registry import FLOAT_TYPES, Journal, Kernel, Kernels, KernelsUnavailable
 from accelerate_awq.custom_ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import Family, Tuned
 
 _BLOCK = 64  # outputs: PyTorch rearranges codes only within such a block, and each block alike
-_MOST_FLOAT32_ROWS = 8  # on a CPU only bfloat16 is vectorised, so beyond this the reference is faster
-
-
-def to_builtin(codes: Tensor) -> Tensor:
-    """uint8 `[N, K]` in the arrangement that PyTorch's kernel on their device reads."""
-    if codes.is_cpu:
-        return torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)
-    return torch.ops.aten._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 2)
-
-
-def builtin_matmul(x: Tensor, words: Tensor, group: int, pairs: Tensor) -> Tensor:
-    matmul = torch.ops.aten._weight_int4pack_mm_for_cpu if x.is_cpu else torch.ops.aten._weight_int4pack_mm
-    return matmul(x, words, group, pairs)
+_MAX_FLOAT32_ROWS = 8  # on a CPU only bfloat16 is vectorised, so beyond this the reference is faster
 
 
 def scale_pairs(scales: Tensor, zeros: Tensor, dtype: torch.dtype) -> Tensor:
@@ -51,7 +41,7 @@ def _places(device_type: str, inputs: int) -> Tensor:
     found = torch.zeros(numbers.numel(), dtype=torch.long)
     for shift in range(0, numbers.numel().bit_length(), 4):
         digits = (numbers >> shift & 15).to(device_type, torch.uint8)
-        found |= _nibbles(to_builtin(digits), 1)[0].cpu().long() << shift
+        found |= _nibbles(torch_compat.pack_int4(digits), 1)[0].cpu().long() << shift
     return found.argsort()
 
 
@@ -75,7 +65,9 @@ class Builtin(Layout):
         codes = weight.codes().unflatten(0, (-1, weight.group_size))
         codes = F.pad(codes, (0, missing, 0, padded - weight.group_size)).flatten(0, 1)
         pairs = F.pad(scale_pairs(weight.scales, weight.zeros, self.dtype), (0, 0, 0, missing))
-        return Packed(to_builtin(codes.T), weight.scales.contiguous(), pairs.repeat_interleave(padded // piece, 0))
+        return Packed(
+            torch_compat.pack_int4(codes.T), weight.scales.contiguous(), pairs.repeat_interleave(padded // piece, 0)
+        )
 
     def unpack(self, packed: Packed, group_size: int, out_features: int) -> QuantizedWeight:
         (padded, piece), groups = _groups(group_size), len(packed.scales)
@@ -98,21 +90,23 @@ class _Matmul(Family):
         self._layout = layout
 
     def accepts(self, args: Arguments) -> bool:
-        x = args[0]
-        is_slow = x.is_cpu and x.dtype == torch.float32 and x.numel() > _MOST_FLOAT32_ROWS * x.shape[-1]
-        return bool(x.dtype in FLOAT_TYPES and args[5] == self._layout.name and not is_slow)
+        call = Call(self.op, args)
+        x = call.x
+        is_slow = x.is_cpu and x.dtype == torch.float32 and x.numel() > _MAX_FLOAT32_ROWS * x.shape[-1]
+        return bool(x.dtype in FLOAT_TYPES and call.layout == self._layout.name and not is_slow)
 
     def shape(self, args: Arguments) -> Shape:
         x, *_, group_size, outputs = args
         return Shape("{} to {}, group {}", (x.shape[-1], outputs, group_size, x.numel() == x.shape[-1]), dtypes_of(x))
 
     def validate(self, args: Arguments) -> None:
-        if args[0].shape[-1] != (inputs := len(args[2]) * args[6]):
-            raise RuntimeError(f"an input of {args[0].shape[-1]} features does not fit a weight with {inputs}")
+        call = Call(self.op, args)
+        if call.x.shape[-1] != (inputs := len(call.scales) * call.group_size):
+            raise RuntimeError(f"an input of {call.x.shape[-1]} features does not fit a weight with {inputs}")
 
     def probe(self, args: Arguments) -> Arguments:
-        x = args[0]
-        return Noise(x.device).like(x, min(x.numel() // x.shape[-1], 5), x.shape[-1]), *args[1:]
+        x = (call := Call(self.op, args)).x
+        return call.replace(x=Noise(x.device).like(x, min(x.numel() // x.shape[-1], 5), x.shape[-1]))
 
     def precision(self, args: Arguments) -> torch.dtype:
         return torch.bfloat16 if args[0].is_cpu and args[0].dtype == torch.float16 else args[0].dtype
@@ -126,7 +120,7 @@ class _Matmul(Family):
         if pairs.dtype != dtype:
             exact = F.pad(scales, (0, pairs.shape[1] - outputs)).repeat_interleave(padded // piece, 0)
             pairs = scale_pairs(exact, _zeros(pairs), dtype)
-        result = builtin_matmul(rows.contiguous(), words, piece, pairs)[:, :outputs].to(x.dtype)
+        result = torch_compat.int4_matmul(rows.contiguous(), words, piece, pairs)[:, :outputs].to(x.dtype)
         return (result if bias is None else (result + bias).to(x.dtype)).reshape(*x.shape[:-1], outputs).contiguous()
 
 

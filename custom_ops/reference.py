@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.layouts import DENSE, Packed, layout_named
+from accelerate_awq.custom_ops.registry import device_for
 
 _ops = torch.ops.accelerate_awq
 

@@ -1,7 +1,5 @@
 """Stand-ins for the model that have another attention function. The user's model is not touched."""
 
-from collections.abc import Callable
-from types import MethodType
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +10,7 @@ from transformers.masking_utils import sdpa_mask
 
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.model_patches import hf_compat
+from accelerate_awq.model_patches.stand_ins import with_changes
 from accelerate_awq.model_patches.traced_caches import Paged
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -60,15 +59,6 @@ def _mask(*args: Any, attention_mask: Tensor, **settings: Any) -> Tensor:
     return visible & attention_mask[:, None, None]
 
 
-def shallow_copy(module: Module) -> Module:
-    """Another module object with the same children, tensors and hooks, whose own attributes can be set freely."""
-    twin = object.__new__(type(module))
-    for name, value in vars(module).items():
-        is_own_method = isinstance(value, MethodType) and value.__self__ is module
-        vars(twin)[name] = MethodType(value.__func__, twin) if is_own_method else value
-    return twin
-
-
 def with_step_attention(
     model: PreTrainedModel, position: Tensor, tokens_are_rows: bool, table: Tensor | None = None
 ) -> PreTrainedModel:
@@ -110,20 +100,3 @@ def _with_attention(
         return {"config": configs[id(config)], **settings}
 
     return with_changes(model, changes)
-
-
-def with_changes(root: Module, changes: Callable[[nn.Module], dict[str, Any]]) -> Module:
-    """A tree in which each module has the attributes that `changes` gives it. Unchanged branches are shared."""
-
-    def convert(module: Any) -> Any:
-        if module is None:
-            return None
-        children = {name: convert(child) for name, child in module._modules.items()}
-        if not (attributes := changes(module)) and children == module._modules:
-            return module
-        twin = shallow_copy(module)
-        vars(twin).update(attributes, _modules=children)
-        return twin
-
-    stand_in: Module = convert(root)
-    return stand_in

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from accelerate_awq.custom_ops import ops
+from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.layouts import Layout, Packed, layout_named
 from accelerate_awq.custom_ops.packing import QuantizedWeight
+from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.linear import AwqLinear
 from accelerate_awq.model_patches.packed import PackedModule
+from accelerate_awq.model_patches.stand_ins import shallow_copy
 
 Names = tuple[str, str, str]  # of an expert's gate, up and down layers
 
-_MOST_ROWS_PER_EXPERT = (
-    4  # beyond, a GPU gains more from a matmul for each expert than it loses by waiting for the host
-)
+_MAX_ROWS_PER_EXPERT = 4  # beyond, a GPU gains more from a matmul for each expert than it loses by waiting for the host
 
 
 class Expert(nn.Module):
@@ -73,7 +73,7 @@ class SeparateExperts(nn.ModuleList):
     def packed(self) -> nn.Module:
         """As `AwqExperts`, if all experts are alike and in memory; otherwise as they are."""
         layers = [layer for expert in self for layer in _as_expert(expert).layers]
-        if not all(isinstance(x, AwqLinear) and x.order is None and not hasattr(x, "_hf_hook") for x in layers):
+        if not all(isinstance(x, AwqLinear) and x.order is None and not hf_compat.dispatch_hook(x) for x in layers):
             return self
         kinds = [(x.group_size, x.scales.dtype, x.stored_as, x.words.device) for x in layers]
         return AwqExperts(self) if len({*kinds[::3], *kinds[1::3]}) == len({*kinds[2::3]}) == 1 else self
@@ -85,7 +85,7 @@ class ExpertStack(PackedModule):
     def __init__(self, weights: Sequence[QuantizedWeight]) -> None:
         super().__init__(weights[0].in_features, weights[0].out_features, weights[0].group_size)
         layout = device_for(weights[0].words.device).current_layout
-        self._keep(_stacked(weights, layout), layout)
+        self.keep(_stacked(weights, layout), layout)
 
     def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
         result: Tensor = ops.expert_matmul(x, chosen, self.words, self.scales, self.zeros, *self._sizes())
@@ -104,18 +104,11 @@ class ExpertStack(PackedModule):
     def _sizes(self) -> tuple[str, int, int]:
         return self.op_layout, self.group_size, self.out_features
 
-    def _in_layout(self, layout: Layout) -> Packed:
+    def in_layout(self, layout: Layout) -> Packed:
         return _stacked(map(self.unpack, range(len(self.words))), layout)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if keep_vars:
-            super()._save_to_state_dict(destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, *_: Any) -> None:
-        pass
-
-
-class AwqExperts(nn.Module):
+class AwqExperts(torch_compat.Hooked):
     def __init__(self, separate: SeparateExperts) -> None:
         super().__init__()
         first, stock = _as_expert(separate[0]), vars(separate)["stock"]
@@ -132,7 +125,7 @@ class AwqExperts(nn.Module):
             self.gate_up.bind()
             self.down.bind()
             has_kernel = "expert_matmul" in device_for(x.device).kernels.by_op
-            is_few = x.is_cpu or chosen.numel() <= _MOST_ROWS_PER_EXPERT * len(self.down.words)
+            is_few = x.is_cpu or chosen.numel() <= _MAX_ROWS_PER_EXPERT * len(self.down.words)
             if x.requires_grad or not (has_kernel and is_few):
                 return _one_by_one(self._one, x, chosen, shares)
         results = self.down(self._gated(self.gate_up(x[:, None], chosen)), chosen)
@@ -160,27 +153,15 @@ class AwqExperts(nn.Module):
     def _one(self, index: int, rows: Tensor) -> Tensor:
         return self.down.one(index, self._gated(self.gate_up.one(index, rows)))
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if not keep_vars:
-            self.separate().state_dict(destination=destination, prefix=prefix)
+    def saved_state(self) -> dict[str, Tensor]:
+        return self.separate().state_dict()
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        given = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
+    def load_state(self, given: dict[str, Tensor]) -> tuple[list[str], list[str], list[str]]:
         separate = self.separate()
         missing, unexpected = separate.load_state_dict(given, strict=False)
-        missing_keys += [prefix + key for key in missing]
-        unexpected_keys += [prefix + key for key in unexpected]
         if given:
             self._stack(separate)
+        return missing, unexpected, []
 
 
 def pack_experts(model: nn.Module) -> None:
@@ -203,9 +184,7 @@ def _as_expert(module: Any) -> Expert:
 
 
 def _with(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
-    other = object.__new__(type(module))
-    vars(other).update(vars(module), _parameters={name: nn.Parameter(weight) for name, weight in weights.items()})
-    return other
+    return shallow_copy(module, {torch_compat.PARAMETERS: {name: nn.Parameter(w) for name, w in weights.items()}})
 
 
 def _stacked(weights: Iterable[QuantizedWeight], layout: Layout) -> Packed:

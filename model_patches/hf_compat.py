@@ -3,15 +3,18 @@
 import copy
 import inspect
 import re
+from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.generation.utils import GenerationMixin
+from transformers.quantizers import HfQuantizer
 
 CACHE_ARGUMENT = (
     "cache"
@@ -19,6 +22,32 @@ CACHE_ARGUMENT = (
     else "past_key_values"
 )
 """What `forward` and its outputs call the cache."""
+
+
+class HookedQuantizer(HfQuantizer):
+    @abstractmethod
+    def before_loading(self, model: PreTrainedModel, files: list[str] | None) -> None: ...
+
+    @abstractmethod
+    def after_loading(self, model: PreTrainedModel) -> None: ...
+
+    @abstractmethod
+    def unpack(self, model: PreTrainedModel, dtype: torch.dtype | None) -> PreTrainedModel: ...
+
+    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
+        self.before_loading(model, kwargs.get("checkpoint_files"))
+
+    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+        self.after_loading(model)
+        return model
+
+    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+        return self.unpack(model, dtype)
+
+
+def dispatch_hook(module: nn.Module) -> Any:
+    """The hook with which accelerate spreads or offloads `module` for a `device_map`, if it does."""
+    return vars(module).get("_hf_hook")
 
 
 def rename_keys(model: PreTrainedModel, keys: Iterable[str], known: dict[str, Any]) -> dict[str, tuple[str, bool]]:

@@ -1,7 +1,6 @@
 """The modules that stand in a quantised model."""
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -66,46 +65,34 @@ class AwqLinear(PackedModule, nn.Linear):
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, bias={self.bias is not None}"
 
-    def _in_layout(self, layout: Layout) -> Packed:
+    def in_layout(self, layout: Layout) -> Packed:
         return layout.pack(self.unpack())
 
     def _pack(self, weight: QuantizedWeight) -> None:
         layout = device_for(weight.words.device).current_layout
-        self._keep(layout.pack(weight), layout)
+        self.keep(layout.pack(weight), layout)
         self.register_buffer("order", weight.order)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if keep_vars:  # the caller wants the live tensors
-            super()._save_to_state_dict(destination, prefix, keep_vars)
-            return
-        tensors = self.stored_as.write(self.unpack()) | ({} if self.bias is None else {"bias": self.bias})
-        for name, tensor in tensors.items():
+    def saved_state(self) -> dict[str, Tensor]:
+        def stored(tensor: Tensor) -> Tensor:
             as_half = self.stored_as is GEMM and tensor.is_floating_point() and is_exact_in_half(tensor)
-            destination[prefix + name] = (tensor.half() if as_half else tensor).contiguous()
+            return (tensor.half() if as_half else tensor).contiguous()
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
+        tensors = self.stored_as.write(self.unpack()) | ({} if self.bias is None else {"bias": self.bias})
+        return {name: stored(tensor) for name, tensor in tensors.items()}
+
+    def load_state(self, given: dict[str, Tensor]) -> tuple[list[str], list[str], list[str]]:
         shapes = {name: expected.shape for name, expected in self.stored_as.expected(self.geometry).items()}
         if self.bias is not None:
             shapes["bias"] = (self.out_features,)
-        given = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
-        unexpected_keys += [prefix + name for name in given.keys() - shapes.keys()]
-        if missing := shapes.keys() - given.keys():
-            missing_keys += [prefix + name for name in missing]
-        elif wrong := [name for name, shape in shapes.items() if given[name].shape != shape]:
-            error_msgs += [f"{prefix}{name} has the shape {given[name].shape}, not {shapes[name]}" for name in wrong]
-        else:
+        missing = [name for name in shapes if name not in given]
+        wrong = [name for name, shape in shapes.items() if name in given and given[name].shape != shape]
+        if not missing and not wrong:
             tensors = {name: given[name].to(self.words.device, copy=True) for name in shapes}
             self._pack(self.stored_as.read(tensors, self.geometry))
             self.bias = tensors.get("bias")
+        faults = [f"{name} has the shape {given[name].shape}, not {shapes[name]}" for name in wrong]
+        return missing, [name for name in given if name not in shapes], faults
 
 
 class ScaledActivation(nn.Module):

@@ -2,18 +2,18 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.layouts import Layout, Packed
+from accelerate_awq.custom_ops.torch_compat import Hooked
 
 _repacking = threading.Lock()
 
 
-class PackedModule(nn.Module):
+class PackedModule(Hooked):
     words: Tensor
     scales: Tensor
     zeros: Tensor
@@ -37,10 +37,10 @@ class PackedModule(nn.Module):
         sizes = f"in_features={self.in_features}, out_features={self.out_features}, group_size={self.group_size}"
         return f"{sizes}, layout={self.layout}"
 
-    def _in_layout(self, layout: Layout) -> Packed:
+    def in_layout(self, layout: Layout) -> Packed:
         raise NotImplementedError
 
-    def _keep(self, packed: Packed, layout: Layout) -> None:
+    def keep(self, packed: Packed, layout: Layout) -> None:
         for name, tensor in packed._asdict().items():
             self.register_buffer(name, tensor)
         self.op_layout = self.layout = layout.name
@@ -48,16 +48,15 @@ class PackedModule(nn.Module):
     def _repack(self) -> None:
         with _repacking, torch.inference_mode(False):
             if (layout := device_for(self.words.device).current_layout).name != self.layout:
-                self._keep(self._in_layout(layout), layout)
+                self.keep(self.in_layout(layout), layout)
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
-        def keeping_precision(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
+    def convert(self, change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        """The buffers move, and keep their precision."""
+        moved = change(tensor)
+        return moved if moved.dtype == tensor.dtype else tensor.to(moved.device)
 
-        super()._apply(keeping_precision, recurse)
+    def after_convert(self) -> None:
         self._repack()
-        return self
 
 
 def packed_modules(model: nn.Module) -> Iterator[PackedModule]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from accelerate_awq.model_patches.attention import with_changes
+from accelerate_awq.model_patches.stand_ins import with_changes
 
 
 def moving_rotaries(model: nn.Module) -> dict[str, Any]:

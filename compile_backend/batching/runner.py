@@ -13,7 +13,7 @@ from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.decoding.engine import Engine
 from accelerate_awq.decoding.head import ScreenedHead
 from accelerate_awq.decoding.memory import free_bytes
-from accelerate_awq.decoding.prefill import FEWEST_WIDENED_TOKENS, with_fastest_attention
+from accelerate_awq.decoding.prefill import MIN_WIDENED_TOKENS, with_fastest_attention
 from accelerate_awq.decoding.programs import PAGED
 from accelerate_awq.decoding.step import CaptureError
 from accelerate_awq.decoding.workspace import PagedWorkspace, StepInputs, Workspace
@@ -63,7 +63,7 @@ class Runner:
         places = positions.new_tensor(pages)[positions // PAGE] * PAGE + positions % PAGE
         cache = {CACHE_ARGUMENT: PieceCache(self.workspace.cache, places, start)}
         with torch.no_grad():
-            self._prefillers[len(tokens) >= FEWEST_WIDENED_TOKENS].forward(
+            self._prefillers[len(tokens) >= MIN_WIDENED_TOKENS].forward(
                 input_ids=positions.new_tensor([tokens]), position_ids=positions[None, start:], use_cache=True, **cache
             )
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from accelerate_awq.batching.job import Job, Sampling, Token
 from accelerate_awq.custom_ops.screen import Screen
 from accelerate_awq.decoding.choosing import Chooser
-from accelerate_awq.decoding.head import MOST_RANKS, MOST_ROWS, ScreenedHead
+from accelerate_awq.decoding.head import MAX_RANKS, MAX_ROWS, ScreenedHead
 
 _COLDEST = 1e-5  # a temperature under this is greedy, and would overflow
 
@@ -30,10 +30,10 @@ def choose(jobs: Sequence[Job], logits: Tensor) -> list[Token]:
 
 
 def screened_head(jobs: Sequence[Job], screen: Screen | None) -> ScreenedHead | None:
-    if screen is None or len(jobs) > MOST_ROWS:
+    if screen is None or len(jobs) > MAX_ROWS:
         return None
     ranks = [None if job.sampling.needs_all_logits else _chooser(job.sampling).ranks for job in jobs]
-    if None in ranks or (most := max(filter(None, ranks))) > min(MOST_RANKS, screen.outputs):
+    if None in ranks or (most := max(filter(None, ranks))) > min(MAX_RANKS, screen.outputs):
         return None
     lowered = None
     if any(job.sampling.repetition_penalty != 1 for job in jobs):

@@ -36,9 +36,7 @@ def draw_table(report: dict[str, Any], file: Path) -> None:
     stock = {case: row["unquantised"] for case, row in rows.items() if "unquantised" in row}
     sides = {"accelerate_awq": rows} | ({f"transformers, {report['unquantised']}": stock} if stock else {})
     panels = {
-        phase: {
-            name: {case: row[f"{phase}_tokens_per_s"] for case, row in side.items()} for name, side in sides.items()
-        }
-        for phase in ("decode", "prefill")
+        phase: {name: {case: row[key] for case, row in side.items()} for name, side in sides.items()}
+        for phase, key in (("decode", "decode_tokens_per_s"), ("prefill", "prefill_tokens_per_s"))
     }
     draw(f"{report['model']} on {report['device']}", panels, file)

@@ -13,7 +13,7 @@ _WORDS = (
     "month book eye job word business side kind head house friend father power hour game line end law car city name"
 )
 _CHARACTERS_PER_TOKEN = 4
-_MOST_CHARACTERS = 4096  # of a prompt, and of an answer
+_MAX_CHARACTERS = 4096  # of a prompt, and of an answer
 
 
 @dataclass(frozen=True)
@@ -40,9 +40,9 @@ def sharegpt(file: Path) -> list[Prompt]:
     except (ValueError, KeyError, TypeError) as error:
         shape = '[{"conversations": [{"from": "human", "value": ...}, {"from": "gpt", "value": ...}]}]'
         raise ValueError(f"{file} is not in ShareGPT's format ({error!r}). Write {shape} in UTF-8.") from error
-    usable = [pair for pair in pairs if pair and all(0 < len(turn) <= _MOST_CHARACTERS for turn in pair)]
+    usable = [pair for pair in pairs if pair and all(0 < len(turn) <= _MAX_CHARACTERS for turn in pair)]
     if not usable:
-        raise ValueError(f"{file} has no question and answer of up to {_MOST_CHARACTERS} characters each. Use another.")
+        raise ValueError(f"{file} has no question and answer of up to {_MAX_CHARACTERS} characters each. Use another.")
     return [Prompt(question, max(len(answer) // _CHARACTERS_PER_TOKEN, 2)) for question, answer in usable]
 
 

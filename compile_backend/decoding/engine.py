@@ -29,8 +29,8 @@ from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.attention import LACKING
 from accelerate_awq.model_patches.packed import PackedModule, packed_modules
 
-_MOST_IDLE = 4
-_MOST_IDLE_BYTES = 256 << 20  # where no recorded graph needs the addresses
+_MAX_IDLE = 4
+_MAX_IDLE_BYTES = 256 << 20  # where no recorded graph needs the addresses
 _PLAIN = {"max_new_tokens": 2, "max_length": None, "min_new_tokens": None, "min_length": 0, "stop_strings": None}
 
 
@@ -121,13 +121,13 @@ class Engine:
 
     def _take_back(self, workspace: Workspace) -> None:
         """Where graphs are recorded, a new address means a new recording, so more than one is kept."""
-        if workspace.cache.nbytes > _MOST_IDLE_BYTES and not self.replays_graphs:
+        if workspace.cache.nbytes > _MAX_IDLE_BYTES and not self.replays_graphs:
             return
         with contextlib.suppress(RuntimeError):  # on a broken device, the request's own error says more
             workspace.cache.reset()
             with self._lending:
                 self._idle.append((self._kind(len(workspace.cache.slots)), workspace))
-                del self._idle[: -_MOST_IDLE if self.replays_graphs else -1]
+                del self._idle[: -_MAX_IDLE if self.replays_graphs else -1]
 
     def obstacle(self) -> str | None:
         """Why the model, as it is now, cannot decode through the graph."""

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from accelerate_awq import torch_compat
 from accelerate_awq.backend import Compiled
+from accelerate_awq.custom_ops import torch_compat
 
-MOST_RECORDINGS = 96  # torch never frees a recorded graph while a model that has one lives
+MAX_RECORDINGS = 96  # torch never frees a recorded graph while a model that has one lives
 
 
 @dataclass
@@ -38,8 +38,8 @@ class Graph:
         if not self.compiled.needs_check:
             return partial(self.compiled.run, *args)
         key, ledger = (id(self), *map(_identity, args)), self._ledger
-        if self.compiled.summary.captures_graphs and key not in ledger.calls and len(ledger.calls) >= MOST_RECORDINGS:
-            ledger.fallbacks[f"{MOST_RECORDINGS} graphs are recorded, so further shapes are called directly"] = None
+        if self.compiled.summary.captures_graphs and key not in ledger.calls and len(ledger.calls) >= MAX_RECORDINGS:
+            ledger.fallbacks[f"{MAX_RECORDINGS} graphs are recorded, so further shapes are called directly"] = None
             return partial(self.compiled.direct, *args)
 
         def call() -> Sequence[Any]:

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor
 
-from accelerate_awq import torch_compat
+from accelerate_awq.custom_ops import torch_compat
 
 _threads: WeakValueDictionary[int, "GraphThread"] = WeakValueDictionary()  # by process: a forked child has none
 _finding = threading.Lock()

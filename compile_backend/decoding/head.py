@@ -13,10 +13,10 @@ from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.screen import Screen
 
-FEWEST_BYTES = 32 << 20  # a smaller head is read from the CPU's caches
-_LEAST_SHARE = 0.08  # of the model's bytes
-MOST_ROWS = 16
-MOST_RANKS = 128  # beyond, too many rows pass the screen
+MIN_BYTES = 32 << 20  # a smaller head is read from the CPU's caches
+_MIN_SHARE = 0.08  # of the model's bytes
+MAX_ROWS = 16
+MAX_RANKS = 128  # beyond, too many rows pass the screen
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class ScreenKeeper:
             return f"there is no kernel for it on this {device.name} device"
         tensors = () if self._kept else (*model.parameters(), *model.buffers())  # listing them takes milliseconds
         total = sum(tensor.nbytes for tensor in tensors)
-        return "the head is too small to gain" if head.weight.nbytes < max(FEWEST_BYTES, _LEAST_SHARE * total) else None
+        return "the head is too small to gain" if head.weight.nbytes < max(MIN_BYTES, _MIN_SHARE * total) else None
 
     def screen_for(self, model: PreTrainedModel) -> Screen | None:
         """Writes through `.data` leave no trace in torch, so every request compares a checksum of the weight."""

@@ -8,7 +8,7 @@ from transformers import GenerationConfig, LogitsProcessorList, StoppingCriteria
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from accelerate_awq.decoding.choosing import Chooser
-from accelerate_awq.decoding.head import MOST_RANKS, MOST_ROWS, ScreenedHead
+from accelerate_awq.decoding.head import MAX_RANKS, MAX_ROWS, ScreenedHead
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from accelerate_awq.model_patches.parallel.ranks import first_ones_tensor, is_split
@@ -16,7 +16,7 @@ from accelerate_awq.model_patches.parallel.ranks import first_ones_tensor, is_sp
 if TYPE_CHECKING:
     from accelerate_awq.decoding.request import Request
 
-_FEWEST_SCREENED_TOKENS = 4  # checking that the screen is up to date costs what two tokens save
+_MIN_SCREENED_TOKENS = 4  # checking that the screen is up to date costs what two tokens save
 
 
 def wants_only_tokens(settings: GenerationConfig) -> bool:
@@ -75,8 +75,8 @@ def _screened_head(
     request: "Request", chooser: Chooser, input_ids: Tensor, logits: Tensor, max_length: int | None
 ) -> ScreenedHead | None:
     ranks, (rows, _, vocabulary) = chooser.ranks, logits.shape
-    is_brief = max_length is not None and max_length - input_ids.shape[1] < _FEWEST_SCREENED_TOKENS
-    if ranks is None or ranks > min(MOST_RANKS, vocabulary) or rows > MOST_ROWS or is_brief:
+    is_brief = max_length is not None and max_length - input_ids.shape[1] < _MIN_SCREENED_TOKENS
+    if ranks is None or ranks > min(MAX_RANKS, vocabulary) or rows > MAX_ROWS or is_brief:
         return None
     if (screen := request.engine.screens.screen_for(request.model)) is None:
         return None

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from accelerate_awq import torch_compat
+from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 

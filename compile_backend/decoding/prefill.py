@@ -10,12 +10,13 @@ from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.chips import has_bfloat16_matmul
 from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.attention import shallow_copy, with_float32_attention
+from accelerate_awq.model_patches.attention import with_float32_attention
 from accelerate_awq.model_patches.rotaries import moving_rotaries
+from accelerate_awq.model_patches.stand_ins import shallow_copy
 
 CPU_CHUNK, ACCELERATOR_CHUNK = 256, 8192  # tokens in all rows together
-MOST_KEPT_LOGITS = 64
-FEWEST_WIDENED_TOKENS = 32
+MAX_KEPT_LOGITS = 64
+MIN_WIDENED_TOKENS = 32
 
 
 class _Head(nn.Module):
@@ -33,8 +34,8 @@ def prefill(model: PreTrainedModel, start: int, kwargs: dict[str, Any]) -> Any:
     """`model.forward(**kwargs)` for token ids that follow `start` cached ones, when only the last few logits count."""
     input_ids = kwargs["input_ids"]
     rows, length = input_ids.shape
-    chunk = max((CPU_CHUNK if input_ids.is_cpu else ACCELERATOR_CHUNK) // rows, MOST_KEPT_LOGITS)
-    if length >= FEWEST_WIDENED_TOKENS:
+    chunk = max((CPU_CHUNK if input_ids.is_cpu else ACCELERATOR_CHUNK) // rows, MAX_KEPT_LOGITS)
+    if length >= MIN_WIDENED_TOKENS:
         model = with_fastest_attention(model)
     if type(head := getattr(model, "lm_head", None)) is nn.Linear and input_ids.is_cpu:
         model = shallow_copy(model)

@@ -8,13 +8,14 @@ from torch import Tensor
 from transformers import Cache, PreTrainedModel
 
 from accelerate_awq.decoding.workspace import PagedWorkspace, StepInputs, Workspace
-from accelerate_awq.model_patches.attention import shallow_copy, with_step_attention
+from accelerate_awq.model_patches.attention import with_step_attention
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT, takes_positions
 from accelerate_awq.model_patches.rotaries import with_frequencies
+from accelerate_awq.model_patches.stand_ins import shallow_copy
 from accelerate_awq.model_patches.traced_caches import PagedCache, PromptCache, StepCache
 
 PROMPT_BUCKETS = (16, 32, 64, 128, 256)
-MOST_DRAFT_TOKENS = 32
+MAX_DRAFT_TOKENS = 32
 
 
 def decode_step(model: PreTrainedModel, cache: Cache, inputs: StepInputs, **extra: Tensor) -> Any:

@@ -14,21 +14,21 @@ from accelerate_awq.decoding import obstacles
 from accelerate_awq.decoding.head import ScreenedHead
 from accelerate_awq.decoding.loop import choose_tokens, wants_only_tokens
 from accelerate_awq.decoding.memory import check_room
-from accelerate_awq.decoding.prefill import MOST_KEPT_LOGITS, prefill
-from accelerate_awq.decoding.programs import DECODE, DRAFT, MOST_DRAFT_TOKENS, PROMPT, PROMPT_BUCKETS
+from accelerate_awq.decoding.prefill import MAX_KEPT_LOGITS, prefill
+from accelerate_awq.decoding.programs import DECODE, DRAFT, MAX_DRAFT_TOKENS, PROMPT, PROMPT_BUCKETS
 from accelerate_awq.decoding.step import CaptureError
 from accelerate_awq.decoding.workspace import StepInputs, Workspace
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.attention import shallow_copy
 from accelerate_awq.model_patches.cache import SlotCache, capacity_for
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from accelerate_awq.model_patches.parallel import ranks
 from accelerate_awq.model_patches.rotaries import frequencies_at, moving_rotaries
+from accelerate_awq.model_patches.stand_ins import shallow_copy
 
 if TYPE_CHECKING:
     from accelerate_awq.decoding.engine import Engine
 
-_MOST_PROMPT_TOKENS = 1024  # in all rows together
+_MAX_PROMPT_TOKENS = 1024  # in all rows together
 
 
 @dataclass
@@ -199,7 +199,7 @@ class Request:
             except CaptureError as error:
                 self.engine.give_up(PROMPT, error)
         self._steps.clear()  # an eager call may move the cache
-        if is_plain and 0 < (kwargs.get("logits_to_keep") or 0) <= MOST_KEPT_LOGITS:
+        if is_plain and 0 < (kwargs.get("logits_to_keep") or 0) <= MAX_KEPT_LOGITS:
             return prefill(self.model, cache.get_seq_length(), kwargs)
         return self.model.forward(*args, **kwargs)
 
@@ -216,8 +216,8 @@ class Request:
             return "the model starts its cache afresh"
         if not self._steps and not all(layer.length for layer in slots):
             return "some layers do not use the cache"
-        if tokens > 1 and (rows > 1 or tokens > MOST_DRAFT_TOKENS):
-            return f"it has several tokens in each of several rows, or more than {MOST_DRAFT_TOKENS} tokens"
+        if tokens > 1 and (rows > 1 or tokens > MAX_DRAFT_TOKENS):
+            return f"it has several tokens in each of several rows, or more than {MAX_DRAFT_TOKENS} tokens"
         program = DECODE if tokens == 1 else DRAFT
         while (reason := self.engine.failure(program)) is None:
             try:
@@ -236,7 +236,7 @@ class Request:
         tokens = next((bucket for bucket in PROMPT_BUCKETS if length <= bucket), None)
         # Flash attention's wrapper reads the padding mask on the host.
         is_traceable = hf_compat.attention_name(self.model) in ("sdpa", "eager")
-        if tokens is None or rows * tokens > _MOST_PROMPT_TOKENS or not is_traceable:
+        if tokens is None or rows * tokens > _MAX_PROMPT_TOKENS or not is_traceable:
             return None
         if not workspace.cache.slots[0].buffers:  # one eager token shows what the cache must hold
             self.model.forward(kwargs["input_ids"][:1, :1], use_cache=True, **{CACHE_ARGUMENT: workspace.cache})

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from accelerate_awq import torch_compat
 from accelerate_awq.backend import Compiled, Summary
+from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.caches import read_entry, write_entry
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from accelerate_awq.custom_ops.devices.record import references_only
 from accelerate_awq.custom_ops.notices import first_line
+from accelerate_awq.custom_ops.registry import references_only
 from accelerate_awq.custom_ops.samples import difference
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.decoding.programs import Program

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, fx
 from transformers import PreTrainedModel
 
-from accelerate_awq import torch_compat
 from accelerate_awq.backend import Summary, compile_graph, replays_graphs, uses_inductor
+from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.notices import FallbackWarning, first_line, long_step
 from accelerate_awq.decoding.fingerprint import fingerprint
@@ -24,7 +24,7 @@ from accelerate_awq.decoding.self_check import problem_with_replays
 from accelerate_awq.decoding.workspace import StepInputs, Workspace
 from accelerate_awq.model_patches.parallel import ranks
 
-_MOST_GRAPHS = 7  # Dynamo gives up on a function at its eighth recompilation
+_MAX_GRAPHS = 7  # Dynamo gives up on a function at its eighth recompilation
 _capturing = threading.RLock()
 
 
@@ -184,7 +184,7 @@ class CompiledStep:
 
     def _function(self, device: object) -> tuple[Callable[..., Any], _Recorder]:
         """Dynamo keeps graphs, and counts them against its limit, by code object. So each model gets one of its own."""
-        if self._traced is None or self._traced[1].graphs >= _MOST_GRAPHS or device is not self._device:
+        if self._traced is None or self._traced[1].graphs >= _MAX_GRAPHS or device is not self._device:
             original: Any = self.program.function
             function = FunctionType(original.__code__.replace(), original.__globals__)
             recorder = _Recorder(self.mode, self.ledger)

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from accelerate_awq import torch_compat
+from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.model_patches.cache import SlotCache
 
-_MOST_INPUTS = 64  # where no recorded graph needs their addresses
+_MAX_INPUTS = 64  # where no recorded graph needs their addresses
 
 
 class StepInputs:
@@ -70,7 +70,7 @@ class Workspace:
         batch, _, capacity, _ = buffers[0].shape
         kind = (self.axes, batch, tokens, capacity if follows_cache else tokens, buffers[0].device)
         if kind not in self._inputs:
-            if len(self._inputs) >= _MOST_INPUTS and not self.cache.slots[0].pads_batch:
+            if len(self._inputs) >= _MAX_INPUTS and not self.cache.slots[0].pads_batch:
                 self._inputs.clear()
             self._inputs[kind] = StepInputs(*kind)
         self._inputs[kind].attention_mask.fill_(True)

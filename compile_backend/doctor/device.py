@@ -10,8 +10,8 @@ from accelerate_awq.api import accelerate_awq, quantize
 from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.chips import chip_of
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.devices.record import references_only
 from accelerate_awq.custom_ops.notices import FallbackWarning
+from accelerate_awq.custom_ops.registry import references_only
 from accelerate_awq.custom_ops.samples import Arguments, Samples, difference, map_tensors
 from accelerate_awq.custom_ops.tuning.tuner import Tuned
 from accelerate_awq.decoding.engine import Engine

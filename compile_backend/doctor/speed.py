@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelerate_awq.custom_ops import ops
-from accelerate_awq.custom_ops.builtin import builtin_matmul, scale_pairs, to_builtin
+from accelerate_awq.custom_ops import ops, torch_compat
+from accelerate_awq.custom_ops.builtin import scale_pairs
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.samples import Samples
 from accelerate_awq.custom_ops.tuning.timing import seconds
@@ -36,7 +36,9 @@ def time_matmuls(where: torch.device) -> Iterator[dict[str, Any]]:
         contenders[str(dtype).removeprefix("torch.")] = dtype, partial(F.linear, weight=dense)
     try:
         pairs = scale_pairs(weight.scales, weight.zeros, torch.bfloat16)
-        tinygemm = partial(builtin_matmul, words=to_builtin(weight.codes().T), group=_GROUP, pairs=pairs)
+        tinygemm = partial(
+            torch_compat.int4_matmul, words=torch_compat.pack_int4(weight.codes().T), group=_GROUP, pairs=pairs
+        )
         tinygemm(samples.floats(1, inputs).bfloat16())
         contenders["tinygemm"] = torch.bfloat16, tinygemm
     except RuntimeError:  # PyTorch has none for a T4 or for RDNA

@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from accelerate_awq import torch_compat
+from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.passes.matching import is_tensor
 
-_FEWEST_KERNELS = 3
+_MIN_KERNELS = 3
 
 
 def chain_kernels(graph: Graph) -> int:
     """Returns how many kernels are now in chains. TorchScript is deprecated; without it, Python calls them all."""
     chained = 0
     for run in list(_runs(graph)) if hasattr(torch.jit, "CompilationUnit") else []:
-        if (kernels := sum(map(_is_kernel, run))) >= _FEWEST_KERNELS:
+        if (kernels := sum(map(_is_kernel, run))) >= _MIN_KERNELS:
             _replace(graph, run)
             chained += kernels
     return chained

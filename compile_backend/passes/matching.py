@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from accelerate_awq import torch_compat
+from accelerate_awq.custom_ops import ops, torch_compat
+from accelerate_awq.custom_ops.arguments import Call
 
 _CASTS = ("to", "float", "type_as", "half", "bfloat16")
 
@@ -19,12 +20,17 @@ def name_of(node: Any) -> str:
     if node.op == "call_method":
         return str(node.target)
     package = (getattr(node.target, "__module__", None) or "").partition(".")[0]
-    is_known = node.op == "call_function" and package in ("torch", "operator", "_operator")
+    is_known = node.op == "call_function" and package in ("torch", "operator", torch_compat.OPERATOR_MODULE)
     return getattr(node.target, "__name__", "") if is_known else ""
 
 
 def calls(node: Any, op: Any) -> bool:
     return isinstance(node, Node) and node.op == "call_function" and node.target is op
+
+
+def call(node: Node) -> Call:
+    """The arguments of one of our ops, by name."""
+    return Call(ops.REFERENCES[node.target].__name__, node.args)
 
 
 def value(node: Any) -> Any:

@@ -12,9 +12,9 @@ from accelerate_awq.passes.rewriting import fuse
 
 def fuse_norms(graph: Graph) -> None:
     for node in graph.nodes:
-        for normed, gain in m.operands(node, "mul"):
+        for normed, norm_weight in m.operands(node, "mul"):
             found = _unit_rms(m.uncast(normed, m.value(node).dtype) if m.is_tensor(node) else None)
-            weight = found and _weight(gain, m.value(found[0]))
+            weight = found and _weight(norm_weight, m.value(found[0]))
             if not found or not weight:
                 continue
             x, eps = found
@@ -30,12 +30,12 @@ def fuse_norm_residuals(graph: Graph) -> None:
         for branch, residual in m.operands(node, "add"):
             norm = m.private_source(branch)
             if norm and is_plain_norm(norm) and m.is_tensor(residual) and m.alike(m.value(norm), m.value(residual)):
-                fuse(node, ops.rms_norm, (*norm.args[:4], residual))
+                fuse(node, ops.rms_norm, m.call(norm).replace(residual=residual))
                 break
 
 
 def is_plain_norm(node: Any) -> bool:
-    return m.calls(node, ops.rms_norm) and node.args[4] is None
+    return m.calls(node, ops.rms_norm) and m.call(node).residual is None
 
 
 def _unit_rms(node: Any) -> tuple[Node, float] | None:
@@ -60,7 +60,7 @@ def _is_mean_square(node: Any, x: Node) -> bool:
 
 
 def _weight(node: Any, x: torch.Tensor) -> tuple[Node, float] | None:
-    """`(weight, offset)` if `node` is one gain for each channel of `x`."""
+    """`(weight, offset)` if `node` is one norm_weight for each channel of `x`."""
     offset = 0.0
     for term, constant in m.operands(node, "add"):
         if isinstance(constant, int | float):

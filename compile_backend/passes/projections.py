@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from accelerate_awq.custom_ops import ops
+from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.passes import matching as m
 from accelerate_awq.passes.norm import is_plain_norm
@@ -60,15 +61,16 @@ def fuse_shared_inputs(graph: Graph) -> None:
         groups[layer.kind].append(layer.node)
     for nodes in groups.values():
         layers = list(filter(None, map(_linear, nodes)))  # read afresh: fusing another group may have changed the input
-        arguments = _arguments(layers)
-        gains_nothing = len(layers) == 1 and arguments[1] is None and layers[0].layout != DENSE
+        call = Call("norm_linears", _arguments(layers))
+        gains_nothing = len(layers) == 1 and call.norm_weight is None and call.layout != DENSE
         if not gains_nothing and not any(map(needs_gradient, nodes)):
-            fuse_many(nodes, ops.norm_linears, arguments, at=nodes[0])
+            fuse_many(nodes, ops.norm_linears, call.args, at=nodes[0])
 
 
 def _linear(node: Any) -> _Linear | None:
     if m.calls(node, ops.awq_matmul):
-        return _Linear(node, *node.args) if all(isinstance(size, int) for size in node.args[6:]) else None
+        layer = _Linear(node, *node.args)
+        return layer if isinstance(layer.group_size, int) and isinstance(layer.width, int) else None
     if m.name_of(node) != "linear":
         return None
     x, weight, bias = (m.argument(node, index, name) for index, name in enumerate(("input", "weight", "bias")))
@@ -86,7 +88,8 @@ def _arguments(layers: Sequence[_Linear]) -> tuple[Any, ...]:
     first = layers[0]
     norm = m.private_source(first.x, users=len(layers))
     if norm is not None and is_plain_norm(norm) and all(layer.x is first.x for layer in layers):
-        start = tuple(norm.args[:4])
+        call = m.call(norm)
+        start = (call.x, call.weight, call.eps, call.offset)
     else:
         start = (first.x, None, 0.0, 0.0)
     packed = [] if first.layout == DENSE else layers

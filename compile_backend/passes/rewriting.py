@@ -8,8 +8,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from accelerate_awq import torch_compat
-from accelerate_awq.custom_ops.devices.record import FLOAT_TYPES
+from accelerate_awq.custom_ops import torch_compat
+from accelerate_awq.custom_ops.registry import FLOAT_TYPES
 from accelerate_awq.passes.matching import is_tensor, name_of, value
 
 _IN_PLACE_OPERATORS = (

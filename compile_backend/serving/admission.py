@@ -8,7 +8,7 @@ from transformers import GenerationConfig
 
 from accelerate_awq.batching.job import Job, Sampling
 from accelerate_awq.batching.offline import ends_of, sampling_of
-from accelerate_awq.serving.protocol import MOST_CHOICES, Asking, Chat, Completion, Refusal
+from accelerate_awq.serving.protocol import MAX_CHOICES, Asking, Chat, Completion, Refusal
 
 _SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
 _COMPLETION_TOKENS = 16  # OpenAI's default
@@ -33,8 +33,8 @@ class Served:
         is_chat, choices = isinstance(asking, Chat), asking.n or 1
         if isinstance(asking, Chat):
             prompts = [self._conversation(asking)]
-        elif len(asking.prompts) * choices > MOST_CHOICES:
-            raise Refusal(400, f"A request may have {MOST_CHOICES} choices. Send fewer prompts at a time.", "prompt")
+        elif len(asking.prompts) * choices > MAX_CHOICES:
+            raise Refusal(400, f"A request may have {MAX_CHOICES} choices. Send fewer prompts at a time.", "prompt")
         else:
             prompts = [self.tokenizer.encode(p, verbose=False) if isinstance(p, str) else p for p in asking.prompts]
 

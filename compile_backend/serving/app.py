@@ -21,7 +21,7 @@ from accelerate_awq.serving.protocol import Chat, Completion, Refusal, parse
 from accelerate_awq.serving.service import Inbox, Service
 from accelerate_awq.serving.text import spelling
 
-MOST_BODY_BYTES = 4 << 20
+MAX_BODY_BYTES = 4 << 20
 _QUICK_BODY_BYTES = 16 << 10  # a longer text is tokenised in a thread, so that streams go on meanwhile
 _BODY_SECONDS = 30
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -90,12 +90,12 @@ async def _json_body(request: Request) -> bytes:
         body = bytearray()
         async for chunk in request.stream():
             body += chunk
-            if len(body) > MOST_BODY_BYTES:
+            if len(body) > MAX_BODY_BYTES:
                 raise too_large
         return bytes(body)
 
-    too_large = Refusal(413, f"A body may have {MOST_BODY_BYTES >> 20} MB. Send less at a time.")
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
+    too_large = Refusal(413, f"A body may have {MAX_BODY_BYTES >> 20} MB. Send less at a time.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     # A web page can post other types to a server on loopback without asking it first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":

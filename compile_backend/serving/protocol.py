@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from starlette.responses import JSONResponse
 
-MOST_ALTERNATIVES = 20
-MOST_CHOICES = 128
+MAX_TOP_LOGPROBS = 20
+MAX_CHOICES = 128
 
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
-Alternatives = Annotated[int, Field(ge=0, le=MOST_ALTERNATIVES)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 
 # Fields that are accepted only where they change nothing.
@@ -47,7 +47,7 @@ class Asking(BaseModel):
     logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)] | None = None
     seed: int | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
-    n: Annotated[int, Field(ge=1, le=MOST_CHOICES)] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     top_k: Annotated[int, Field(ge=-1, le=1 << 30)] | None = None

@@ -11,7 +11,7 @@ from accelerate_awq.batching.job import Event, Job, Sampling
 from accelerate_awq.batching.scheduler import Scheduler
 from accelerate_awq.custom_ops.cpu.threads import sole_team
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
-from accelerate_awq.decoding.head import MOST_ROWS
+from accelerate_awq.decoding.head import MAX_ROWS
 from accelerate_awq.decoding.self_check import CURE
 from accelerate_awq.model_patches.cache import batch_bucket
 from accelerate_awq.serving.protocol import Refusal
@@ -25,7 +25,7 @@ _WARM_UP_STEPS = 4  # a graph is recorded in its third call
 def warm_up(scheduler: Scheduler) -> None:
     """Compile the step, and tune and record it for every size of batch that differs."""
     most, runner = scheduler.max_batch, scheduler.runner
-    sizes = map(batch_bucket, range(1, most + 1)) if runner.engine.replays_graphs else (1, 2, MOST_ROWS + 1)
+    sizes = map(batch_bucket, range(1, most + 1)) if runner.engine.replays_graphs else (1, 2, MAX_ROWS + 1)
     rounds = [[[0, 0]] * rows for rows in sorted({min(size, most) for size in sizes})]
     if runner.model.device.type != "cpu":  # each range of prompt lengths is tuned by itself
         rounds += [[[power] * ((1 << power) + 1)] for power in range(2, 12) if 2 << power < runner.context]

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops.chips import has_bfloat16_matmul
 from accelerate_awq.custom_ops.cpu.build import BuildError, chosen_isa, load_library
-from accelerate_awq.custom_ops.devices.record import FLOAT_TYPES, Device, Kernel, Kernels, KernelsUnavailable
 from accelerate_awq.custom_ops.layouts import DENSE, PANELS, PANELS_INT8
+from accelerate_awq.custom_ops.registry import FLOAT_TYPES, Device, Kernel, Kernels, KernelsUnavailable
 
-_MOST_DENSE_ROWS = 16  # above this torch's own matmul wins, in the types that it has instructions for
+_MAX_DENSE_ROWS = 16  # above this torch's own matmul wins, in the types that it has instructions for
 
 
 def _is_float(x: Tensor, *_: Any) -> bool:
@@ -22,7 +22,7 @@ def _can_project(x: Tensor, weights: Sequence[Tensor], layout: str) -> bool:
     if layout != DENSE:
         return _is_float(x) and layout in (PANELS.name, PANELS_INT8.name)
     is_emulated = x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and not has_bfloat16_matmul())
-    pays = is_emulated or x.numel() <= _MOST_DENSE_ROWS * x.shape[-1]
+    pays = is_emulated or x.numel() <= _MAX_DENSE_ROWS * x.shape[-1]
     return bool(_is_float(x) and pays and all(weight.is_contiguous() for weight in weights))
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from accelerate_awq.custom_ops.devices.record import Device, Journal, Kernel, Kernels, KernelsUnavailable
 from accelerate_awq.custom_ops.layouts import ROWS
+from accelerate_awq.custom_ops.registry import Device, Journal, Kernel, Kernels, KernelsUnavailable
 
 _SOURCES = Path(__file__).parents[1] / "triton"
 

@@ -1,6 +1,6 @@
 """Apple's GPUs: PyTorch's built-in int4 matmul, and the references for the rest."""
 
-from accelerate_awq.custom_ops.devices.record import Device, Kernels
+from accelerate_awq.custom_ops.registry import Device, Kernels
 
 
 def _kernels() -> Kernels:

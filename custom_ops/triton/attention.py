@@ -13,7 +13,7 @@ from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.custom_ops.triton.attention_kernels import attend_kernel, combine_kernel
 from accelerate_awq.custom_ops.triton.launching import aligned, dot_options, dot_type, launch
 
-_MOST_SPLITS = 32
+_MAX_SPLITS = 32
 
 
 class Job(NamedTuple):
@@ -22,8 +22,8 @@ class Job(NamedTuple):
     query: Tensor
     key: Tensor | None
     value: Tensor | None
-    query_gain: Tensor | None
-    key_gain: Tensor | None
+    query_norm: Tensor | None
+    key_norm: Tensor | None
     eps: float
     offset: float
     cos: Tensor | None
@@ -78,7 +78,7 @@ def splits(job: Job, chip: Chip) -> list[Split]:
     def split(heads: int, slots: int, blocks_per_processor: int) -> Split:
         blocks = triton.next_power_of_2(batch) * key_heads * ceil_div(sharing, heads)
         wanted = triton.next_power_of_2(ceil_div(blocks_per_processor * chip.processors, blocks))
-        return Split(heads, slots, min(wanted, _MOST_SPLITS))
+        return Split(heads, slots, min(wanted, _MAX_SPLITS))
 
     vector = [split(1, slots // 2, 4), split(1, slots // 2, 1)]
     crowded = chip.is_rdna or (chip.is_cdna and width > 128)  # the matrix instructions' operands would spill
@@ -95,7 +95,7 @@ def check_shapes(job: Job) -> None:
     new = (batch, 1, key_heads * width)
     expected = {
         "query": (batch, job.heads, 1, width) if job.key is None else (batch, 1, job.heads * width),
-        **{"key": new, "value": new, "query_gain": (width,), "key_gain": (width,), "cos": angles, "sin": angles},
+        **{"key": new, "value": new, "query_norm": (width,), "key_norm": (width,), "cos": angles, "sin": angles},
         **dict.fromkeys(("keys", "values"), (1 if job.has_one_cache else batch, key_heads, slots, width)),
         "mask": (batch, 1, 1, job.mask.shape[-1]) if job.is_paged else (min(len(job.mask), batch), 1, 1, slots),
         "position": (1,),
@@ -115,7 +115,7 @@ def attend(job: Job, split: Split, chip: Chip) -> Tensor:
     parts, stats = out, None
     if split.splits > 1:
         parts, stats = (out.new_empty((batch * heads, split.splits, n), dtype=torch.float32) for n in (width, 2))
-    small = (job.query, job.key, job.value, job.query_gain, job.key_gain, job.cos, job.sin)
+    small = (job.query, job.key, job.value, job.query_norm, job.key_norm, job.cos, job.sin)
     rotated = 0 if job.cos is None else job.cos.shape[-1]
     launch(
         attend_kernel,

@@ -6,7 +6,7 @@ The new token's key and value go into the softmax from registers, so no block re
 import triton
 import triton.language as tl
 
-from accelerate_awq.custom_ops.triton.rotary import turned_heads
+from accelerate_awq.custom_ops.triton.rotary import rotated_heads
 
 _NOTHING = tl.constexpr(-1e30)  # a peak before any score; unlike infinity it can be subtracted from itself
 
@@ -34,8 +34,8 @@ def attend_kernel(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
-    query_gain: tl.tensor,
-    key_gain: tl.tensor,
+    query_norm: tl.tensor,
+    key_norm: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
     keys: tl.tensor,
@@ -80,7 +80,7 @@ def attend_kernel(
     if cos is not None:
         cos += row * angle_row
         sin += row * angle_row
-    queries = turned_heads(query + head * WIDTH, is_head, query_gain, eps, offset, cos, sin, WIDTH, HALF, BLOCK_D)
+    queries = rotated_heads(query + head * WIDTH, is_head, query_norm, eps, offset, cos, sin, WIDTH, HALF, BLOCK_D)
     newest = tl.maximum(tl.minimum(tl.load(position), slots - 1), 0).to(tl.int32)
 
     peak = tl.full((BLOCK_H, 1), _NOTHING, tl.float32)
@@ -90,8 +90,8 @@ def attend_kernel(
     if key is not None:
         stop = newest
         one = tl.zeros((1, 1), tl.int32)
-        new_key = turned_heads(
-            key + pair * WIDTH + one, one == 0, key_gain, eps, offset, cos, sin, WIDTH, HALF, BLOCK_D
+        new_key = rotated_heads(
+            key + pair * WIDTH + one, one == 0, key_norm, eps, offset, cos, sin, WIDTH, HALF, BLOCK_D
         )
         new_key = new_key.to(keys.dtype.element_ty)
         new_value = tl.load(value + pair * WIDTH + channel, is_channel, other=0)

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
-from accelerate_awq.custom_ops.devices.record import FLOAT_TYPES
 from accelerate_awq.custom_ops.layouts import ROWS
+from accelerate_awq.custom_ops.registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.samples import Arguments, tensors_in
 from accelerate_awq.custom_ops.triton import attention, experts, projection
 from accelerate_awq.custom_ops.triton.norm import rms_norm
@@ -19,8 +20,8 @@ from accelerate_awq.custom_ops.tuning.tuner import Family
 
 _WIDEST_NORM = 16384
 _WIDEST_HEAD = 256
-_MOST_PROBED_ROWS = 2048
-_MOST_PROBED_SLOTS = 1 << 17  # of all rows and heads together
+_MAX_PROBED_ROWS = 2048
+_MAX_PROBED_SLOTS = 1 << 17  # of all rows and heads together
 
 
 def _all_floats(*tensors: Tensor | None) -> bool:
@@ -29,56 +30,68 @@ def _all_floats(*tensors: Tensor | None) -> bool:
 
 class Projections(Family):
     def accepts(self, args: Arguments) -> bool:
-        job = projection.Job.of(self.op, args)
-        if job.layout != ROWS.name or len(job.widths) > 3 or (job.gain is not None and job.inputs > _WIDEST_NORM):
+        call = projection.Projection.of(self.op, args)
+        if (
+            call.layout != ROWS.name
+            or len(call.widths) > 3
+            or (call.norm_weight is not None and call.inputs > _WIDEST_NORM)
+        ):
             return False
-        alike = len(set(dtypes_of(*job.scales))) == len(set(dtypes_of(*job.biases))) == 1
-        return alike and _all_floats(job.x, job.gain, job.scales[0], job.biases[0], job.residual)
+        alike = len(set(dtypes_of(*call.scales))) == len(set(dtypes_of(*call.biases))) == 1
+        return alike and _all_floats(call.x, call.norm_weight, call.scales[0], call.biases[0], call.residual)
 
     def shape(self, args: Arguments) -> Shape:
-        job = projection.Job.of(self.op, args)
-        sizes = (job.x.shape[-1], "+".join(map(str, job.widths)), job.group_size, row_limit(job.rows), job.activation)
-        wording = "{} to {}, group {}, rows to {}" + ", {}" * (job.activation is not None)
-        return Shape(wording, sizes, dtypes_of(job.x, job.gain, job.scales[0], job.biases[0], job.residual))
+        call = projection.Projection.of(self.op, args)
+        sizes = (
+            call.x.shape[-1],
+            "+".join(map(str, call.widths)),
+            call.group_size,
+            row_limit(call.rows),
+            call.activation,
+        )
+        wording = "{} to {}, group {}, rows to {}" + ", {}" * (call.activation is not None)
+        return Shape(wording, sizes, dtypes_of(call.x, call.norm_weight, call.scales[0], call.biases[0], call.residual))
 
     def validate(self, args: Arguments) -> None:
-        projection.check_shapes(projection.Job.of(self.op, args))
+        projection.check_shapes(projection.Projection.of(self.op, args))
 
     def probe(self, args: Arguments) -> Arguments:
         """The layer's own weights, on small enough inputs that no gate overflows."""
-        job, noise = projection.Job.of(self.op, args), Noise(args[0].device)
-        rows, changed = min(job.rows, _MOST_PROBED_ROWS), list(args)
-        changed[0] = noise.like(job.x, rows, job.x.shape[-1])
-        if job.residual is not None:
-            changed[1] = noise.like(job.residual, rows, job.widths[0])
-        elif job.gain is not None:
-            changed[1] = noise.like(job.gain)
-        return tuple(changed)
+        call, noise = projection.Projection.of(self.op, args), Noise(args[0].device)
+        rows = min(call.rows, _MAX_PROBED_ROWS)
+        changes = {"x": noise.like(call.x, rows, call.x.shape[-1])}
+        if call.residual is not None:
+            changes["residual"] = noise.like(call.residual, rows, call.widths[0])
+        elif call.norm_weight is not None:
+            changes["norm_weight"] = noise.like(call.norm_weight)
+        return Call(self.op, args).replace(**changes)
 
     def candidates(self, args: Arguments, chip: Chip) -> Sequence[projection.Tiling]:
-        return tilings(projection.Job.of(self.op, args), chip)
+        return tilings(projection.Projection.of(self.op, args), chip)
 
     def run(self, config: Any, chip: Chip, args: Arguments) -> Any:
-        results = projection.project(projection.Job.of(self.op, args), config, chip)
+        results = projection.project(projection.Projection.of(self.op, args), config, chip)
         return results if self.op == "norm_linears" else results[0]
 
 
 class Experts(Family):
     def accepts(self, args: Arguments) -> bool:
-        return bool(args[5] == ROWS.name and args[1].dtype == torch.int64 and _all_floats(args[0], args[3]))
+        call = Call(self.op, args)
+        return bool(call.layout == ROWS.name and call.chosen.dtype == torch.int64 and _all_floats(call.x, call.scales))
 
     def shape(self, args: Arguments) -> Shape:
-        x, chosen, words, scales, *_, group_size, width = args
-        sizes = (chosen.shape[1], len(words), x.shape[2], width, group_size, x.shape[1])
-        return Shape("{} of {} experts, {} to {}, group {}", sizes, dtypes_of(x, scales))
+        call = Call(self.op, args)
+        _, inputs_each, inputs = call.x.shape
+        sizes = (call.chosen.shape[1], len(call.words), inputs, call.out_features, call.group_size, inputs_each)
+        return Shape("{} of {} experts, {} to {}, group {}", sizes, dtypes_of(call.x, call.scales))
 
     def validate(self, args: Arguments) -> None:
         experts.check_shapes(args)
 
     def probe(self, args: Arguments) -> Arguments:
-        x, chosen, words = args[:3]
-        spread = torch.arange(2 * chosen.shape[1], device=x.device).view(2, -1) * -3 - 1
-        return Noise(x.device).like(x, 2, *x.shape[1:]), spread % len(words), *args[2:]
+        call = Call(self.op, args)
+        spread = torch.arange(2 * call.chosen.shape[1], device=call.x.device).view(2, -1) * -3 - 1
+        return call.replace(x=Noise(call.x.device).like(call.x, 2, *call.x.shape[1:]), chosen=spread % len(call.words))
 
     def candidates(self, args: Arguments, chip: Chip) -> Sequence[projection.Tiling]:
         return experts.tilings(chip.lanes)
@@ -89,43 +102,45 @@ class Experts(Family):
 
 class Attentions(Family):
     def accepts(self, args: Arguments) -> bool:
-        job = attention.Job.of(self.op, args)
-        alike = len({t.dtype for t in (job.query, job.key, job.value, job.keys, job.values) if t is not None}) == 1
-        in_place = job.keys.is_contiguous() and job.values.is_contiguous()
-        fits = job.keys.shape[3] <= _WIDEST_HEAD and job.mask.dtype in (torch.bool, torch.int32)
-        return bool(alike and in_place and fits and _all_floats(job.query, job.query_gain, job.key_gain, job.cos))
+        call = attention.Job.of(self.op, args)
+        alike = len({t.dtype for t in (call.query, call.key, call.value, call.keys, call.values) if t is not None}) == 1
+        in_place = call.keys.is_contiguous() and call.values.is_contiguous()
+        fits = call.keys.shape[3] <= _WIDEST_HEAD and call.mask.dtype in (torch.bool, torch.int32)
+        return bool(alike and in_place and fits and _all_floats(call.query, call.query_norm, call.key_norm, call.cos))
 
     def shape(self, args: Arguments) -> Shape:
-        job = attention.Job.of(self.op, args)
-        batch, key_heads, _, width = job.sizes
-        rotated = 0 if job.cos is None else job.cos.shape[-1]
-        sizes = (job.heads, key_heads, width, 1 << (batch - 1).bit_length(), job.softcap, rotated)
-        wording = "{}/{} heads of {}, batch to {}" + ", cap {}" * bool(job.softcap)
-        wording += ", paged" if job.is_paged else ", one cache" * job.has_one_cache
-        return Shape(wording, sizes, dtypes_of(job.query, job.query_gain, job.key_gain, job.cos))
+        call = attention.Job.of(self.op, args)
+        batch, key_heads, _, width = call.sizes
+        rotated = 0 if call.cos is None else call.cos.shape[-1]
+        sizes = (call.heads, key_heads, width, 1 << (batch - 1).bit_length(), call.softcap, rotated)
+        wording = "{}/{} heads of {}, batch to {}" + ", cap {}" * bool(call.softcap)
+        wording += ", paged" if call.is_paged else ", one cache" * call.has_one_cache
+        return Shape(wording, sizes, dtypes_of(call.query, call.query_norm, call.key_norm, call.cos))
 
     def validate(self, args: Arguments) -> None:
         attention.check_shapes(attention.Job.of(self.op, args))
 
     def probe(self, args: Arguments) -> Arguments:
         """A cache of its own, of which each row hides another share, and the end is unused."""
-        job, noise = attention.Job.of(self.op, args), Noise(args[0].device)
-        batch, key_heads, _, width = job.sizes
-        slots = max(64, min(128 if job.keys.is_cpu else 1024, _MOST_PROBED_SLOTS // (batch * key_heads)))
-        slot, row = (torch.arange(count, device=job.keys.device) for count in (slots, batch))
+        call, noise = attention.Job.of(self.op, args), Noise(args[0].device)
+        batch, key_heads, _, width = call.sizes
+        slots = max(64, min(128 if call.keys.is_cpu else 1024, _MAX_PROBED_SLOTS // (batch * key_heads)))
+        slot, row = (torch.arange(count, device=call.keys.device) for count in (slots, batch))
         position = slot[slots - 7 : slots - 6].clone()
         mask = (slot > row[:, None] % 23) & (slot <= position)
-        fresh = {name: noise.like(getattr(job, name)) for name in ("query", "key", "value")}
-        if job.is_paged:  # the rows take turns through the pool
+        fresh = {name: noise.like(getattr(call, name)) for name in ("query", "key", "value")}
+        if call.is_paged:  # the rows take turns through the pool
             mask, slots = (slot * batch + row[:, None]).where(mask, -1).int(), slots * batch
-        fresh |= {name: noise.like(job.keys, len(job.keys), key_heads, slots, width) for name in ("keys", "values")}
-        if job.cos is not None:
-            angles = noise.like(job.cos)
+        fresh |= {name: noise.like(call.keys, len(call.keys), key_heads, slots, width) for name in ("keys", "values")}
+        if call.cos is not None:
+            angles = noise.like(call.cos)
             fresh |= {"cos": angles.cos(), "sin": angles.sin()}
-        if job.query_gain is not None and job.key_gain is not None:  # trained gains would make rounding decide the peak
-            fresh |= {name: noise.like(getattr(job, name)) / 2 for name in ("query_gain", "key_gain")}
-        job = job._replace(**fresh, mask=mask[:, None, None], position=position, scale=width**-0.5)
-        return tuple(job) if self.op == "rotary_attention" else (job.query, *job[-6:])
+        if (
+            call.query_norm is not None and call.key_norm is not None
+        ):  # trained norm_weights would make rounding decide the peak
+            fresh |= {name: noise.like(getattr(call, name)) / 2 for name in ("query_norm", "key_norm")}
+        call = call._replace(**fresh, mask=mask[:, None, None], position=position, scale=width**-0.5)
+        return tuple(call) if self.op == "rotary_attention" else (call.query, *call[-6:])
 
     def written(self, args: Arguments) -> Sequence[Tensor]:
         return args[-6:-4]

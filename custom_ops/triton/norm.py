@@ -22,7 +22,7 @@ def inverse_rms(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
 @triton.jit
 def norm_kernel(
     x: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     eps: float,
@@ -34,7 +34,7 @@ def norm_kernel(
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + channel, channel < WIDTH
     values = tl.load(x + at, inside, other=0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    values *= tl.load(gain + channel, inside, other=0).to(tl.float32) + offset
+    values *= tl.load(norm_weight + channel, inside, other=0).to(tl.float32) + offset
     if residual is not None:
         values += tl.load(residual + at, inside, other=0).to(tl.float32)
     tl.store(out + at, values, inside)

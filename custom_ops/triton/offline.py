@@ -14,6 +14,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 
+from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.triton.launching import diverting
 
@@ -44,7 +45,7 @@ def compiling_for(chip: Chip) -> Iterator[list[Any]]:
     if triton.knobs.runtime.interpret:
         raise ValueError("Triton is in its interpreter, where it compiles nothing. Unset TRITON_INTERPRET.")
     compiled: list[Any] = []
-    before = triton.runtime.driver._active
+    before = torch_compat.active_triton_driver()
     triton.runtime.driver.set_active(stand_in_driver(chip))
     try:
         with diverting(lambda kernel, grid, args, options: compiled.append(kernel.warmup(*args, grid=grid, **options))):

@@ -45,7 +45,7 @@ def _tiny_product(packed: tl.tensor, ELEMENT: tl.constexpr, value: tl.tensor) ->
 @triton.jit
 def gemv_tile(
     x: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     OFFSET: tl.constexpr,
     layer: tl.tuple,
     column: tl.tensor,
@@ -54,7 +54,7 @@ def gemv_tile(
     GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> tl.tensor:
-    """One row, times `gain + OFFSET` if there is a gain. Threads meet only once, in the sum after the loop."""
+    """One row, times `norm_weight + OFFSET` if there is one. Threads meet only once, in the final sum."""
     words, scales, zeros, stride, width = layer
     column = column[None, :]
     total = tl.zeros((BLOCK_K // RUN, column.shape[1]), tl.float32)
@@ -67,12 +67,12 @@ def gemv_tile(
             packed = tl.load(words + (k // 8 + word) * stride + column, inside, other=0)
             for half in tl.static_range(2):
                 values = _load_four(x + k + (word * 8 + half * 4), running)
-                if gain is not None:
-                    gains = _load_four(gain + k + (word * 8 + half * 4), running)
+                if norm_weight is not None:
+                    norm_weights = _load_four(norm_weight + k + (word * 8 + half * 4), running)
                 for index in tl.static_range(4):
                     value = values[index]
-                    if gain is not None:
-                        value *= gains[index] if OFFSET == 0 else gains[index] + OFFSET
+                    if norm_weight is not None:
+                        value *= norm_weights[index] if OFFSET == 0 else norm_weights[index] + OFFSET
                     dot += _tiny_product(packed, half * 4 + index, value)
                     x_sum += value
         at = k // GROUP * stride + column

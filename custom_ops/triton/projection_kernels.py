@@ -87,7 +87,7 @@ def _emit(
 @triton.jit(do_not_specialize=["rows"])
 def project_kernel(
     x: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     words: tl.tuple,
     scales: tl.tuple,
     zeros: tl.tuple,
@@ -123,11 +123,11 @@ def project_kernel(
 
     if BLOCK_M == 1:
         x += first_row * INPUTS
-        factor = 1.0 if gain is None else inverse_rms(x, eps, INPUTS)
-        total = gemv_tile(x, gain, OFFSET, layer, column, start, stop, GROUP, BLOCK_K) * factor
+        factor = 1.0 if norm_weight is None else inverse_rms(x, eps, INPUTS)
+        total = gemv_tile(x, norm_weight, OFFSET, layer, column, start, stop, GROUP, BLOCK_K) * factor
         up = total
         if ACTIVATION is not None:
-            up = gemv_tile(x, gain, OFFSET, up_layer, column, start, stop, GROUP, BLOCK_K) * factor
+            up = gemv_tile(x, norm_weight, OFFSET, up_layer, column, start, stop, GROUP, BLOCK_K) * factor
     else:
         total = dot_tile(x + row * INPUTS, row < rows, layer, column, start, stop, GROUP, BLOCK_K, DOT_TYPE, PTX)
         up = total

@@ -11,30 +11,30 @@ _HEADS_IN_BLOCK = 8
 
 
 @triton.jit
-def turned_heads(
+def rotated_heads(
     heads: tl.tensor,
     is_head: tl.tensor,
-    gain: tl.tensor,
+    norm_weight: tl.tensor,
     eps: float,
     offset: float,
     cos: tl.tensor,
     sin: tl.tensor,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> tl.tensor:
-    """The heads that start at `heads` `[H, 1]`, in float32: normed if there is a gain, then turned if by any angles."""
+    """The heads that start at `heads` `[H, 1]`, in float32, after their optional norm and optional rotary."""
     channel = tl.arange(0, BLOCK_D)[None, :]
-    own = tl.load(heads + channel, is_head & (channel < WIDTH), other=0).to(tl.float32)
-    if gain is not None:
-        factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / WIDTH + eps)
-        own *= factor * (tl.load(gain + channel, channel < WIDTH, other=0).to(tl.float32) + offset)
+    own = tl.load(heads + channel, is_head & (channel < HEAD_DIM), other=0).to(tl.float32)
+    if norm_weight is not None:
+        factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / HEAD_DIM + eps)
+        own *= factor * (tl.load(norm_weight + channel, channel < HEAD_DIM, other=0).to(tl.float32) + offset)
     if cos is not None:
         turning = channel < 2 * HALF
         partner = (channel + HALF) % (2 * HALF)
         other = tl.load(heads + partner, is_head & turning, other=0).to(tl.float32)
-        if gain is not None:
-            other *= factor * (tl.load(gain + partner, turning, other=0).to(tl.float32) + offset)
+        if norm_weight is not None:
+            other *= factor * (tl.load(norm_weight + partner, turning, other=0).to(tl.float32) + offset)
         own *= tl.where(turning, tl.load(cos + channel, turning, other=0).to(tl.float32), 1.0)
         own += tl.where(channel < HALF, -other, other) * tl.load(sin + channel, turning, other=0).to(tl.float32)
     return own
@@ -49,7 +49,7 @@ def rotary_kernel(
     tokens: int,
     angle_rows: int,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
@@ -61,10 +61,10 @@ def rotary_kernel(
     head = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
     channel = tl.arange(0, BLOCK_D)[None, :]
     for side in tl.static_range(2):
-        source, is_head = sources[side] + (index * HEADS[side] + head) * WIDTH, head < HEADS[side]
-        turned = turned_heads(source, is_head, None, 0.0, 0.0, cos + angles, sin + angles, WIDTH, HALF, BLOCK_D)
-        target = targets[side] + ((row * HEADS[side] + head) * tokens + token) * WIDTH
-        tl.store(target + channel, turned, is_head & (channel < WIDTH))
+        source, is_head = sources[side] + (index * HEADS[side] + head) * HEAD_DIM, head < HEADS[side]
+        turned = rotated_heads(source, is_head, None, 0.0, 0.0, cos + angles, sin + angles, HEAD_DIM, HALF, BLOCK_D)
+        target = targets[side] + ((row * HEADS[side] + head) * tokens + token) * HEAD_DIM
+        tl.store(target + channel, turned, is_head & (channel < HEAD_DIM))
 
 
 def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,8 +15,8 @@ from torch import Tensor
 from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.caches import read_entry, write_entry
 from accelerate_awq.custom_ops.chips import Chip, chip_of
-from accelerate_awq.custom_ops.devices.record import DISABLE_VARIABLE, Journal, references_only
 from accelerate_awq.custom_ops.notices import FallbackWarning, first_line, long_step
+from accelerate_awq.custom_ops.registry import DISABLE_VARIABLE, Journal, references_only
 from accelerate_awq.custom_ops.samples import Arguments, difference
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.custom_ops.tuning.timing import seconds, synchronize

@@ -13,6 +13,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.notices import FallbackWarning, first_line, long_step
+from accelerate_awq.custom_ops.torch_compat import PARAMETERS
 from accelerate_awq.model_patches.experts import AwqExperts, SeparateExperts
 from accelerate_awq.model_patches.linear import AwqLinear, ScaledActivation, awq_layers
 from accelerate_awq.model_patches.loading.configs import read_settings
@@ -61,7 +62,7 @@ def _could_be_ours(config: Any) -> bool:
 
 def _undo_idle_dispatch(model: PreTrainedModel) -> None:
     """compressed-tensors wraps every module for offloading, even on one device. The wrappers cannot be traced."""
-    stores = [store for module in model.modules() if hasattr(store := module._parameters, "onload_device")]
+    stores = [store for module in model.modules() if hasattr(store := getattr(module, PARAMETERS), "onload_device")]
     if len({str(getattr(store, side)) for store in stores for side in ("onload_device", "offload_device")}) == 1:
         import_module("compressed_tensors.offload").remove_dispatch(model)
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.quantizers import HfQuantizer
 
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.errors import CheckpointError
@@ -15,20 +14,19 @@ from accelerate_awq.model_patches.loading import configs
 from accelerate_awq.model_patches.loading.files import read_headers
 from accelerate_awq.model_patches.loading.pages import mapped_checkpoints, release_pages
 from accelerate_awq.model_patches.loading.plan import plan_loading
-from accelerate_awq.model_patches.loading.stored import StoredLinear, placeholder
-from accelerate_awq.model_patches.parallel.shards import loading_shards
+from accelerate_awq.model_patches.loading.stored import StoredLinear, loading_shards, placeholder
 
 
-class Quantizer(HfQuantizer):
+class Quantizer(hf_compat.HookedQuantizer):
     requires_calibration = True
     quantization_config: Any
     origin = ""  # where the 4-bit weights came from, for the report
     quality = ""  # how close they are to the float ones, if that was measured
 
-    def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
-        if not kwargs.get("checkpoint_files"):
+    def before_loading(self, model: PreTrainedModel, files: list[str] | None) -> None:
+        if not files:
             raise CheckpointError("A 4-bit model is read from files: pass a folder or a hub name, not a state_dict.")
-        plan = plan_loading(model, read_headers(kwargs["checkpoint_files"]), configs.schemes(self.quantization_config))
+        plan = plan_loading(model, read_headers(files), configs.schemes(self.quantization_config))
         for path, layer in plan.layers.items():
             model.set_submodule(path, StoredLinear(path, layer))
         for path, scales in plan.activation_scales.items():
@@ -36,7 +34,7 @@ class Quantizer(HfQuantizer):
         self.origin = ", ".join(sorted({layer.format.name for layer in plan.layers.values()}))
         self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
 
-    def _process_model_after_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> PreTrainedModel:
+    def after_loading(self, model: PreTrainedModel) -> None:
         mapped = mapped_checkpoints()
         if (shards := loading_shards.get()) is not None:
             shards.plan(model)
@@ -57,7 +55,6 @@ class Quantizer(HfQuantizer):
         if not any(isinstance(module, StoredLinear) for module in model.modules()):
             self._prefer_gemm(model)
         pack_experts(model)
-        return model
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
         return hf_compat.without_expert_merging(weight_conversions)
@@ -78,7 +75,7 @@ class Quantizer(HfQuantizer):
                 vars(text).pop("quantization_config", None)
             vars(model)["quantization_method"] = self.quantization_config.quant_method
 
-    def _dequantize(self, model: PreTrainedModel, dtype: torch.dtype | None = None) -> PreTrainedModel:
+    def unpack(self, model: PreTrainedModel, dtype: torch.dtype | None) -> PreTrainedModel:
         if any(isinstance(module, StoredLinear) for module in model.modules()):
             raise ValueError("Offloaded 4-bit layers cannot be dequantised. Load the model without offloading.")
         for path, module in list(model.named_modules()):
@@ -111,7 +108,7 @@ def gemm_config(model: PreTrainedModel, group_size: int) -> configs.AwqConfig:
 
 def with_hook_of(old: torch.nn.Module, new: torch.nn.Module) -> torch.nn.Module:
     """`new`, which gets its inputs moved to the device as a `device_map` had arranged for `old`."""
-    if hook := getattr(old, "_hf_hook", None):
+    if hook := hf_compat.dispatch_hook(old):
         from accelerate.hooks import add_hook_to_module
 
         add_hook_to_module(new, hook)

@@ -1,7 +1,11 @@
 """A layer in the form in which it lies in the files."""
 
+from contextvars import ContextVar
+from typing import Protocol
+
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.model_patches.linear import AwqLinear
@@ -42,3 +46,14 @@ class StoredLinear(nn.Module):
 
     def repacked(self) -> AwqLinear:
         return AwqLinear(*self.read(), self.plan.format).train(self.training)
+
+
+class Sharding(Protocol):
+    """Keeps only a part of each layer as it is read."""
+
+    def plan(self, model: PreTrainedModel) -> None: ...
+
+    def repacked(self, stored: StoredLinear) -> AwqLinear: ...
+
+
+loading_shards: ContextVar[Sharding | None] = ContextVar("loading_shards", default=None)

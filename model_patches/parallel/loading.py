@@ -9,8 +9,9 @@ from transformers import PreTrainedModel
 
 from accelerate_awq.model_patches.loading.pretrained import load_pretrained
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
+from accelerate_awq.model_patches.loading.stored import loading_shards
 from accelerate_awq.model_patches.parallel import ranks
-from accelerate_awq.model_patches.parallel.shards import Shards, loading_shards
+from accelerate_awq.model_patches.parallel.shards import Shards
 
 
 def load_shard(name_or_path: str | os.PathLike[str], device_map: Any = None, **options: Any) -> PreTrainedModel:

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -99,9 +98,6 @@ class Shards:
         for path in self.inputs:
             model.set_submodule(path, Summed(model.get_submodule(path)).train(model.training))
         vars(model).update(shards=self, save_pretrained=_refuse_saving)
-
-
-loading_shards: ContextVar[Shards | None] = ContextVar("loading_shards", default=None)
 
 
 def _part(weight: QuantizedWeight, words: Any, groups: Any) -> QuantizedWeight:

@@ -11,8 +11,8 @@ from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.notices import long_step
 from accelerate_awq.custom_ops.packing import QuantizedWeight
+from accelerate_awq.custom_ops.torch_compat import PARAMETERS
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.attention import with_changes
 from accelerate_awq.model_patches.experts import SeparateExperts, pack_experts
 from accelerate_awq.model_patches.linear import AwqLinear
 from accelerate_awq.model_patches.loading.quantizer import Quantizer, gemm_config
@@ -22,6 +22,7 @@ from accelerate_awq.model_patches.quantize.blocks import decoder_blocks
 from accelerate_awq.model_patches.quantize.progress import Progress
 from accelerate_awq.model_patches.quantize.quality import Quality, compare
 from accelerate_awq.model_patches.quantize.rounding import round_to_nearest
+from accelerate_awq.model_patches.stand_ins import with_changes
 
 METHODS = ("awq", "rtn")
 GROUP_SIZES = (128, 64, 32)
@@ -47,7 +48,7 @@ def quantize_model(model: PreTrainedModel, tokenizer: Any, settings: Settings, p
     """All or nothing: the model changes only once every layer has been rounded. A tokenizer lets it be judged too."""
     if getattr(model, "is_quantized", False):
         raise ValueError("This model is already quantised. Run it as it is, or start from the unquantised model.")
-    if any(hasattr(module, "_hf_hook") or hasattr(module, "base_layer") for module in model.modules()):
+    if any(hf_compat.dispatch_hook(module) or hasattr(module, "base_layer") for module in model.modules()):
         raise ValueError(
             "This model has an adapter, or is offloaded or spread by a device_map. Merge the adapter, and load the "
             "model on one device to quantise it. The CPU will do: `device` says where the work is done."
@@ -95,7 +96,7 @@ def checked_ids(model: PreTrainedModel, windows: list[Tensor]) -> list[Tensor]:
 
 def _snapshot(model: PreTrainedModel) -> PreTrainedModel:
     """Modules of its own around the same tensors."""
-    return with_changes(model, lambda module: {"_parameters": dict(module._parameters)})
+    return with_changes(model, lambda module: {PARAMETERS: dict(getattr(module, PARAMETERS))})
 
 
 def _with_separate_experts(model: PreTrainedModel) -> PreTrainedModel:

@@ -12,10 +12,10 @@ from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.model_patches.quantize.blocks import Call, decoder_blocks, record_calls, wide_copy
-from accelerate_awq.model_patches.quantize.covariance import Aim, Covariance
 from accelerate_awq.model_patches.quantize.folds import Fold, Stage, find_stages
+from accelerate_awq.model_patches.quantize.hessian import Aim, Hessian
 from accelerate_awq.model_patches.quantize.progress import Progress
-from accelerate_awq.model_patches.quantize.rounding import SMALLEST_SCALE, round_with_feedback
+from accelerate_awq.model_patches.quantize.rounding import SMALLEST_SCALE, round_gptq
 from accelerate_awq.model_patches.quantize.scaling import search_scales
 from accelerate_awq.model_patches.quantize.watching import Known, Rows, closing_layers, run_block, share_in_output
 
@@ -94,9 +94,9 @@ class _BlockSearch:
 
     def _quantize(self, stage: Stage, rows: Rows, aim: Aim | None) -> None:
         @lru_cache(maxsize=1)
-        def prepared(first: str) -> Covariance:
+        def prepared(first: str) -> Hessian:
             weight = torch.cat([self._weight(path) for path in groups[first]])
-            return Covariance(weight, rows[first], aim, self._sizes[first])
+            return Hessian(weight, rows[first], aim, self._sizes[first])
 
         groups = {group[0]: group for group in stage.groups}
         folds = {path: index for index, fold in enumerate(stage.folds) for path in fold.consumers}
@@ -107,9 +107,9 @@ class _BlockSearch:
                 layers = [(prepared(path).corrected, prepared(path).costs) for path in groups if path in fold.consumers]
                 found[folds[first]] = self._storable(fold, search_scales(layers, fold.channels, self._sizes[first]))
                 self._folds.append((fold, found[folds[first]]))
-            covariance, weight = prepared(first), prepared(first).corrected
+            hessian, weight = prepared(first), prepared(first).corrected
             scales = found[folds[first]] if first in folds else weight.new_ones(weight.shape[1])
-            together = round_with_feedback(weight, scales, covariance, self._sizes[first])
+            together = round_gptq(weight, scales, hessian, self._sizes[first])
             widths = [len(self._weight(path)) for path in group]
             parts: Any = zip(*(getattr(together, part).split(widths, dim=1) for part in _PARTS), strict=True)
             for path, tensors in zip(group, parts, strict=True):

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from accelerate_awq.model_patches.attention import with_changes
+from accelerate_awq.custom_ops.torch_compat import PARAMETERS
+from accelerate_awq.model_patches.stand_ins import with_changes
 
 
 class Enough(Exception):
@@ -111,7 +112,9 @@ def _shell(model: PreTrainedModel, run_block: Callable[..., Any]) -> PreTrainedM
     def changes(module: nn.Module) -> dict[str, Any]:
         if module in blocks:
             return {"forward": partial(run_block, module), "training": False}
-        weights = {name: widened(weight) for name, weight in module._parameters.items()} if module in around else {}
-        return {"_parameters": weights, "training": False} if module in around else {}
+        if module not in around:
+            return {}
+        weights = {name: widened(weight) for name, weight in getattr(module, PARAMETERS).items()}
+        return {PARAMETERS: weights, "training": False}
 
     return with_changes(model, changes)

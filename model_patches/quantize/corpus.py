@@ -13,7 +13,7 @@ Document = str | list[dict[str, Any]]  # a text, or chat messages
 
 _SHIPPED = Path(__file__).with_name("texts")
 HELD_OUT = _SHIPPED / "held_out.txt"
-FEWEST_CALIBRATION_TOKENS, MOST_CALIBRATION_TOKENS = 512, 65536
+MIN_CALIBRATION_TOKENS, MAX_CALIBRATION_TOKENS = 512, 65536
 _CALIBRATION_WINDOW = 512
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
 
@@ -48,10 +48,10 @@ def calibration_windows(tokenizer: Any, documents: Sequence[Document] | None, lo
     elif isinstance(documents, str | Path):
         raise TypeError("calibration takes a list of strings. Read the file first, or put the one text in a list.")
     checked = [_document(entry, f"Entry {number} of calibration") for number, entry in enumerate(documents, 1)]
-    found = windows(tokenizer, checked, min(_CALIBRATION_WINDOW, longest), MOST_CALIBRATION_TOKENS)
-    if (count := sum(map(len, found))) < FEWEST_CALIBRATION_TOKENS:
+    found = windows(tokenizer, checked, min(_CALIBRATION_WINDOW, longest), MAX_CALIBRATION_TOKENS)
+    if (count := sum(map(len, found))) < MIN_CALIBRATION_TOKENS:
         raise ValueError(
-            f"The calibration text has {count} tokens, and at least {FEWEST_CALIBRATION_TOKENS} are needed. "
+            f"The calibration text has {count} tokens, and at least {MIN_CALIBRATION_TOKENS} are needed. "
             "Give more (10,000 are plenty), or leave it out to use the text that comes with this package."
         )
     return found

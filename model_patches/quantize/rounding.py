@@ -1,15 +1,15 @@
-"""From float weights to codes: to the nearest value, or with clipping and error feedback."""
+"""From float weights to codes: the nearest, or with clipping as in GPTQ (Frantar et al., arXiv 2210.17323)."""
 
 import torch
 from torch import Tensor
 
 from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles
-from accelerate_awq.model_patches.quantize.covariance import Covariance
+from accelerate_awq.model_patches.quantize.hessian import Hessian
 
 SMALLEST_SCALE = 2.0**-24  # the smallest float16 above zero
 _CLIPS = torch.linspace(0.86, 1.04, 8)
 _BATCH = 16  # inputs whose errors are passed on together
-_MOST_TRIED_WEIGHTS = 1 << 24
+_MAX_TRIED_WEIGHTS = 1 << 24
 
 
 def round_to_nearest(weight: Tensor, group_size: int) -> QuantizedWeight:
@@ -20,14 +20,14 @@ def round_to_nearest(weight: Tensor, group_size: int) -> QuantizedWeight:
     return QuantizedWeight(pack_nibbles(codes.T), zeros[..., 0].T.to(torch.uint8), steps[..., 0].T.half(), group_size)
 
 
-def round_with_feedback(weight: Tensor, scales: Tensor, covariance: Covariance, group_size: int) -> QuantizedWeight:
+def round_gptq(weight: Tensor, scales: Tensor, hessian: Hessian, group_size: int) -> QuantizedWeight:
     """Round `weight * scales` one input at a time, while the weights still to come make up for the errors so far."""
-    order = covariance.order
-    feedback = covariance.feedback.mul_(scales[order]).div_(scales[order, None])
-    costs, exact = (covariance.costs / scales.square())[order], (weight * scales).T[order]
+    order = hessian.order
+    feedback = hessian.feedback.mul_(scales[order]).div_(scales[order, None])
+    costs, exact = (hessian.costs / scales.square())[order], (weight * scales).T[order]
     codes, errors = torch.empty_like(exact, dtype=torch.uint8), torch.empty_like(exact)
     steps, zeros = exact.new_empty((2, len(order) // group_size, len(weight)))
-    outputs = max(_MOST_TRIED_WEIGHTS // (group_size * len(_CLIPS)), 1)
+    outputs = max(_MAX_TRIED_WEIGHTS // (group_size * len(_CLIPS)), 1)
     for index, group in enumerate((order[::group_size] // group_size).tolist()):
         start = index * group_size
         own = slice(start, start + group_size)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 _EXPONENTS = [step / 10 for step in range(8)]
 _WIDEST = 3.0  # of the logarithm, which keeps scaled activations within float16
-_MOST_WEIGHTS = 1 << 22
+_MAX_WEIGHTS = 1 << 22
 _STEPS, _RATE = 30, 0.05
 
 
@@ -17,7 +17,7 @@ def search_scales(layers: Sequence[tuple[Tensor, Tensor]], channels: Tensor, gro
     A rounding error is uniform over its group's step, so the expected loss needs no rounding and no matrix product.
     AWQ's one-parameter family gives the start, and a short descent then moves each scale by itself.
     """
-    stride = max(sum(weight.numel() for weight, _ in layers) // _MOST_WEIGHTS, 1)
+    stride = max(sum(weight.numel() for weight, _ in layers) // _MAX_WEIGHTS, 1)
     samples = [(weight[::stride], costs) for weight, costs in layers]
     _, shared = channels.unique(return_inverse=True)
 

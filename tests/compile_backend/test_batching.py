@@ -146,7 +146,7 @@ def test_each_row_samples_from_its_own_distribution():
 def test_the_screened_head_changes_nothing(qwen, monkeypatch):
     prompts, calls, call = [ids(3), ids(20)], [], head.ScreenedHead.__call__
     expected = batched(qwen.model, prompts, repetition_penalty=1.5)
-    monkeypatch.setattr(head, "FEWEST_BYTES", 0)
+    monkeypatch.setattr(head, "MIN_BYTES", 0)
     monkeypatch.setattr(head.ScreenedHead, "__call__", lambda *a: calls.append(1) or call(*a))
     assert batched(qwen.model, prompts, repetition_penalty=1.5) == expected
     assert len(calls) == 19

@@ -20,8 +20,8 @@ QWEN = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repet
 
 @pytest.fixture(autouse=True)
 def any_head_pays(monkeypatch):
-    monkeypatch.setattr(head, "FEWEST_BYTES", 0)
-    monkeypatch.setattr(head, "_LEAST_SHARE", 0)
+    monkeypatch.setattr(head, "MIN_BYTES", 0)
+    monkeypatch.setattr(head, "_MIN_SHARE", 0)
 
 
 def screened(model):

@@ -97,7 +97,7 @@ class TestOneModel:
 
     def test_beyond_the_bound_new_shapes_are_called_directly(self, shared, monkeypatch):
         sample, trees = shared
-        monkeypatch.setattr(graph, "MOST_RECORDINGS", 1)
+        monkeypatch.setattr(graph, "MAX_RECORDINGS", 1)
         recorded = trees.recorded
         assert_same_generation(sample.model, sample.twin, prompt(9, batch=20))
         assert trees.recorded == recorded

@@ -13,8 +13,8 @@ from accelerate_awq.model_patches import quantize as quantizing
 from accelerate_awq.model_patches.linear import awq_layers
 from accelerate_awq.model_patches.quantize import awq, corpus
 from accelerate_awq.model_patches.quantize.blocks import decoder_blocks, record_calls, wide_copy
-from accelerate_awq.model_patches.quantize.covariance import Aim, Covariance
 from accelerate_awq.model_patches.quantize.folds import find_stages
+from accelerate_awq.model_patches.quantize.hessian import Aim, Hessian
 from accelerate_awq.model_patches.quantize.progress import Progress
 from support.families import FAMILIES, tiny_of
 from support.models import number_texts, number_tokenizer, prompt, tiny, tiny_vision_model
@@ -200,7 +200,7 @@ def test_one_token_with_a_huge_error_does_not_steer_the_correction(is_lack):
     lack = rows @ torch.randn(64, 64) / 80
 
     def correction():
-        return Covariance(weight, [rows], Aim([lack if is_lack else rows + lack], is_lack), 32).corrected - weight
+        return Hessian(weight, [rows], Aim([lack if is_lack else rows + lack], is_lack), 32).corrected - weight
 
     usual = correction()
     lack[0] *= 1000

@@ -1,5 +1,9 @@
+import ast
+import re
 import shutil
+import sys
 import zipfile
+from importlib import metadata
 
 import pytest
 
@@ -28,8 +32,18 @@ def test_the_wheel_holds_every_source_under_one_name(tmp_path):
 
     with zipfile.ZipFile(next((tmp_path / "dist").glob("*.whl"))) as wheel:
         assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected
-        metadata = wheel.read(next(name for name in wheel.namelist() if name.endswith("METADATA"))).decode()
-    assert all("extra ==" in line for line in metadata.splitlines() if line.startswith("Requires-Dist: triton"))
+        described = wheel.read(next(name for name in wheel.namelist() if name.endswith("METADATA"))).decode()
+    assert all("extra ==" in line for line in described.splitlines() if line.startswith("Requires-Dist: triton"))
+
+
+def test_every_package_that_the_source_imports_is_declared():
+    sources = (file.read_text() for folder in FOLDERS for file in (ROOT / folder).rglob("*.py"))
+    nodes = [node for source in sources for node in ast.walk(ast.parse(source))]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    imported = {module.partition(".")[0] for module in modules} - {*sys.stdlib_module_names, "accelerate_awq"}
+    declared = {re.match(r"[\w-]+", line)[0] for line in metadata.requires("accelerate-awq") if '"dev"' not in line}
+    assert imported - declared == {"triton"}  # torch's GPU builds bring their own
 
 
 def test_the_public_names():

@@ -17,9 +17,8 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from accelerate_awq import torch_compat
 from accelerate_awq.backend import compile_graph
-from accelerate_awq.custom_ops import ops
+from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.chips import chip_named
 from accelerate_awq.custom_ops.samples import Samples, map_tensors
 from accelerate_awq.custom_ops.triton.families import FAMILIES

@@ -7,7 +7,7 @@ from unittest import mock
 
 import torch
 
-from accelerate_awq import torch_compat
+from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.devices.cpu import CPU
 from accelerate_awq.custom_ops.tuning import tuner
 from support.devices import registered

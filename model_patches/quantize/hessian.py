@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 _BAND = 256  # rows of the symmetric matrix at a time
-_MOST_ENERGY = 4.0  # of a token, against the median; the few with huge activations would otherwise decide all
+_MAX_ENERGY = 4.0  # of a token, against the median; the few with huge activations would otherwise decide all
 _DOUBT, _DOUBT_PER_INPUT = 0.01, 0.5  # the second is divided by the number of rows
 # What earlier layers got wrong is mostly noise, so a layer makes up only for the part that strong directions explain.
 _INPUT_RIDGE, _OUTPUT_RIDGE = 0.2, 1.0
@@ -20,8 +20,8 @@ class Aim(NamedTuple):
     is_lack: bool
 
 
-class Covariance:
-    """A weight error `e` costs `e @ H @ e`, where `H` is the inputs' second moment.
+class Hessian:
+    """A weight error `e` costs `e @ H @ e`, where the Hessian `H` is the inputs' second moment.
 
     Inputs are rounded in `order`, group after group and the strongest first. Each error is passed on to later ones.
     `corrected` is the weight that comes closest to the aim from the inputs that the layer will really get.
@@ -29,14 +29,14 @@ class Covariance:
 
     def __init__(self, weight: Tensor, rows: Sequence[Tensor], aim: Aim | None, group_size: int) -> None:
         """`rows` are the inputs after the quantised layers before."""
-        moment, pull = _moments(weight, rows, aim)
+        hessian, pull = _products(weight, rows, aim)
         # The fewer rows there are for each input, the more of the correlations are chance.
-        power = moment.diagonal().clone()
+        power = hessian.diagonal().clone()
         floor = 0.01 * power.median() + 1e-6 * power.mean() + 1e-20
         doubt = _DOUBT + _DOUBT_PER_INPUT * len(power) / max(sum(map(len, rows)), 1)
-        moment.diagonal().add_(doubt * power + floor)
-        size = moment.diagonal().sqrt()
-        unit = moment.div_(size).div_(size[:, None])
+        hessian.diagonal().add_(doubt * power + floor)
+        size = hessian.diagonal().sqrt()
+        unit = hessian.div_(size).div_(size[:, None])
 
         self.corrected = weight
         if aim is not None:
@@ -62,28 +62,28 @@ class Covariance:
         return self._upper / self._upper.diagonal()
 
 
-def _moments(weight: Tensor, rows: Sequence[Tensor], aim: Aim | None) -> tuple[Tensor, Tensor]:
+def _products(weight: Tensor, rows: Sequence[Tensor], aim: Aim | None) -> tuple[Tensor, Tensor]:
     """The inputs' products with themselves, and with what the outputs lack."""
     width = weight.shape[1]
-    moment = weight.new_zeros((width, width))
+    hessian = weight.new_zeros((width, width))
     cross = weight.new_zeros((len(weight) if aim is None or aim.is_lack else width, width))
     for index, stored in enumerate(rows):
         x = stored.to(weight)
         weighted = x * _damping(x)
         for start in range(0, width, _BAND):
             stop = start + _BAND
-            moment[start:stop, :stop].addmm_(x.T[start:stop], weighted[:, :stop])
+            hessian[start:stop, :stop].addmm_(x.T[start:stop], weighted[:, :stop])
         if aim is not None:
             given = aim.rows[index].to(weight)
             lack = given if aim.is_lack else given - x  # a first token's can have 10,000 times the usual energy
             cross.addmm_((lack * _damping(lack).sqrt()).T, weighted)
-    if not bool(moment.isfinite().all() & cross.isfinite().all()):
+    if not bool(hessian.isfinite().all() & cross.isfinite().all()):
         raise FloatingPointError("its inputs are not finite")
-    moment.tril_().add_(moment.tril(-1).T)
-    return moment, cross if aim is None or aim.is_lack else weight @ cross
+    hessian.tril_().add_(hessian.tril(-1).T)
+    return hessian, cross if aim is None or aim.is_lack else weight @ cross
 
 
 def _damping(rows: Tensor) -> Tensor:
     """For each token, the factor on its energy that brings it down to the limit."""
     energy = rows.square().sum(1, keepdim=True)
-    return (_MOST_ENERGY * energy.median() / energy.clamp(min=1e-30)).clamp(max=1)
+    return (_MAX_ENERGY * energy.median() / energy.clamp(min=1e-30)).clamp(max=1)

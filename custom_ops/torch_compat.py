@@ -1,4 +1,4 @@
-"""Every use of a private part of torch. The compiler is imported only when it is needed, as that takes seconds."""
+"""Every use of a private part of torch or Triton. The compiler takes seconds to import, so that waits until needed."""
 
 import gc
 import re
@@ -6,12 +6,72 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
+
+OPERATOR_MODULE = "_operator"  # where the functions of Python's `operator` say that they are from
+CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"  # among a module's attributes
+check = torch._check
+
+
+class Hooked(nn.Module):
+    """A module that has a say in how it is moved, saved and loaded."""
+
+    def convert(self, change: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+        """What `tensor` becomes in `to`, `half` and the like."""
+        return change(tensor)
+
+    def after_convert(self) -> None:
+        """Called once all tensors are converted."""
+
+    def saved_state(self) -> dict[str, Tensor]:
+        """What `state_dict` holds in the place of this module's own tensors."""
+        return {}
+
+    def load_state(self, given: dict[str, Tensor]) -> tuple[list[str], list[str], list[str]]:
+        """Take what `saved_state` gives. Returns the missing names, the unexpected ones, and other faults."""
+        return [], [], []
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        super()._apply(partial(self.convert, fn), recurse)
+        self.after_convert()
+        return self
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if keep_vars:  # the caller wants the live tensors
+            super()._save_to_state_dict(destination, prefix, keep_vars)
+        else:
+            destination.update({prefix + name: tensor for name, tensor in self.saved_state().items()})
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, *reports: list[str]
+    ) -> None:
+        given = {key.removeprefix(prefix): tensor for key, tensor in state_dict.items() if key.startswith(prefix)}
+        for report, names in zip(reports, self.load_state(given), strict=True):
+            report += [prefix + name for name in names]
+
+
+def pack_int4(codes: Tensor) -> Tensor:
+    """uint8 `[N, K]` in the arrangement that PyTorch's kernel on their device reads."""
+    if codes.is_cpu:
+        return torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)
+    return torch.ops.aten._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 2)
+
+
+def int4_matmul(x: Tensor, words: Tensor, group: int, pairs: Tensor) -> Tensor:
+    matmul = torch.ops.aten._weight_int4pack_mm_for_cpu if x.is_cpu else torch.ops.aten._weight_int4pack_mm
+    return matmul(x, words, group, pairs)
+
+
+def active_triton_driver() -> Any:
+    """Unlike `driver.active`, this does not look for a GPU."""
+    import triton
+
+    return triton.runtime.driver._active
 
 
 def mode_options(mode: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a device tells the rest of the package about itself."""
+"""What a device tells the rest of the package about itself, and which device serves a tensor."""
 
 import os
 import warnings
@@ -6,12 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
+from importlib.metadata import entry_points
 from typing import Any
 
 import torch
 
-from accelerate_awq.custom_ops.layouts import ROWS, Layout
+from accelerate_awq.custom_ops.layouts import ROWS, Layout, register_layout
 from accelerate_awq.custom_ops.notices import FallbackWarning
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -108,3 +109,36 @@ def _without_disabled(kernels: Kernels) -> Kernels:
     if disabled := [op for op in kernels.by_op if op not in kept]:
         kernels.journal.fallbacks[f"{DISABLE_VARIABLE} turns off {', '.join(disabled)}"] = None
     return replace(kernels, by_op=kept)
+
+
+_devices = [Device("generic", claims=lambda _: True)]
+
+
+def register_device(device: Device) -> None:
+    """Let `device` serve what it claims, ahead of every device registered before it."""
+    _load_plugins()
+    add_devices(device)
+
+
+def unregister_device(device: Device) -> None:
+    _devices.remove(device)
+    device_for.cache_clear()
+
+
+@cache
+def device_for(where: torch.device) -> Device:
+    _load_plugins()
+    return next(device for device in reversed(_devices) if device.claims(where))
+
+
+def add_devices(*devices: Device) -> None:
+    for device in devices:
+        register_layout(device.layout)
+        _devices.append(device)
+    device_for.cache_clear()
+
+
+@cache
+def _load_plugins() -> None:
+    for entry in entry_points(group="accelerate_awq.devices"):
+        add_devices(entry.load())
