@@ -9,11 +9,13 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.backend import MODES
-from accelerate_awq.batching.offline import BatchGenerator
 from accelerate_awq.custom_ops.cpu.threads import dismiss_team, dismiss_team_before_forks
-from accelerate_awq.decoding.engine import Engine
+from accelerate_awq.engine.session import EngineCache, Options
+from accelerate_awq.generation.batch import GenerateBatch
+from accelerate_awq.generation.generate import Generate
 from accelerate_awq.model_patches.loading.adoption import adopt
 from accelerate_awq.model_patches.loading.pretrained import load_pretrained, refuse_random_weights, usable_device
+from accelerate_awq.model_patches.packed import packed_modules
 from accelerate_awq.model_patches.parallel.loading import load_shard
 from accelerate_awq.model_patches.quantize import Settings, quantize_model
 from accelerate_awq.model_patches.quantize.progress import Progress
@@ -23,7 +25,12 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def accelerate_awq(
-    model: Model, *, mode: str = "reduce-overhead", activations: str | None = None, screen: bool = True
+    model: Model,
+    *,
+    mode: str = "reduce-overhead",
+    activations: str | None = None,
+    screen: bool = True,
+    prefix_cache: bool = True,
 ) -> Model:
     """Make `model.generate` decode through one fused graph. Works in place, and returns `model`.
 
@@ -34,23 +41,22 @@ def accelerate_awq(
         mode: One of `torch.compile`'s modes, or "eager" to keep our kernels and trace nothing.
         activations: "int8" lets a CPU round the inputs of 4-bit layers to 8 bits, in prompts and large batches.
         screen: Whether a large output head may get a 6-bit copy, which saves time and changes no result.
+        prefix_cache: Whether a prompt that begins like an earlier text reuses its keys and values.
     """
     _check_options(mode, activations)
     inner = _inner(model, "accelerate_awq")
     if not inner.can_generate() or inner.config.is_encoder_decoder:
         raise TypeError(f"{type(inner).__name__} is not a decoder that generates. Load it with AutoModelForCausalLM.")
     refuse_random_weights(inner)
-    engine = Engine.of(inner)
-    if engine is None and "generate" in vars(inner):
+    generate, options = Generate.of(inner), Options(mode, screen, activations == "int8", prefix_cache)
+    if generate is None and "generate" in vars(inner):
         raise ValueError("This model's generate has been replaced. Accelerate it first, or `del model.generate`.")
-    if engine is None or engine.mode != mode or engine.model is not inner:
-        foreign_layers = adopt(inner)
-        vars(inner)["generate"] = engine = Engine(inner, mode)
-        vars(inner)["generate_batch"] = BatchGenerator(inner)
-        engine.foreign_layers = foreign_layers
-    engine.screens.enabled = screen
-    engine.int8 = activations == "int8"
-    engine.tell_layers()
+    if generate is None or generate.model is not inner:
+        generate = Generate(EngineCache(inner, options), foreign_layers=adopt(inner))
+        vars(inner).update(generate=generate, generate_batch=GenerateBatch(generate))
+    generate.engines.options = options
+    for layer in packed_modules(inner):
+        layer.int8 = options.int8
     dismiss_team()  # this thread may now wait for another that generates
     dismiss_team_before_forks()
     return model
@@ -62,6 +68,7 @@ def load(
     mode: str = "reduce-overhead",
     activations: str | None = None,
     screen: bool = True,
+    prefix_cache: bool = True,
     tensor_parallel: bool = False,
     **options: Any,
 ) -> PreTrainedModel:
@@ -69,13 +76,13 @@ def load(
 
     Args:
         name_or_path: A checkpoint's folder, or its name on the hub.
-        mode, activations, screen: As for `accelerate_awq`.
+        mode, activations, screen, prefix_cache: As for `accelerate_awq`.
         tensor_parallel: Under `torchrun`, keep only this rank's part of the layers. All ranks must make the same calls.
         options: As for `AutoModelForCausalLM.from_pretrained`.
     """
     _check_options(mode, activations)
     model = (load_shard if tensor_parallel else load_pretrained)(name_or_path, **options)
-    return accelerate_awq(model, mode=mode, activations=activations, screen=screen)
+    return accelerate_awq(model, mode=mode, activations=activations, screen=screen, prefix_cache=prefix_cache)
 
 
 def quantize(
@@ -108,7 +115,7 @@ def quantize(
 def explain(model: nn.Module) -> str:
     """The device, format, kernels, fusions and graphs that `model` runs with, and each fallback with its reason.
 
-    An accelerated model decodes one token for this, which compiles its step if `generate` has not done so yet.
+    An accelerated model decodes a few tokens for this, which compiles its step if `generate` has not done so yet.
     """
     return describe(_inner(model, "explain"))
 

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,10 +12,13 @@ from torch import fx
 from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.devices import Device, device_for
 from accelerate_awq.custom_ops.layouts import DENSE
+from accelerate_awq.custom_ops.notices import first_line
 from accelerate_awq.passes import run_passes
 from accelerate_awq.passes.chains import chain_kernels
 from accelerate_awq.passes.head import find_head, make_replaceable
+from accelerate_awq.passes.invariance import is_batch_invariant
 from accelerate_awq.passes.matching import value
+from accelerate_awq.passes.rewriting import keep_first_output
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -30,28 +33,29 @@ class Summary:
     traced_calls: int
     fused_calls: int
     runner: str
-    captures_graphs: bool
     has_open_head: bool  # the graph takes a stand-in for its output head as a further argument
+    is_batch_invariant: bool
 
 
 @dataclass(frozen=True)
 class Compiled:
     run: Callable[..., Any]
     direct: Callable[..., Any]  # the fused graph without Inductor
-    needs_check: bool  # `run` is Inductor's work on an accelerator, so `direct` must have tuned the kernels first
     summary: Summary
     whole: fx.Graph | None = None  # the graph, if calling it is all that `run` does
+    failure: str | None = None  # why `run` is not Inductor's work, if it should have been
 
 
 def backend(
     graph: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
 ) -> Callable[..., Any]:
     compiled = compile_graph(graph, inputs, mode or "default", options)
-    if not compiled.needs_check:
+    if not _device_of(inputs).uses_inductor:
         return compiled.run
     seen: set[tuple[int, ...]] = set()
 
     def run(*args: Any) -> Any:
+        """Kernels must be tuned for a size before Inductor records it."""
         if (sizes := tuple(arg for arg in args if isinstance(arg, int))) in seen:
             return compiled.run(*args)
         seen.add(sizes)
@@ -74,42 +78,54 @@ def compile_graph(
     inputs: Sequence[Any],
     mode: str,
     options: dict[str, Any] | None = None,
-    open_head: bool = False,
+    is_step: bool = False,
 ) -> Compiled:
-    places = [tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor)]
-    device = device_for(max(places, key=lambda place: place.type != "cpu", default=torch.device("cpu")))
-    settings = torch_compat.mode_options(mode) | (options or {})
-    settings["triton.cudagraphs"] = device.captures_graphs and settings.get("triton.cudagraphs", False)
+    """The engine's step returns only logits, and the engine records it by itself."""
+    device, settings = _device_of(inputs), torch_compat.mode_options(mode) | (options or {})
+    settings["triton.cudagraphs"] = device.captures_graphs and not is_step and settings.get("triton.cudagraphs", False)
     inductor = uses_inductor(device, mode) or bool(options)
 
     traced_calls = _calls(graph.graph)
+    if is_step:
+        keep_first_output(graph.graph)
     run_passes(graph.graph)
     ours = [node for node in graph.graph.nodes if node.target in ops.REFERENCES]
     fused, dense = Counter(map(_name, ours)), Counter(_name(node) for node in ours if DENSE in node.args)
     plain = copy.deepcopy(graph.graph)
-    head = find_head(plain) if open_head and not inductor else None
+    is_invariant = is_step and not inductor and is_batch_invariant(plain)
+    if (head := find_head(plain) if is_step and not inductor else None) is not None:
+        make_replaceable(head)
     without_kernel = _choose_bodies(plain, direct=True)
     fused_calls = _calls(plain)
-    if head is not None:
-        make_replaceable(head)
     chained = 0 if inductor else chain_kernels(plain)
     summary = Summary(
-        fused,
-        without_kernel - dense,
-        without_kernel & dense,
-        traced_calls,
-        fused_calls,
-        _runner(device, inductor, settings, chained),
-        settings["triton.cudagraphs"],
-        head is not None,
+        ops=fused,
+        without_kernel=without_kernel - dense,
+        left_to_torch=without_kernel & dense,
+        traced_calls=traced_calls,
+        fused_calls=fused_calls,
+        runner=f"called directly, with {chained} kernels in chains" if chained else "called directly",
+        has_open_head=head is not None,
+        is_batch_invariant=is_invariant,
     )
     torch_compat.call_ops_without_frames(plain)
     direct = fx.GraphModule(graph, plain).forward
     if not inductor:
-        return Compiled(direct, direct, False, summary, plain)
+        return Compiled(direct, direct, summary, whole=plain)
     _choose_bodies(graph.graph, direct=False)
     graph.recompile()
-    return Compiled(torch_compat.compile_with_inductor(graph, inputs, settings), direct, device.uses_inductor, summary)
+    try:
+        run = torch_compat.compile_with_inductor(graph, inputs, settings)
+    except Exception as error:
+        if not is_step:
+            raise
+        return Compiled(direct, direct, summary, failure=f"Inductor failed with {first_line(error)}")
+    return Compiled(run, direct, replace(summary, runner="compiled by Inductor"))
+
+
+def _device_of(inputs: Sequence[object]) -> Device:
+    places = [tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor)]
+    return device_for(max(places, key=lambda place: place.type != "cpu", default=torch.device("cpu")))
 
 
 def _choose_bodies(graph: fx.Graph, direct: bool) -> Counter[str]:
@@ -127,7 +143,7 @@ def _choose_bodies(graph: fx.Graph, direct: bool) -> Counter[str]:
         differentiable = node.target in (ops.awq_matmul, ops.rotary)
         if kernel is None:
             without_kernel[_name(node)] += 1
-            is_simple = differentiable or node.target is ops.expert_matmul
+            is_simple = differentiable or node.target in (ops.expert_matmul, ops.paged_attention)
             node.target = node.target if is_simple else ops.REFERENCES[node.target]
         elif direct and not (differentiable and any(getattr(x, "requires_grad", False) for x in arguments)):
             node.target = kernel
@@ -140,11 +156,3 @@ def _name(node: fx.Node) -> str:
 
 def _calls(graph: fx.Graph) -> int:
     return sum(node.op.startswith("call") for node in graph.nodes)
-
-
-def _runner(device: Device, inductor: bool, settings: dict[str, Any], chained: int) -> str:
-    if settings["triton.cudagraphs"]:
-        return f"compiled by Inductor and replayed as a {device.name} graph"
-    if inductor:
-        return "compiled by Inductor"
-    return f"called directly, with {chained} kernels in chains" if chained else "called directly"

@@ -7,10 +7,12 @@ from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.screen import BITS
-from accelerate_awq.decoding.engine import Engine, warm_up
-from accelerate_awq.decoding.programs import DRAFT, PROMPT, PROMPT_BUCKETS
-from accelerate_awq.decoding.step import CompiledStep
+from accelerate_awq.engine.runner import Runner
+from accelerate_awq.engine.session import Session
+from accelerate_awq.generation.generate import Generate, warm_up
+from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.experts import AwqExperts, SeparateExperts
+from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
 from accelerate_awq.model_patches.linear import awq_layers, dense_layers
 from accelerate_awq.model_patches.loading.plan import listed
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
@@ -29,10 +31,10 @@ def describe(model: PreTrainedModel) -> str:
     ]
     journal = device.kernels.journal
     fallbacks = [] if device.kernels.by_op or journal.fallbacks else [f"every op runs as {device.kernels.description}"]
-    if (engine := Engine.of(model)) is None:
+    if (generate := Generate.of(model)) is None:
         rows.append(("decode step", "eager: accelerate_awq(model) has not been called"))
     else:
-        rows += _decoding(engine, fallbacks)
+        rows += _generation(generate, fallbacks)
     rows += [("tuned", f"{call}: {choice}") for call, choice in journal.choices.items() if choice != "default"]
     rows += [("fallback", reason) for reason in (*journal.fallbacks, *fallbacks)] or [("fallbacks", "none")]
     return "\n".join(f"{label:<13}{text}" for label, text in rows)
@@ -74,60 +76,66 @@ def _shards(model: Any) -> list[tuple[str, str]]:
     return [("parallel", split), *whole]
 
 
-def _decoding(engine: Engine, fallbacks: list[str]) -> list[tuple[str, str]]:
-    last = engine.last_request
-    obstacle = warm_up(engine.model)
-    rows = [("mode", engine.mode)]
-    fallbacks += filter(None, [engine.foreign_layers, engine.last_batch])
-    if engine.int8 and device_for(engine.model.device).kernels.int8_layout:
+def _generation(generate: Generate, fallbacks: list[str]) -> list[tuple[str, str]]:
+    options, obstacle = generate.engines.options, warm_up(generate.model)
+    rows = [("mode", options.mode)]
+    fallbacks += filter(None, [generate.foreign_layers, generate.last_batch, *hf_compat.moved.values()])
+    if options.int8 and device_for(generate.model.device).kernels.int8_layout:
         rows.append(("activations", "8 bits in 4-bit layers, from 8 rows on"))
-    elif engine.int8:
+    elif options.int8:
         fallbacks.append('activations="int8" has no effect, because these kernels have no such mode')
-    if obstacle is None and (summary := engine.step.summary) is not None:
-        calls = f"{summary.traced_calls} traced calls fused into {summary.fused_calls}"
-        rows += [
-            ("decode step", f"one graph, {summary.runner}; {calls}"),
-            ("fusions", _counts(summary.ops) or "none"),
-            ("graphs", _graphs(engine.step)),
-        ]
-        rows.append(("output head", _head(engine, summary.has_open_head)))
-        if summary.left_to_torch:
-            rows.append(("torch.matmul", f"for the unquantised layers in {_counts(summary.left_to_torch)}"))
-        if engine.replays_graphs:
-            rows.append(("prompts", f"up to {PROMPT_BUCKETS[-1]} tokens in one graph; {_graphs(engine.prompt_step)}"))
-        if engine.draft_step.compilations:
-            rows.append(("drafts", f"checked in one graph; {_graphs(engine.draft_step)}"))
-        if engine.paged_step.compilations:
-            rows.append(("batching", f"one graph over paged attention; {_graphs(engine.paged_step)}"))
-        for step in (engine.step, engine.draft_step, engine.prompt_step, engine.paged_step):
-            fallbacks += step.ledger.fallbacks
-        fallbacks += filter(None, map(engine.failure, (DRAFT, PROMPT)))
-        if engine.step.program.own_attention:
-            fallbacks.append("attention is the model's own and reads the whole cache, because ours cannot stand for it")
-        if summary.without_kernel:
-            fallbacks.append(f"no kernel here takes {_counts(summary.without_kernel)}: they run as their references")
+    if obstacle is None:
+        with generate.engines.session() as session:
+            rows += _step(session.engine.runner, fallbacks)
+            rows += [("output head", _head(session)), ("prefix cache", _prefix_cache(session))]
     else:
         rows.append(("decode step", "eager"))
         fallbacks.append(f"the decode step is eager, because {obstacle}")
-    if last is not None:
-        rows.append(
-            ("last request", f"{last.compiled} compiled steps, {last.eager.total()} eager, {last.screened} screened")
-        )
+    if (last := generate.last_request) is not None:
+        steps = f"{last.compiled} compiled steps, {last.eager.total()} eager, {last.screened} screened"
+        loop = "" if last.on_engine else ", in transformers' loop"
+        rows.append(("last request", f"{steps}{loop}; {last.cached} prompt tokens were cached"))
         fallbacks += [f"{n} steps were eager, because {why}" for why, n in last.eager.items() if why != obstacle]
+        if last.eager_prompt not in (None, obstacle, *last.eager):
+            fallbacks.append(f"the prompt was eager, because {last.eager_prompt}")
     return rows
 
 
-def _head(engine: Engine, is_open: bool) -> str:
-    if obstacle := engine.screens.obstacle(engine.model) or (not is_open and "the logits are changed after it"):
+def _step(runner: Runner, fallbacks: list[str]) -> list[tuple[str, str]]:
+    assert (summary := runner.summary) is not None
+    calls = f"{summary.traced_calls} traced calls fused into {summary.fused_calls}"
+    graphs = f"{runner.num_compiled} compiled"
+    graphs += f", {runner.num_loaded} of them by an earlier process" * bool(runner.num_loaded)
+    rows = [
+        ("decode step", f"one graph, {summary.runner}; {calls}"),
+        ("prompts", "in the same graph" if runner.own_attention is None else "in a graph of their own"),
+        ("fusions", _counts(summary.ops) or "none"),
+        ("graphs", graphs if runner.replays is None else f"{graphs}, {len(runner.replays)} recorded"),
+    ]
+    if summary.left_to_torch:
+        rows.append(("torch.matmul", f"for the unquantised layers in {_counts(summary.left_to_torch)}"))
+    fallbacks += runner.fallbacks
+    if runner.own_attention:
+        fallbacks.append(f"attention is the model's own and reads the whole cache, because {runner.own_attention}")
+    if summary.without_kernel:
+        fallbacks.append(f"no kernel here takes {_counts(summary.without_kernel)}: they run as their references")
+    return rows
+
+
+def _head(session: Session) -> str:
+    if obstacle := session.screen_obstacle:
         return f"read whole, because {obstacle}"
-    megabytes = engine.model.get_output_embeddings().weight.numel() * BITS / 8e6
+    megabytes = session.model.get_output_embeddings().weight.numel() * BITS / 8e6
     return f"screened by a {BITS}-bit copy of {megabytes:.0f} MB in greedy and top-k requests; screen=False saves that"
 
 
-def _graphs(step: CompiledStep) -> str:
-    if step.summary is None or not step.summary.captures_graphs:
-        return f"{step.compilations} compiled" + f", {step.loaded} of them by an earlier process" * bool(step.loaded)
-    return f"{step.compilations} compiled, {step.ledger.recordings} recorded"
+def _prefix_cache(session: Session) -> str:
+    if obstacle := session.prefix_obstacle:
+        return f"off, because {obstacle}"
+    blocks, limits = session.engine.blocks, session.engine.limits
+    now, most = (f"{count * blocks.cache.block_bytes / 1e6:.0f} MB" for count in (blocks.num_blocks, limits.max_idle()))
+    held = f"{blocks.num_cached * BLOCK_SIZE} tokens in a cache of {now}"
+    return f"{held}, which keeps at most {most} between calls; prefix_cache=False turns it off"
 
 
 def _counts(counter: Counter[str]) -> str:

@@ -1,12 +1,14 @@
 """The `torch.library` ops. Each runs its device's kernel where one accepts the call, and its reference otherwise."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from accelerate_awq.custom_ops import reference
+from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.layouts import Packed, layout_named
 
@@ -18,53 +20,51 @@ REFERENCES: dict[Any, Callable[..., Any]] = {}
 """Every op, with its reference. The two share a name."""
 
 
-def _define(function: Callable[..., Any], fake: Callable[..., Any], mutates: Sequence[str] = ()) -> Any:
+def dispatch(name: str, *args: Any) -> Any:
+    return (device_for(args[0].device).kernel_for(name, args) or getattr(reference, name))(*args)
+
+
+def _define(function: Callable[..., Any], fake: Callable[[Call], Any], mutates: Sequence[str] = ()) -> Any:
     name = function.__name__
     _library.define(name + torch.library.infer_schema(function, mutates_args=mutates), tags=_TAGS)
-
-    def run(*args: Any) -> Any:
-        return (device_for(args[0].device).kernel_for(name, args) or function)(*args)
-
-    _library.impl(name, run, "CompositeExplicitAutograd")
+    _library.impl(name, partial(dispatch, name), "CompositeExplicitAutograd")
     op = getattr(torch.ops.accelerate_awq, name).default
-    torch.library.register_fake(op, fake, lib=_library)
+    torch.library.register_fake(op, lambda *args: fake(Call(name, args)), lib=_library)
     REFERENCES[op] = function
     return op
 
 
-def _like(x: Tensor, *_: Any) -> Tensor:
+def _like(x: Tensor) -> Tensor:
     return x.new_empty(x.shape)
-
-
-def _like_query(query: Tensor, *rest: Any) -> Tensor:
-    """Saying that the sizes agree leaves the compiler two symbols, not four for each layer."""
-    keys, values, mask = rest[8:11]
-    for buffer in (keys, values) if mask.dtype == torch.bool else ():
-        torch._check(buffer.shape[0] == query.shape[0])
-        torch._check(buffer.shape[2] == mask.shape[3])
-    return _like(query)
 
 
 def _with_width(x: Tensor, width: int) -> Tensor:
     return x.new_empty((*x.shape[:-1], width))
 
 
-awq_matmul = _define(reference.awq_matmul, lambda x, *rest: _with_width(x, rest[-1]))
-expert_matmul = _define(reference.expert_matmul, lambda x, chosen, *rest: x.new_empty((*chosen.shape, rest[-1])))
-rotary = _define(reference.rotary, lambda query, key, *_: (_like(query), _like(key)))
-rms_norm = _define(reference.rms_norm, _like)
-decode_attention = _define(reference.decode_attention, lambda query, *_: _like(query.transpose(1, 2)))
+awq_matmul = _define(reference.awq_matmul, lambda a: _with_width(a.x, a.out_features))
+expert_matmul = _define(reference.expert_matmul, lambda a: a.x.new_empty((*a.chosen.shape, a.out_features)))
+rotary = _define(reference.rotary, lambda a: (_like(a.query), _like(a.key)))
+rms_norm = _define(reference.rms_norm, lambda a: _like(a.x))
 
-norm_linears = _define(reference.norm_linears, lambda x, *rest: [_with_width(x, width) for width in rest[-1]])
-norm_gated = _define(reference.norm_gated, lambda x, *rest: _with_width(x, sum(rest[-2]) // 2))
-linear_residual = _define(reference.linear_residual, lambda x, residual, *_: _like(residual))
-screened_head = _define(reference.screened_head, lambda x, *rest: _with_width(x, len(rest[3])).float())
-rotary_attention = _define(reference.rotary_attention, _like_query, mutates=("keys", "values"))
+norm_linears = _define(reference.norm_linears, lambda a: [_with_width(a.x, width) for width in a.out_features])
+norm_gated = _define(reference.norm_gated, lambda a: _with_width(a.x, sum(a.out_features) // 2))
+linear_residual = _define(reference.linear_residual, lambda a: _like(a.residual))
+paged_attention = _define(reference.paged_attention, lambda a: _like(a.query), mutates=("key_cache", "value_cache"))
+screened_head = _define(reference.screened_head, lambda a: _with_width(a.x, len(a.weight)).float())
+
+penalize = _define(reference.penalize, lambda a: None, mutates=("logits",))
+sample = _define(reference.sample, lambda a: _like(a.seeds))
+
+# Kept for programs and devices that were written against them. No built-in device has a kernel for these two.
+decode_attention = _define(reference.decode_attention, lambda a: _like(a.query.transpose(1, 2)))
+rotary_attention = _define(reference.rotary_attention, lambda a: _like(a.query), mutates=("keys", "values"))
 
 
 def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:4])
-    ctx.layout, ctx.group_size, ctx.out_features = inputs[5:]
+    call = Call("awq_matmul", inputs)
+    ctx.save_for_backward(call.words, call.scales, call.zeros)
+    ctx.layout, ctx.group_size, ctx.out_features = call.layout, call.group_size, call.out_features
 
 
 def _awq_matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -74,7 +74,8 @@ def _awq_matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _keep_angles(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[2:])
+    call = Call("rotary", inputs)
+    ctx.save_for_backward(call.cos, call.sin)
 
 
 def _rotary_backward(ctx: Any, query_grad: Tensor, key_grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -97,18 +97,34 @@ def decode_attention(
     An int32 `mask` makes it paged attention. The cache is then one pool `[1, kv_heads, N, D]` for all rows, and the
     mask says where in the pool each of a row's `S` slots lies, or -1 to hide it.
     """
-    batch, heads, _, width = query.shape
+    batch = len(query)
     if mask.dtype == torch.int32:
         places, mask = mask.flatten().clamp(min=0), mask >= 0
         keys, values = (x[0].index_select(1, places).unflatten(1, (batch, -1)).transpose(0, 1) for x in (keys, values))
     keys, values = (cache.expand(batch, -1, -1, -1) for cache in (keys, values))
-    grouped = query.reshape(batch, keys.shape[1], -1, width)  # heads that share K and V act as rows of one head
-    if softcap:
-        scores = torch.tanh(grouped.float() @ keys.float().mT * (scale / softcap)) * softcap
-        mixed = scores.masked_fill(~mask, -torch.inf).softmax(-1).to(values.dtype) @ values
+    return _attend(query, keys, values, mask, None, scale, softcap)
+
+
+def _attend(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None, scale: float, softcap: float
+) -> Tensor:
+    """From `[B, heads, T, D]` to `[B, T, heads, D]`, under a `mask` `[B or 1, 1, T, S]`."""
+    (batch, heads, tokens, head_dim), dtype = query.shape, query.dtype
+    if query.is_cpu:  # where few processors multiply 16-bit floats
+        query, keys, values = (x.to(torch.promote_types(dtype, torch.float32)) for x in (query, keys, values))
+    group = heads // keys.shape[1]
+    grouped = query.reshape(batch, keys.shape[1], -1, head_dim)  # the heads of a GQA group act as rows of one head
+    mask = mask if tokens == 1 else mask.repeat(1, 1, group, 1)
+    if softcap or sinks is not None:
+        scores = grouped.float() @ keys.float().mT * scale
+        scores = (torch.tanh(scores / softcap) * softcap if softcap else scores).masked_fill(~mask, -torch.inf)
+        if sinks is not None:
+            column = sinks.float().repeat_interleave(tokens).view(1, keys.shape[1], -1, 1)
+            scores = torch.cat((scores, column.expand(batch, -1, -1, -1)), dim=-1)
+        mixed = scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
     else:
         mixed = F.scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
-    return mixed.reshape(batch, 1, heads, width).contiguous()
+    return mixed.reshape(batch, heads, tokens, head_dim).transpose(1, 2).to(dtype).contiguous()
 
 
 def _part(function: Callable[..., Tensor], *args: Any) -> Tensor:
@@ -224,16 +240,174 @@ def rotary_attention(
     `query`, `key`, `value` and the result are `[B, 1, heads * D]`, as the projections give and take them.
     If it is paged, each row's slot at `position` must be visible, and belong to no other row.
     """
-    query, key, value = (flat.unflatten(-1, (-1, keys.shape[-1])).transpose(1, 2) for flat in (query, key, value))
-    if query_norm is not None:
-        query = _part(rms_norm, query, query_norm, eps, offset, None)
-    if key_norm is not None:
-        key = _part(rms_norm, key, key_norm, eps, offset, None)
-    if cos is not None:
-        query, key = _ops.rotary(query, key, cos, sin)
+    query, key, value = (_split_heads(flat, keys.shape[-1]) for flat in (query, key, value))
+    query, key = _norm_and_rotate(query, key, query_norm, key_norm, eps, offset, cos, sin)
     places = position
     if mask.dtype == torch.int32:
         places, key, value = mask.index_select(3, position).flatten().long(), key.transpose(0, 2), value.transpose(0, 2)
     keys.index_copy_(2, places, key)
     values.index_copy_(2, places, value)
     return _part(decode_attention, query, keys, values, mask, position, scale, softcap).flatten(2)
+
+
+def _split_heads(flat: Tensor, head_dim: int) -> Tensor:
+    return flat.unflatten(-1, (-1, head_dim)).transpose(1, 2)
+
+
+def _norm_and_rotate(
+    query: Tensor,
+    key: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    eps: float,
+    offset: float,
+    cos: Tensor | None,
+    sin: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    if query_norm is not None:
+        query = _part(rms_norm, query, query_norm, eps, offset, None)
+    if key_norm is not None:
+        key = _part(rms_norm, key, key_norm, eps, offset, None)
+    return (query, key) if cos is None else _ops.rotary(query, key, cos, sin)
+
+
+def paged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    eps: float,
+    offset: float,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    query_start_loc: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float,
+    sliding_window: int,
+    chunk_size: int,
+) -> Tensor:
+    """Optional norms on each head, optional `rotary`, a write to the KV cache, and causal attention over that.
+
+    The `T` tokens of `n` sequences are packed: sequence `i` has those from `query_start_loc[i]` (int32 `[n + 1]`) to
+    the next, and they are the last of its `seq_lens[i]` (int32 `[n]`). If `T` equals `n`, each has one.
+
+    `query`, `key`, `value` and the result are `[T, 1, heads * D]`; `cos` and `sin` are `[T, 1, R]`. The caches are
+    `[kv_heads, blocks, block_size, D]`. `block_table` (int32 `[n, width]`) lists each sequence's blocks, and
+    `slot_mapping` (int64 `[T]`) is `block * block_size + offset` of each new token. No other slot is read.
+
+    `sinks` (`[heads]`) are scores that join the softmax and have no value. A token sees the last `sliding_window`
+    tokens, and only those in its own run of `chunk_size`. For these two and `softcap`, 0 means none.
+    """
+    (tokens, _, _), (_, _, block_size, head_dim) = query.shape, key_cache.shape
+    query, key, value = (_split_heads(flat, head_dim) for flat in (query, key, value))
+    query, key = _norm_and_rotate(query, key, query_norm, key_norm, eps, offset, cos, sin)
+    pools = [cache.flatten(1, 2) for cache in (key_cache, value_cache)]
+    for pool, states in zip(pools, (key, value), strict=True):
+        pool.index_copy_(1, slot_mapping, states[:, :, 0].transpose(0, 1))
+
+    token = torch.arange(tokens, device=query.device)
+    seq = (token[:, None] >= query_start_loc[1:]).sum(1)
+    position = (seq_lens[seq] - query_start_loc[seq + 1] + token)[:, None]
+    column = torch.arange(block_table.shape[1] * block_size, device=query.device)
+    visible = column <= position
+    if sliding_window:
+        visible &= column > position - sliding_window
+    if chunk_size:
+        visible &= column >= position // chunk_size * chunk_size
+    slots = (block_table[:, column // block_size] * block_size + column % block_size).int()
+
+    if len(seq_lens) == 1 < tokens:  # one copy of the keys serves all tokens
+        query, mask, slots = query.transpose(0, 2), visible[None, None], slots.where(visible.any(0), slot_mapping[:1])
+    else:
+        mask, slots = visible[:, None, None], slots[seq].where(visible, slot_mapping[:, None])
+        older = (query, pools[0][None], pools[1][None], slots[:, None, None].where(mask, -1).int(), column[-1:])
+        if sinks is None and device_for(query.device).kernel_for("decode_attention", (*older, scale, softcap)):
+            return _ops.decode_attention(*older, scale, softcap).flatten(2)
+    keys, values = (pool[:, slots.long()].transpose(0, 1) for pool in pools)
+    return _attend(query, keys, values, mask, sinks, scale, softcap).view(tokens, 1, -1)
+
+
+def penalize(
+    logits: Tensor,
+    token_ids: Tensor,
+    seq_lens: Tensor,
+    prompt_lens: Tensor,
+    repetition_penalty: Tensor,
+    presence_penalty: Tensor,
+    frequency_penalty: Tensor,
+    bias_ids: Tensor,
+    bias: Tensor,
+    bias_until: Tensor,
+) -> None:
+    """Change float32 `logits` `[B, V]` in place, by each row's own settings `[B]`.
+
+    First `bias` is added at `bias_ids`, where the row has fewer tokens than `bias_until` (all `[B, any]`). Then
+    OpenAI's two penalties apply to the tokens of the answer, and transformers' repetition penalty to all tokens.
+    These are the first `seq_lens` of `token_ids` `[B, any]`.
+    """
+    logits.scatter_add_(1, bias_ids, bias.where(seq_lens[:, None] < bias_until, 0))
+    column = torch.arange(token_ids.shape[1], device=logits.device)
+    is_token = column < seq_lens[:, None]
+    seen, said = (
+        torch.zeros_like(logits).scatter_add_(1, token_ids * is_token, counted.float())
+        for counted in (is_token, is_token & (column >= prompt_lens[:, None]))
+    )
+    logits -= (said > 0) * presence_penalty[:, None] + said * frequency_penalty[:, None]
+    penalty = repetition_penalty[:, None].where(seen > 0, 1)
+    logits.copy_(torch.where(logits < 0, logits * penalty, logits / penalty))
+
+
+def sample(
+    logits: Tensor,
+    temperature: Tensor | None,
+    top_k: Tensor | None,
+    top_p: Tensor | None,
+    min_p: Tensor | None,
+    seeds: Tensor,
+    positions: Tensor,
+) -> Tensor:
+    """A token for each row of float32 `logits` `[B, V]`, or -1 if its largest logit is NaN or infinite.
+
+    Each setting is `[B]`, or None if no row uses it. A `temperature` of 0 takes the first of the likeliest, and a
+    `top_k` of 0 keeps all. The cuts are transformers'. The tokens that survive lie side by side in the order of their
+    ids, and the point that picks one follows from the row's seed and position alone (int64 `[B]`).
+    """
+    peak, tokens = logits.amax(1, keepdim=True), logits.argmax(1)
+    if temperature is not None:
+        weights = ((logits - peak) / temperature.clamp(min=1e-30)[:, None]).exp()
+        if top_k is not None or top_p is not None:
+            ranked, order = logits.sort(dim=1, descending=True, stable=True)
+            kept = weights.gather(1, order)
+            if top_k is not None:
+                last = top_k.where(top_k > 0, logits.shape[1]).clamp(max=logits.shape[1])[:, None] - 1
+                kept = kept * (ranked >= ranked.gather(1, last))
+            if top_p is not None:
+                reached = kept.cumsum(1)
+                is_short = (reached[:, :-1] < top_p[:, None] * reached[:, -1:]) | (top_p[:, None] >= 1)
+                kept[:, 1:] *= is_short
+            weights = weights.scatter(1, order, kept)
+        if min_p is not None:
+            weights = weights * (weights >= min_p[:, None])
+        reached = weights.cumsum(1)
+        is_beyond = (reached > _uniform(seeds, positions)[:, None] * reached[:, -1:]) & (weights > 0)
+        tokens = is_beyond.byte().argmax(1).where((temperature > 0) & is_beyond.any(1), tokens)
+    return tokens.where(peak[:, 0].isfinite(), -1)
+
+
+def _uniform(seeds: Tensor, positions: Tensor) -> Tensor:
+    """The top 24 bits of SplitMix64's output at each position, as a number in [0, 1)."""
+
+    def shifted(bits: Tensor, count: int) -> Tensor:
+        return bits >> count & (1 << 64 - count) - 1
+
+    bits = seeds + (positions + 1) * (0x9E3779B97F4A7C15 - (1 << 64))
+    bits = (bits ^ shifted(bits, 30)) * (0xBF58476D1CE4E5B9 - (1 << 64))
+    bits = (bits ^ shifted(bits, 27)) * (0x94D049BB133111EB - (1 << 64))
+    return shifted(bits, 40).float() / (1 << 24)

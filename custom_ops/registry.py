@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 
+from accelerate_awq.custom_ops.checksums import checksums
 from accelerate_awq.custom_ops.layouts import ROWS, Layout, register_layout
 from accelerate_awq.custom_ops.notices import FallbackWarning
+from accelerate_awq.custom_ops.recording import CudaRecorder, Recorder
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 DISABLE_VARIABLE = "ACCELERATE_AWQ_DISABLE_KERNELS"
@@ -33,10 +35,11 @@ def references_only() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A faster body for one op. Both callables take the op's arguments; `accepts` may be given fake tensors."""
+    """A faster body for one op. All callables take the op's arguments; all but `run` may be given fake tensors."""
 
     run: Callable[..., Any]
     accepts: Callable[..., bool] = lambda *_: True
+    is_batch_invariant: Callable[..., bool] = lambda *_: False  # a row's result has the same bits among any other rows
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Kernels:
     journal: Journal = field(default_factory=Journal)
     layout: Layout | None = None  # if these need another than the device's
     int8_layout: str | None = None  # the layout's other name, under which these round many rows to 8 bits
+    checksums: Callable[[Sequence[torch.Tensor]], list[int]] = checksums  # one for each tensor's values
 
 
 class KernelsUnavailable(RuntimeError):
@@ -73,8 +77,9 @@ class Device:
     layout: Layout = ROWS
     load_kernels: Callable[[], Kernels] = lambda: Kernels("PyTorch references (this device has no kernels)")
     uses_inductor: bool = False  # otherwise the fused graph is called as it is
-    captures_graphs: bool = False  # Inductor records CUDA or HIP graphs in "reduce-overhead" mode
+    captures_graphs: bool = False  # steps are recorded and replayed in "reduce-overhead" mode
     spare_kernels: Callable[[], Kernels] = _no_kernels
+    recorder: Callable[[torch.device], Recorder] = CudaRecorder
 
     @cached_property
     def kernels(self) -> Kernels:

@@ -142,14 +142,61 @@ class Samples:
             *self.decode_attention(batch, heads, slots, position, softcap)[1:],
         )
 
-    def paged(self, arguments: Arguments) -> Arguments:
-        """The same attention, on a cache whose slots are scattered over one pool."""
-        *front, keys, values, mask, position, scale, softcap = arguments
-        batch, _, slots, _ = keys.shape
-        order = torch.randperm(batch * slots, generator=self._generator).to(self.device)
-        pools = (cache.transpose(0, 1).flatten(1, 2)[None, :, order].contiguous() for cache in (keys, values))
-        table = order.argsort().view(batch, 1, 1, slots).where(mask, -1).int()
-        return *front, *pools, table, position, scale, softcap
+    def paged_attention(
+        self,
+        query_lens: Sequence[int],
+        seq_lens: Sequence[int],
+        heads: Heads,
+        softcap: float = 0.0,
+        offset: float | None = None,
+        sinks: bool = False,
+        sliding_window: int = 0,
+        chunk_size: int = 0,
+        block_size: int = 16,
+    ) -> Arguments:
+        """The blocks are scattered over the cache. An `offset` of None leaves out the norms."""
+        tokens, width = sum(query_lens), ceil_div(max(seq_lens), block_size)
+        table = torch.randperm(len(seq_lens) * width, generator=self._generator).view(-1, width)
+        slots = (table[:, :, None] * block_size + torch.arange(block_size)).flatten(1)
+        new = [own[length - count : length] for own, count, length in zip(slots, query_lens, seq_lens, strict=True)]
+        lengths = (table, torch.tensor(seq_lens), torch.tensor([0, *query_lens]).cumsum(0))
+        return (
+            *(self.floats(tokens, 1, count * heads.width) for count in (heads.queries, heads.keys, heads.keys)),
+            *(None if offset is None else self.floats(heads.width) * 0.5 for _ in range(2)),
+            *(1e-5, offset or 0.0),
+            *(self._angles(tokens, 1, heads) if heads.rotated else (None, None)),
+            *(self.floats(heads.keys, table.numel(), block_size, heads.width) for _ in range(2)),
+            torch.cat(new).to(self.device),
+            *(numbers.to(self.device, torch.int32) for numbers in lengths),
+            self.floats(heads.queries) if sinks else None,
+            *(heads.width**-0.5, softcap, sliding_window, chunk_size),
+        )
+
+    def penalize(self, rows: int, vocab_size: int, length: int) -> Arguments:
+        seq_lens, prompt_lens = (self._integers(length + 1, rows) for _ in range(2))
+        return (
+            *(self.floats(rows, vocab_size).float(), self._integers(vocab_size, rows, length), seq_lens, prompt_lens),
+            *(self.floats(rows).float().exp(), self.floats(rows).float(), self.floats(rows).float()),
+            *(self._integers(vocab_size, rows, 5), self.floats(rows, 5).float(), self._integers(2 * length, rows, 5)),
+        )
+
+    def sample(self, rows: int, vocab_size: int) -> Arguments:
+        """Each row leaves out some of the settings."""
+
+        def among(*choices: float) -> Tensor:
+            return torch.tensor(choices, device=self.device)[self._integers(len(choices), rows)]
+
+        settings = (
+            among(0.0, 0.3, 1.0, 2.0),
+            among(0, 0, 1, 5, 50),
+            among(1.0, 1.0, 0.0, 0.5, 0.9),
+            among(0.0, 0.0, 0.1),
+        )
+        logits = self.floats(rows, vocab_size).float() * 2
+        return logits, *settings, self._integers(2**63 - 1, rows), self._integers(1000, rows)
+
+    def _integers(self, stop: int, *shape: int) -> Tensor:
+        return torch.randint(stop, shape, generator=self._generator).to(self.device)
 
     def _angles(self, batch: int, tokens: int, heads: Heads) -> tuple[Tensor, Tensor]:
         angles = self.floats(batch, tokens, heads.rotated)
@@ -178,6 +225,8 @@ def difference(actual: Any, expected: Any, dtype: torch.dtype) -> str | None:
     for got, wanted in zip(tensors_in(actual), tensors_in(expected), strict=True):
         if got.shape != wanted.shape:
             return f"gives the shape {list(got.shape)}, not {list(wanted.shape)}"
+        if not got.is_floating_point() and not torch.equal(got, wanted):
+            return f"gives other integers in {int((got != wanted).sum())} places"
         if got.numel() and got.is_floating_point():
             error, size = float((got.float() - wanted.float()).abs().max()), max(float(wanted.abs().max()), 1.0)
             if not error <= TOLERANCES[dtype] * size:  # NaN fails too

@@ -2,10 +2,8 @@
 
 import gc
 import re
-import threading
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from types import CodeType
 from typing import Any
@@ -87,12 +85,10 @@ def compile_with_inductor(graph: fx.GraphModule, inputs: Sequence[Any], options:
     return compiled
 
 
-def mark_step_input(tensor: Tensor, varying_dims: Sequence[int]) -> None:
-    """Tell the compiler that `tensor` stays at its address between steps, and which sizes differ between requests."""
+def mark_varying(tensor: Tensor, dims: Sequence[int]) -> None:
     from torch import _dynamo
 
-    _dynamo.mark_static_address(tensor, guard=False)
-    for dim in varying_dims:
+    for dim in dims:
         _dynamo.maybe_mark_dynamic(tensor, dim)
 
 
@@ -159,20 +155,6 @@ def graph_globals() -> dict[str, Any]:
     return dict(fx.Graph().python_code("self").globals)
 
 
-def expecting_many_recordings() -> AbstractContextManager[None]:
-    """Inductor warns from the ninth recorded size on. We bound their number ourselves."""
-    from torch._inductor import config
-
-    return _setting(config.triton, "cudagraph_dynamic_shape_warn_limit", None)
-
-
-def skipped_recordings() -> int:
-    """How often Inductor has declined to record a graph. It says so only in its log."""
-    from torch._dynamo.utils import counters
-
-    return counters["inductor"]["cudagraph_skips"]
-
-
 def is_capture_failure(error: BaseException) -> bool:
     """Whether tracing or compiling failed, as opposed to running."""
     from torch._dynamo import exc
@@ -200,13 +182,8 @@ def has_global_module_hooks() -> bool:
     return bool(torch.nn.modules.module._global_forward_hooks or torch.nn.modules.module._global_forward_pre_hooks)
 
 
-def prepare_thread_for_graphs() -> None:
-    """In torch 2.11, CUDA graph trees have their state only in the thread that first imported them."""
-    from torch._inductor.cudagraph_trees import local
-
-    if not hasattr(local, "tree_manager_containers"):
-        local.tree_manager_containers = {}
-        local.tree_manager_locks = defaultdict(threading.Lock)
+def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
+    return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
 
 
 def is_erased(node: fx.Node) -> bool:

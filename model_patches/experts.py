@@ -118,6 +118,10 @@ class AwqExperts(torch_compat.Hooked):
         self._stack(separate)
         self.train(separate.training)
 
+    @property
+    def max_grouped_rows(self) -> int:
+        return _MAX_ROWS_PER_EXPERT * len(self.down.words)
+
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
@@ -125,7 +129,7 @@ class AwqExperts(torch_compat.Hooked):
             self.gate_up.bind()
             self.down.bind()
             has_kernel = "expert_matmul" in device_for(x.device).kernels.by_op
-            is_few = x.is_cpu or chosen.numel() <= _MAX_ROWS_PER_EXPERT * len(self.down.words)
+            is_few = x.is_cpu or chosen.numel() <= self.max_grouped_rows
             if x.requires_grad or not (has_kernel and is_few):
                 return _one_by_one(self._one, x, chosen, shares)
         results = self.down(self._gated(self.gate_up(x[:, None], chosen)), chosen)

@@ -3,6 +3,7 @@
 import copy
 import inspect
 import re
+import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -10,11 +11,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel, __version__
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.generation.utils import GenerationMixin
 from transformers.quantizers import HfQuantizer
+
+from accelerate_awq.custom_ops import torch_compat
+from accelerate_awq.custom_ops.notices import FallbackWarning
 
 CACHE_ARGUMENT = (
     "cache"
@@ -22,6 +26,20 @@ CACHE_ARGUMENT = (
     else "past_key_values"
 )
 """What `forward` and its outputs call the cache."""
+
+BOOKKEEPING = {
+    "name_or_path",
+    "_name_or_path",
+    "_commit_hash",
+    "_weight_conversions",
+    "_is_hf_initialized",
+    "rope_deltas",
+}
+BOOKKEEPING |= {"_output_capturing_hooks_installed", "_compiled_call", "_last_compile_config", "_cache"}
+"""Attributes of models and configs that change nothing about a step."""
+
+moved: dict[str, str] = {}
+"""For each private name that was looked for in vain, what is done instead."""
 
 
 class HookedQuantizer(HfQuantizer):
@@ -68,7 +86,8 @@ def rename_keys(model: PreTrainedModel, keys: Iterable[str], known: dict[str, An
 def without_expert_merging(rules: list[Any]) -> list[Any]:
     """Older rules that merge the experts' `weight` match `weight_packed` too. These match only what they mean."""
     for rule in rules:
-        if isinstance(rule, WeightConverter) and all(p.endswith(".weight") for p in rule._original_source_patterns):
+        patterns = getattr(rule, "_original_source_patterns", rule.source_patterns)
+        if isinstance(rule, WeightConverter) and all(pattern.endswith(".weight") for pattern in patterns):
             rule.compiled_sources = re.compile(f"(?:{rule.compiled_sources.pattern})$")
     return rules
 
@@ -100,11 +119,13 @@ def split_targets(model: PreTrainedModel) -> list[str]:
 
 
 def may_be_missing(model: PreTrainedModel, name: str) -> bool:
-    return any(re.search(pattern, name) for pattern in model._keys_to_ignore_on_load_missing or ())
+    patterns = _probed(model, "_keys_to_ignore_on_load_missing", "a checkpoint must hold every tensor of its model")
+    return any(re.search(pattern, name) for pattern in patterns or ())
 
 
 def may_be_unexpected(model: PreTrainedModel, name: str) -> bool:
-    patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$", r"position_ids$"]
+    ignored = _probed(model, "_keys_to_ignore_on_load_unexpected", "a checkpoint may hold only its model's tensors")
+    patterns = [*(ignored or ()), r"rotary_emb\.inv_freq$", r"position_ids$"]
     if model.get_output_embeddings() is None:  # only the base model was asked for
         patterns.append(r"^(lm_head|embed_out)\.")
     return any(re.search(pattern, name) for pattern in patterns)
@@ -133,25 +154,13 @@ def unloaded_weights(model: PreTrainedModel) -> dict[str, Tensor]:
     }
 
 
-def uses_attention_interface(model: PreTrainedModel) -> bool:
-    return bool(model._supports_attention_backend or model._can_set_attn_implementation())
-
-
 def takes_static_cache(model: PreTrainedModel) -> bool:
-    return bool(model._can_compile_fullgraph)
+    return bool(_probed(model, "_can_compile_fullgraph", "a model that needs its own attention runs eagerly"))
 
 
 def attention_name(model: PreTrainedModel) -> str | None:
-    return model.config.get_text_config(decoder=True)._attn_implementation
-
-
-def takes_positions(model: PreTrainedModel) -> bool:
-    return "position_ids" in inspect.signature(type(model).forward).parameters
-
-
-def mark_as_kept(cache: Any, is_kept: bool) -> None:
-    """`generate` may leave a surplus token in a cache, unless it is marked as one that the caller keeps."""
-    cache._is_user_defined = is_kept
+    config = model.config.get_text_config(decoder=True)
+    return _probed(config, "_attn_implementation", "attention is computed as transformers' eager kind is")
 
 
 def with_attention(config: PreTrainedConfig, implementation: str) -> PreTrainedConfig:
@@ -163,66 +172,39 @@ def with_attention(config: PreTrainedConfig, implementation: str) -> PreTrainedC
 
 def has_foreign_hooks(module: nn.Module) -> bool:
     """Hooks other than those with which transformers collects hidden states, which do nothing unless asked."""
-    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    hooks = torch_compat.forward_hooks(module)
     return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
 
 
-def intercept_cache_choice(
-    model: PreTrainedModel, choose: Callable[[GenerationConfig, dict[str, Any], Callable[[], None]], None]
-) -> None:
-    """Have `generate` call `choose(settings, model_kwargs, choose_stock)` once it has resolved all its settings."""
-    stock: Any = model._prepare_cache_for_generation
-
-    def prepare(settings: GenerationConfig, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        choose(settings, model_kwargs, lambda: stock(settings, model_kwargs, *args, **kwargs))
-
-    vars(model)["_prepare_cache_for_generation"] = prepare
-
-
-def intercept_sampling(model: PreTrainedModel, sample: Callable[..., Any]) -> None:
+def intercept_sampling(model: PreTrainedModel, sample: Callable[..., object]) -> None:
     """Have greedy search and sampling call `sample(stock, model, ...)`. This changes the class: pass a stand-in."""
-    if _is_stock(model, "_sample"):
-        vars(model)["_our_sample"] = sample
-        stock: type = type(model)
-        model.__class__ = _with_sampling_hook(stock)
+    stock = _probed(GenerationMixin, "_sample", "generate keeps transformers' slower loop around the compiled step")
+    if stock is not None and getattr(model._sample, "__func__", None) is stock:
+        model.__class__ = _with_sampling_hook(type(model), stock)
+        vars(model)["our_sample"] = sample
 
 
 @cache
-def _with_sampling_hook(stock: Any) -> Any:
-    def sample(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._our_sample(stock._sample, self, *args, **kwargs)
+def _with_sampling_hook(base: type, stock: Callable[..., object]) -> type:
+    def sample(self: Any, *args: object, **kwargs: object) -> object:
+        return self.our_sample(stock, self, *args, **kwargs)
 
-    return type(stock.__name__, (stock,), {"_sample": sample, "__module__": stock.__module__})
-
-
-def _is_stock(model: PreTrainedModel, method: str) -> bool:
-    return method not in vars(model) and getattr(type(model), method) is getattr(GenerationMixin, method)
+    return type(base.__name__, (base,), {"_sample": sample, "__module__": base.__module__})
 
 
 def prepares_own_inputs(model: PreTrainedModel) -> bool:
-    """Whether anything but the last token and the next position may reach a step's `forward`, or watch it."""
-    methods = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
-    return has_foreign_hooks(model) or not all(_is_stock(model, method) for method in methods)
+    """Whether code from outside transformers prepares or watches each step's `forward`."""
+    methods = (
+        getattr(model, name, None) for name in ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+    )
+    modules = [getattr(method, "__module__", "") for method in methods if method is not None]
+    return has_foreign_hooks(model) or not all(module.startswith("transformers.") for module in modules)
 
 
-def prefill(model: Any, input_ids: Tensor, settings: GenerationConfig, model_kwargs: dict[str, Any]) -> Any:
-    return model._prefill(input_ids, settings, model_kwargs, is_first_iteration=True)
-
-
-def advance(model: Any, outputs: Any, model_kwargs: dict[str, Any], tokens: int) -> dict[str, Any]:
-    more = {} if tokens == 1 else {"num_new_tokens": tokens}
-    return model._update_model_kwargs_for_generation(outputs, model_kwargs, is_encoder_decoder=False, **more)
-
-
-def resolved_settings(
-    model: Any, given: GenerationConfig | None, changes: dict[str, Any]
-) -> tuple[GenerationConfig, dict[str, Any]]:
-    """The settings that `generate` would use, and those of them, or of `changes`, that are not at their default."""
-    settings, unknown = model._prepare_generation_config(given, **changes)
-    defaults = settings._get_default_generation_params()
-    own = {name: value for name, value in vars(settings).items() if value and value != defaults.get(name)}
-    return settings, {name: value for name, value in (own | unknown).items() if value and not name.startswith("_")}
-
-
-def pad_token(settings: Any) -> Tensor:
-    return settings._pad_token_tensor
+def _probed(owner: object, name: str, consequence: str) -> Any:
+    """A private attribute, or None with one warning if this release of transformers does not have it."""
+    if not hasattr(owner, name):
+        moved.setdefault(name, reason := f"{consequence}, because transformers {__version__} has no {name}")
+        if moved[name] is reason:
+            warnings.warn(f"accelerate_awq: {reason}", FallbackWarning, stacklevel=2)
+    return getattr(owner, name, None)

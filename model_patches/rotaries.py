@@ -4,37 +4,42 @@ Their rule branches on a position's value and keeps state, so it runs eagerly be
 the frequencies from tensors of ours.
 """
 
-from typing import Any
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from accelerate_awq.custom_ops.torch_compat import BUFFERS
 from accelerate_awq.model_patches.stand_ins import with_changes
 
 
-def moving_rotaries(model: nn.Module) -> dict[str, Any]:
-    kinds = {path: (module, str(vars(module).get("rope_type"))) for path, module in model.named_modules()}
-    return {path: module for path, (module, kind) in kinds.items() if "dynamic" in kind or "longrope" in kind}
+def is_moving(module: nn.Module) -> bool:
+    kind = vars(module).get("rope_type")
+    return kind is not None and ("dynamic" in str(kind) or "longrope" in str(kind))
 
 
-def frequencies_at(rotaries: dict[str, Any], position_ids: Tensor) -> dict[str, Tensor]:
-    """Let each rotary see these positions, as an eager step would."""
-    like = position_ids.new_empty(0, dtype=torch.float32)
+def moving_rotaries(model: nn.Module) -> dict[str, nn.Module]:
+    return {path: module for path, module in model.named_modules() if is_moving(module)}
+
+
+def frequencies_at(rotaries: Mapping[str, nn.Module], position: int, device: torch.device) -> dict[str, Tensor]:
+    """Let each rotary see this position, as an eager step would."""
+    position_ids, like = torch.tensor([[position]], device=device), torch.empty(0, device=device)
     for rotary in rotaries.values():
         for layer_type in rotary.rope_type if isinstance(rotary.rope_type, dict) else [None]:
             rotary.forward(like, position_ids, **({} if layer_type is None else {"layer_type": layer_type}))
-    return {f"{path}.{name}": tensor for path, rotary in rotaries.items() for name, tensor in rotary._buffers.items()}
+    return {f"{path}.{name}": x for path, rotary in rotaries.items() for name, x in getattr(rotary, BUFFERS).items()}
 
 
-def with_frequencies(model: PreTrainedModel, frequencies: dict[str, Tensor]) -> PreTrainedModel:
+def with_frequencies(model: PreTrainedModel, frequencies: Mapping[str, Tensor]) -> PreTrainedModel:
     paths = {rotary: path for path, rotary in moving_rotaries(model).items()} if frequencies else {}
 
-    def changes(module: Any) -> dict[str, Any]:
+    def changes(module: nn.Module) -> dict[str, object]:
         if module not in paths:
             return {}
         fixed = dict.fromkeys(module.rope_type, "default") if isinstance(module.rope_type, dict) else "default"
-        buffers = {name: frequencies[f"{paths[module]}.{name}"] for name in module._buffers}
-        return {"rope_type": fixed, "_buffers": buffers}
+        buffers = {name: frequencies[f"{paths[module]}.{name}"] for name in getattr(module, BUFFERS)}
+        return {"rope_type": fixed, BUFFERS: buffers}
 
     return with_changes(model, changes) if paths else model

@@ -12,8 +12,12 @@ from transformers.generation.streamers import BaseStreamer
 
 from accelerate_awq.custom_ops.screen import BITS
 from accelerate_awq.custom_ops.tuning.timing import seconds
-from accelerate_awq.decoding.engine import Engine
-from accelerate_awq.decoding.memory import cache_bytes
+from accelerate_awq.engine.probe import Probe, Unsupported
+from accelerate_awq.generation.generate import Generate
+from accelerate_awq.model_patches.decoder import Decoder
+from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
+
+_prompts = torch.Generator().manual_seed(0)  # no two are alike, so none is found in the prefix cache
 
 
 class Clock(BaseStreamer):
@@ -32,7 +36,7 @@ class Clock(BaseStreamer):
 def rates(model: Any, batch: int, prefill: int, decode: int) -> tuple[float, float]:
     """Tokens per second in the prompt, and in the `decode` steps after it."""
     vocabulary = model.config.get_text_config(decoder=True).vocab_size
-    prompt = torch.randint(vocabulary, (batch, prefill), generator=torch.Generator().manual_seed(0)).to(model.device)
+    prompt = torch.randint(vocabulary, (batch, prefill), generator=_prompts).to(model.device)
     clock = Clock()
     settings = {"do_sample": False, "num_beams": 1, "eos_token_id": None, "use_cache": True, "max_length": None}
     model.generate(
@@ -67,9 +71,18 @@ def step_bytes(model: Any, batch: int, length: int) -> int:
     head = model.get_output_embeddings()
     skipped = {id(tensor) for tensor in (*head.parameters(), *head.buffers(), model.get_input_embeddings().weight)}
     body = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()) if id(tensor) not in skipped)
-    engine = Engine.of(model)
-    if engine is not None and engine.last_request is not None and engine.last_request.screened:
+    generate = Generate.of(model)
+    if generate is not None and generate.last_request is not None and generate.last_request.screened:
         body += head.weight.numel() * BITS // 8
     else:
         body += sum(tensor.nbytes for tensor in (*head.parameters(), *head.buffers()))
-    return int(body + cache_bytes(model, batch, length))
+    return int(body + batch * length * _cache_bytes_per_token(model))
+
+
+def _cache_bytes_per_token(model: Any) -> int:
+    """0 for a model that keeps something other than keys and values."""
+    try:
+        with torch.no_grad():
+            return sum(spec.block_bytes for spec in Probe.of(Decoder(model)).specs) // BLOCK_SIZE
+    except Unsupported:
+        return 0

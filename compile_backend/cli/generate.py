@@ -8,7 +8,7 @@ import typer
 
 from accelerate_awq.cli import options
 from accelerate_awq.cli.streaming import TimedStreamer
-from accelerate_awq.decoding.engine import warm_up
+from accelerate_awq.generation.generate import warm_up
 
 
 def generate(

@@ -27,6 +27,7 @@ DeviceOption = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.",
 DtypeOption = Annotated[Dtype, typer.Option(help="The type of activations and unquantised weights.")]
 ModeOption = Annotated[str, typer.Option(help="A torch.compile mode, or eager.")]
 ActivationsOption = Annotated[str | None, typer.Option(help="int8 speeds up prompts on a CPU, at some accuracy.")]
+PrefixCacheFlag = Annotated[bool, typer.Option(help="Reuse what was computed for a text that begins the same.")]
 Destination = Annotated[Path, typer.Argument(metavar="DST", help="A folder that is new or empty.")]
 OverwriteFlag = Annotated[
     bool, typer.Option("--overwrite", help="Replace the model in DST, once the new one is whole. Other files stay.")
@@ -53,9 +54,17 @@ def sampling_settings(temperature: float, top_p: float | None, top_k: int | None
 
 
 def open_model(
-    name: str, round_weights: bool, device: str | None, dtype: Dtype, mode: str, activations: str | None
+    name: str,
+    round_weights: bool,
+    device: str | None,
+    dtype: Dtype,
+    mode: str,
+    activations: str | None,
+    prefix_cache: bool = True,
 ) -> PreTrainedModel:
-    model = load(name, mode=mode, activations=activations, dtype=dtype.value, **placed_on(device))
+    model = load(
+        name, mode=mode, activations=activations, prefix_cache=prefix_cache, dtype=dtype.value, **placed_on(device)
+    )
     return quantize(model, method="rtn") if round_weights else model
 
 

@@ -6,13 +6,9 @@ from typing import Annotated, Any
 import typer
 
 from accelerate_awq.api import load
-from accelerate_awq.batching.offline import default_batch
-from accelerate_awq.batching.runner import Runner, Unsupported, context_of
-from accelerate_awq.batching.scheduler import Scheduler
 from accelerate_awq.cli import options
-from accelerate_awq.decoding.engine import Engine
-
-_CPU_CACHE_TOKENS = 32768
+from accelerate_awq.engine.probe import Unsupported
+from accelerate_awq.generation.config import ConfigReader
 
 
 def serve(
@@ -38,10 +34,11 @@ def serve(
     dtype: options.DtypeOption = options.Dtype.auto,
     mode: options.ModeOption = "reduce-overhead",
     activations: options.ActivationsOption = None,
+    prefix_cache: options.PrefixCacheFlag = True,
 ) -> None:
     """Answer OpenAI's chat and completions API, with continuous batching."""
     try:
-        from accelerate_awq.serving import server
+        from accelerate_awq.serving import server, worker
         from accelerate_awq.serving.admission import Served
     except ImportError as error:
         raise ImportError(f"Serving needs this package's `serve` extra ({error}): pip install '.[serve]'") from error
@@ -55,22 +52,26 @@ def serve(
     loaded: Any
     if tensor_parallel:
         loaded = load(
-            model, tensor_parallel=True, device_map=device, dtype=dtype.value, mode=mode, activations=activations
+            model,
+            tensor_parallel=True,
+            device_map=device,
+            dtype=dtype.value,
+            mode=mode,
+            activations=activations,
+            prefix_cache=prefix_cache,
         )
     else:
-        loaded = options.open_model(model, quantize, device, dtype, mode, activations)
-    tokenizer, rows = options.need_tokenizer(model), max_batch or default_batch(loaded)
-    wanted = rows * context_of(loaded)
-    if loaded.device.type == "cpu":
-        wanted = min(wanted, _CPU_CACHE_TOKENS)
-    engine: Any = Engine.of(loaded)
-    try:
-        runner = Runner(engine, rows, cache_tokens or wanted, exactly=cache_tokens is not None)
-    except Unsupported as error:
-        raise ValueError(f"{model} cannot be served: {error}. Its `generate` still works.") from error
-    if listener is None:
-        server.follow(runner)
-        return
-    vocabulary = loaded.config.get_text_config(decoder=True).vocab_size
-    served = Served(name or model, tokenizer, loaded.generation_config, vocabulary, runner.context)
-    server.lead(listener, served, Scheduler(runner, rows), max_queue, api_key)
+        loaded = options.open_model(model, quantize, device, dtype, mode, activations, prefix_cache)
+    tokenizer = options.need_tokenizer(model)
+    reader = ConfigReader(loaded, tokenizer=tokenizer, num_beams=1)
+    with loaded.generate.engines.session() as session:
+        try:
+            reader.check()
+            context = worker.prepare(session, max_batch, cache_tokens)
+        except Unsupported as error:
+            raise ValueError(f"{model} cannot be served: {error}. Its `generate` still works.") from error
+        if listener is None:
+            server.follow(session)
+        else:
+            served = Served(name or model, tokenizer, reader, session.engine.runner.vocab_size, context)
+            server.lead(listener, served, session, max_queue, api_key)

@@ -16,11 +16,13 @@ class Layer:
     group_size: int
     softcap: float = 0.0
     head_norm: float | None = None  # its offset
+    has_sinks: bool = False
+    sliding_window: int = 0
 
 
 QWEN_7B = Layer(3584, 18944, Heads(28, 4, 128, 128), 128)
 SMOL_360M = Layer(960, 2560, Heads(15, 5, 64, 64), 64, head_norm=0.0)
-UNUSUAL = Layer(1440, 2336, Heads(4, 4, 256, 128), 32, softcap=50.0, head_norm=1.0)
+UNUSUAL = Layer(1440, 2336, Heads(4, 4, 256, 128), 32, softcap=50.0, head_norm=1.0, has_sinks=True, sliding_window=128)
 
 
 def projections(samples: Samples, layer: Layer, row_counts: Sequence[int]) -> Iterator[Case]:
@@ -37,8 +39,6 @@ def others(samples: Samples, layer: Layer) -> Iterator[Case]:
     yield "expert_matmul", samples.expert_matmul(3, layer.hidden, 1536, layer.group_size)
     yield "rms_norm", samples.rms_norm(5, layer.hidden)
     yield "rotary", samples.rotary(2, 9, layer.heads)
-    yield "decode_attention", samples.decode_attention(4, layer.heads, 768, 700, layer.softcap)
-    yield "decode_attention", samples.decode_attention(4, layer.heads, 768, 700, layer.softcap, one_cache=True)
-    yield "rotary_attention", samples.rotary_attention(1, layer.heads, 768, 700, layer.softcap, layer.head_norm)
-    several = samples.rotary_attention(4, layer.heads, 768, 700, layer.softcap, layer.head_norm)
-    yield "rotary_attention", samples.paged(several)
+    options = (layer.heads, layer.softcap, layer.head_norm, layer.has_sinks, layer.sliding_window)
+    for query_lens in ([1], [1] * 4, [1, 7], [1, 150, 40]):
+        yield "paged_attention", samples.paged_attention(query_lens, [700, 200, 40, 9][: len(query_lens)], *options)

@@ -14,9 +14,9 @@ from accelerate_awq.custom_ops.notices import FallbackWarning
 from accelerate_awq.custom_ops.registry import references_only
 from accelerate_awq.custom_ops.samples import Arguments, Samples, difference, map_tensors
 from accelerate_awq.custom_ops.tuning.tuner import Tuned
-from accelerate_awq.decoding.engine import Engine
 from accelerate_awq.doctor.cases import SMOL_360M, UNUSUAL, others, projections
 from accelerate_awq.doctor.findings import Check
+from accelerate_awq.generation.generate import warm_up
 
 _SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512, "head_dim": 64}
 _FAMILIES = {"qwen3": {}, "mistral": {"sliding_window": 12}}
@@ -64,19 +64,21 @@ def check_models(where: torch.device) -> Iterator[Check]:
 
 
 def _problem_with_model(family: str, changes: dict[str, int], where: torch.device) -> tuple[str | None, str]:
-    """Each request comes four times, as a graph is first replayed in its fourth call."""
+    """Each request comes three times, as a graph is first replayed unchecked in its third call."""
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, num_attention_heads=4, num_key_value_heads=2, **_SIZES, **changes)
     model = quantize(AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval(), method="rtn").to(where)
-    engine = Engine.of(accelerate_awq(model))
+    if obstacle := warm_up(accelerate_awq(model)):
+        return f"the step is eager, because {obstacle}", "eager"
     settings = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "max_new_tokens": 8}
-    for rows in (1, 1, 1, 1, 5, 5, 5, 5):
+    for rows in (1, 1, 1, 5, 5, 5):
         prompt = torch.randint(1, config.vocab_size, (rows, 10), device=where)
         output = model.generate(prompt, output_logits=True, return_dict_in_generate=True, **settings)
         with torch.no_grad(), references_only():
             expected = model(output.sequences[:, :-1]).logits[:, 9:]
         if problem := difference(torch.stack(output.logits, dim=1), expected, torch.bfloat16):
             return f"a batch of {rows} {problem}", "failed"
-    if engine is None or engine.step.summary is None or engine.last_request is None or engine.last_request.eager:
-        return "the decode step was not compiled", "eager"
-    return None, engine.step.summary.runner
+    with model.generate.engines.session() as session:
+        if (summary := session.engine.runner.summary) is None or model.generate.last_request.eager:
+            return "the step was not compiled", "eager"
+        return None, summary.runner

@@ -3,6 +3,7 @@
 from torch.fx import Graph
 
 from accelerate_awq.passes.attention import fuse_attention
+from accelerate_awq.passes.head import select_before_norm
 from accelerate_awq.passes.norm import fuse_norm_residuals, fuse_norms
 from accelerate_awq.passes.projections import fuse_gates, fuse_residuals, fuse_shared_inputs
 from accelerate_awq.passes.rewriting import read_sizes_from_inputs
@@ -14,6 +15,7 @@ PASSES = (
     fuse_norms,
     fuse_rotary,
     fuse_attention,
+    select_before_norm,
     fuse_gates,
     fuse_residuals,
     fuse_shared_inputs,

@@ -1,8 +1,7 @@
-"""All between the Q/K/V projections and the output projection of a decode step: norms, rotary, cache, attention."""
+"""All between the Q/K/V projections and the output projection of a step: norms, rotary, cache and attention."""
 
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from accelerate_awq.custom_ops import ops
@@ -12,80 +11,38 @@ from accelerate_awq.passes.rewriting import can_fuse, erase, insert, replace
 
 
 def fuse_attention(graph: Graph) -> None:
-    for node in graph.find_nodes(op="call_function", target=ops.decode_attention):
-        _fuse(node)
-    for node in graph.find_nodes(op="call_function", target=ops.rotary_attention):
-        if m.value(node.args[11]).dtype == torch.int32:
+    """A step is traced with `paged_attention` in it, but with the norms and the rotary outside."""
+    for node in graph.find_nodes(op="call_function", target=ops.paged_attention):
+        if (call := m.call(node)).query_norm is call.key_norm is call.cos is None:
             _complete(node)
 
 
-def _complete(paged: Node) -> None:
-    """Paged attention is traced as the fused op, but without the norms and the rotary."""
-    if paged.args[3:9] != (None, None, 0.0, 0.0, None, None):
-        return
-    query, key, value = map(_unshaped, paged.args[:3])
-    query, key, before, between = _before(query, key, m.value(paged.args[9]).shape[-1])
-    rest = (*before, *paged.args[9:])
-    if not can_fuse([paged], (query, key, value, *rest), paged, writes=between):
-        return
-    result = paged
-    while (user := m.only_user(result)) is not None and _keeps_order(user):
-        result = user
-    if result is not paged and m.same_shape(m.value(paged).shape, m.value(result).shape):
-        replace(result, paged)
-    old = paged.all_input_nodes
-    paged.args = (*(_flattened(node, paged) for node in (query, key, value)), *rest)
-    for node in old:
-        if not node.users:
-            erase(node)
-
-
-def _before(query: Any, key: Any, width: Any) -> tuple[Node, Node, tuple[Any, ...], list[Node]]:
-    """The query and key ahead of their norms and rotary, the op's arguments for those, and the rotary's node."""
-    angles: tuple[Any, ...] = (None, None)
+def _complete(attention: Node) -> None:
+    call = m.call(attention)
+    query, key, head_dim = _unshaped(call.query), _unshaped(call.key), m.value(call.key_cache).shape[-1]
+    moved_in: dict[str, object] = {}
     if (rotary := _rotary_of(query, key)) is not None:
-        query, key, angles = rotary.args[0], rotary.args[1], rotary.args[2:]
-    query, key = _unshaped(query), _unshaped(key)
-    norms: tuple[Any, ...] = (None, None, 0.0, 0.0)
-    if all(_is_head_norm(norm, width) for norm in (query, key)) and query.args[2:] == key.args[2:]:
-        norms = (query.args[1], key.args[1], *query.args[2:4])
-        query, key = _unshaped(query.args[0]), _unshaped(key.args[0])
-    return query, key, (*norms, *angles), [rotary] if rotary else []
-
-
-def _fuse(attention: Node) -> None:
-    query, keys, values, _, position, *_ = attention.args
-    key_write, value_write = (_write_to(cache, position, attention) for cache in (keys, values))
-    if key_write is None or value_write is None:
+        turned = m.call(rotary)
+        query, key, moved_in = _unshaped(turned.query), _unshaped(turned.key), {"cos": turned.cos, "sin": turned.sin}
+    if _is_head_norm(query, head_dim) and _is_head_norm(key, head_dim):
+        first, second = m.call(query), m.call(key)
+        if (first.eps, first.offset) == (second.eps, second.offset):
+            moved_in |= {"query_norm": first.weight, "key_norm": second.weight}
+            moved_in |= {"eps": first.eps, "offset": first.offset}
+            query, key = _unshaped(first.x), _unshaped(second.x)
+    sources = {"query": query, "key": key, "value": _unshaped(call.value)}
+    if not can_fuse([attention], call.replace(**sources, **moved_in), attention, writes=[rotary] if rotary else []):
         return
-    value, width = value_write.args[3], m.value(keys).shape[-1]
-    query, key, before, between = _before(query, key_write.args[3], width)
-
     result = attention
     while (user := m.only_user(result)) is not None and _keeps_order(user):
         result = user
-    sources, rest = (query, key, _unshaped(value)), (*before, *attention.args[1:])
-    if not can_fuse([result], (*sources, *rest), attention, writes=(key_write, value_write, *between)):
-        return
-    flat_shape = (m.value(keys).shape[0], 1, -1)
-    flat = [_flattened(node, attention) for node in sources]
-    fused = insert(attention, ops.rotary_attention, (*flat, *rest), m.value(attention).reshape(flat_shape))
-    if not m.same_shape(m.value(fused).shape, m.value(result).shape):
-        result = attention
-        fused = insert(attention, "unflatten", (fused, -1, (-1, int(width))), m.value(attention))
-    erase(key_write)
-    erase(value_write)
-    replace(result, fused)
-
-
-def _write_to(cache: Any, position: Any, attention: Node) -> Node | None:
-    """The write of the new token at `position`, if that and `attention` are all that touch `cache`."""
-    others = [user for user in cache.users if user is not attention and (m.is_tensor(user) or user.users)]
-    if cache.op != "placeholder" or len(others) != 1:
-        return None
-    write: Node = others[0]
-    is_write = m.name_of(write) == "index_copy_" and write.args[:3] == (cache, 2, position)
-    return write if is_write and not write.users and write < attention else None
+    if result is not attention and m.same_shape(m.value(attention).shape, m.value(result).shape):
+        replace(result, attention)
+    old = attention.all_input_nodes
+    attention.args = call.replace(**{name: _flattened(node, attention) for name, node in sources.items()}, **moved_in)
+    for node in old:
+        if not node.users:
+            erase(node)
 
 
 def _rotary_of(query: Any, key: Any) -> Node | None:

@@ -60,7 +60,7 @@ def _is_mean_square(node: Any, x: Node) -> bool:
 
 
 def _weight(node: Any, x: torch.Tensor) -> tuple[Node, float] | None:
-    """`(weight, offset)` if `node` is one norm_weight for each channel of `x`."""
+    """`(weight, offset)` if `node` is one factor for each channel of `x`."""
     offset = 0.0
     for term, constant in m.operands(node, "add"):
         if isinstance(constant, int | float):

@@ -115,6 +115,13 @@ def fuse_many(results: Sequence[Node], op: Any, arguments: Sequence[Any], at: No
     return True
 
 
+def keep_first_output(graph: Graph) -> None:
+    """Dynamo also returns what the traced code has stored in attributes. Drop that, and all that nothing reads."""
+    output = graph.output_node()
+    output.args = (tuple(output.all_input_nodes[:1]),)
+    graph.eliminate_dead_code(lambda node: not node.op.startswith("call") or has_effects(node))
+
+
 def read_sizes_from_inputs(graph: Graph) -> None:
     """Take each symbolic size from the graph's inputs, so that asking for a tensor's shape does not keep it alive."""
     given = {str(value(node)): node for node in graph.find_nodes(op="placeholder") if _is_symbol(node)}

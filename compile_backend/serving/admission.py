@@ -1,16 +1,16 @@
-"""From a request's fields to jobs, or to a refusal."""
+"""From a request's fields to sequences, or to a refusal."""
 
+import random
 from dataclasses import dataclass, replace
 from typing import Any
 
 from jinja2 import TemplateError
-from transformers import GenerationConfig
 
-from accelerate_awq.batching.job import Job, Sampling
-from accelerate_awq.batching.offline import ends_of, sampling_of
+from accelerate_awq.engine.sequence import Bias, SamplingParams, Sequence, StopRules
+from accelerate_awq.generation.config import ConfigReader
 from accelerate_awq.serving.protocol import MAX_CHOICES, Asking, Chat, Completion, Refusal
 
-_SETTINGS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+_CUTS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "temperature": 1.0}  # with OpenAI's defaults
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
@@ -20,7 +20,7 @@ class Served:
 
     name: str
     tokenizer: Any
-    settings: GenerationConfig
+    reader: ConfigReader
     vocabulary: int
     context: int
 
@@ -28,7 +28,7 @@ class Served:
         if name not in (None, self.name):
             raise Refusal(404, f"This server has only the model {self.name!r}.", "model", "model_not_found")
 
-    def jobs_for(self, asking: Chat | Completion) -> list[Job]:
+    def sequences_for(self, asking: Chat | Completion) -> list[Sequence]:
         self.check_name(asking.model)
         is_chat, choices = isinstance(asking, Chat), asking.n or 1
         if isinstance(asking, Chat):
@@ -38,8 +38,7 @@ class Served:
         else:
             prompts = [self.tokenizer.encode(p, verbose=False) if isinstance(p, str) else p for p in asking.prompts]
 
-        param, sampling, jobs = "messages" if is_chat else "prompt", self._sampling(asking), []
-        ends = set() if asking.ignore_eos else ends_of(self.settings) | {self.tokenizer.eos_token_id}
+        param, seqs = "messages" if is_chat else "prompt", []
         for prompt in prompts:
             if not prompt or min(prompt) < 0 or max(prompt) >= self.vocabulary:
                 raise Refusal(400, f"A prompt must have tokens, with ids under {self.vocabulary}.", param)
@@ -49,9 +48,11 @@ class Served:
                 raise Refusal(400, message, param, "context_length_exceeded")
             room = self.context - len(prompt)
             count = asking.max_tokens or (room if is_chat else min(room, _COMPLETION_TOKENS))
-            seeds = [None if asking.seed is None else asking.seed + (choice << 64) for choice in range(choices)]
-            jobs += [Job(prompt, count, sampling, ends, seed) for seed in seeds]
-        return jobs
+            seeds = random.Random(asking.seed)
+            seqs += [
+                Sequence(prompt, *self._rules(asking, prompt, count), seeds.getrandbits(62)) for _ in range(choices)
+            ]
+        return seqs
 
     def _conversation(self, chat: Chat) -> list[int]:
         if not self.tokenizer.chat_template:
@@ -63,14 +64,21 @@ class Served:
             raise Refusal(400, f"The model's chat template refuses these messages: {error}", "messages") from error
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _sampling(self, asking: Asking) -> Sampling:
+    def _rules(self, asking: Asking, prompt: list[int], count: int) -> tuple[SamplingParams, StopRules]:
         """What the request leaves open is as in the model's generation config, and otherwise as at OpenAI."""
-        defaults = sampling_of(self.settings)
-        given = {name: value for name in _SETTINGS if (value := getattr(asking, name)) is not None}
-        biases = tuple(sorted((asking.logit_bias or {}).items()))
-        if not all(0 <= token < self.vocabulary for token, _ in biases):
+        biases = tuple(Bias(*item) for item in sorted((asking.logit_bias or {}).items()))
+        if not all(0 <= bias.token_id < self.vocabulary for bias in biases):
             raise Refusal(400, f"logit_bias takes token ids under {self.vocabulary}.", "logit_bias")
-        given = (
-            {"temperature": defaults.temperature or 1.0} | given | {"top_k": max(given.get("top_k", defaults.top_k), 0)}
-        )
-        return replace(defaults, **given, logit_bias=biases, alternatives=asking.alternatives)
+        config, changes = self.reader.config, dict[str, Any]()
+        for name, default in _CUTS.items():
+            values = getattr(asking, name), getattr(config, name) if config.do_sample else None, default
+            changes[name] = max(next(value for value in values if value is not None), 0)
+        if not changes["temperature"]:
+            changes = dict.fromkeys(_CUTS)
+        changes |= {"do_sample": bool(changes["temperature"]), "max_new_tokens": count}
+        changes["repetition_penalty"] = asking.repetition_penalty or config.repetition_penalty
+        sampling, stop = self.reader.rules_for(prompt, self.vocabulary, **changes)
+        penalties = {name: getattr(asking, name) or 0.0 for name in ("presence_penalty", "frequency_penalty")}
+        sampling = replace(sampling, **penalties, biases=sampling.biases + biases, top_logprobs=asking.alternatives)
+        ends = frozenset[int]() if asking.ignore_eos else stop.eos_token_ids | {self.tokenizer.eos_token_id}
+        return sampling, replace(stop, eos_token_ids=ends)

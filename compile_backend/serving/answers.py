@@ -2,11 +2,11 @@
 
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from accelerate_awq.batching.job import Event, Job, Token
+from accelerate_awq.engine.sequence import Output, Sequence, Token
 from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.protocol import Asking, Chat
 from accelerate_awq.serving.text import TextStream
@@ -30,13 +30,13 @@ class _Choice:
 
 class Answer:
     def __init__(
-        self, served: Served, asking: Asking, jobs: Sequence[Job], spell: Callable[[int], tuple[str, bytes]]
+        self, served: Served, asking: Asking, seqs: list[Sequence], spell: Callable[[int], tuple[str, bytes]]
     ) -> None:
         self._asking, self._is_chat, self._spell = asking, isinstance(asking, Chat), spell
         self._choices = {}
-        for index, job in enumerate(jobs):
-            context = [] if self._is_chat else job.tokens[-_CONTEXT_TOKENS:].tolist()
-            self._choices[job] = _Choice(index, TextStream(served.tokenizer, context, asking.stops))
+        for index, seq in enumerate(seqs):
+            context = [] if self._is_chat else seq.token_ids[-_CONTEXT_TOKENS:].tolist()
+            self._choices[seq] = _Choice(index, TextStream(served.tokenizer, context, asking.stops))
         name = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._head = {"id": name, "created": int(time.time()), "model": served.name}
 
@@ -44,16 +44,18 @@ class Answer:
     def is_finished(self) -> bool:
         return all(choice.finish for choice in self._choices.values())
 
-    def take(self, event: Event) -> Json | None:
-        """The chunk that `event` completes, if the answer is streamed."""
-        if (choice := self._choices[event.job]).finish or event.token is None:
+    def has_ended(self, seq: Sequence) -> bool:
+        return self._choices[seq].finish is not None
+
+    def take(self, output: Output) -> Json | None:
+        """The chunk that `output` completes, if the answer is streamed."""
+        seq, token, reason = output
+        if (choice := self._choices[seq]).finish or token is None:
             return None
-        choice.tokens.append(event.token)
+        choice.tokens.append(token)
         choice.offsets.append(len(choice.text))
-        choice.text += choice.stream.add(None if event.finish == "stop" else event.token.id, event.finish is not None)
-        choice.finish = "stop" if choice.stream.is_stopped else event.finish
-        if choice.finish:
-            event.job.is_cancelled = True
+        choice.text += choice.stream.add(None if token.id in seq.stop.eos_token_ids else token.id, reason is not None)
+        choice.finish = "stop" if choice.stream.is_stopped else reason
         if not self._asking.stream or not (choice.finish or len(choice.text) > choice.sent[0]):
             return None
         chunk = self._body([self._news(choice)])
@@ -63,9 +65,9 @@ class Answer:
     def ending(self) -> Json | None:
         """The whole answer, or a stream's last chunk if it wants one."""
         prompts = list(self._choices)[:: self._asking.n or 1]
-        read, written = sum(job.prompt_length for job in prompts), sum(len(c.tokens) for c in self._choices.values())
+        read, written = sum(seq.prompt_len for seq in prompts), sum(len(c.tokens) for c in self._choices.values())
         usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        details = {"prompt_tokens_details": {"cached_tokens": sum(job.reused for job in prompts)}}
+        details = {"prompt_tokens_details": {"cached_tokens": sum(seq.num_cached for seq in prompts)}}
         if not self._asking.stream:
             return self._body(list(map(self._news, self._choices.values()))) | {"usage": usage | details}
         options = self._asking.stream_options
@@ -91,7 +93,7 @@ class Answer:
             return {"token": text, "logprob": logprob if is_number else _IMPOSSIBLE, "bytes": list(raw)}
 
         content = [
-            entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.alternatives]}
+            entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top_logprobs]}
             for token in choice.tokens[first:]
         ]
         if self._is_chat:

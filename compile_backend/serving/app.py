@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import json
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from accelerate_awq.batching.job import Job
+from accelerate_awq.engine.sequence import Sequence
 from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.answers import Answer
 from accelerate_awq.serving.protocol import Chat, Completion, Refusal, parse
@@ -42,8 +42,8 @@ def create_app(served: Served, service: Service, api_key: str | None) -> FastAPI
 
     async def reply(kind: Callable[[bytes], Chat | Completion], request: Request) -> Response:
         def admit() -> _Reply:
-            jobs = served.jobs_for(asking := kind(body))
-            return _Reply(service, jobs, Answer(served, asking, jobs, spell), bool(asking.stream))
+            seqs = served.sequences_for(asking := kind(body))
+            return _Reply(service, seqs, Answer(served, asking, seqs, spell), bool(asking.stream))
 
         body = await _json_body(request)
         service.check_room(1)
@@ -70,8 +70,10 @@ def create_app(served: Served, service: Service, api_key: str | None) -> FastAPI
     async def health() -> Response:
         if service.failure is not None:
             service.check_room(1)
-        pages = service.scheduler.pages
-        return JSONResponse({"status": "ok", "requests": service.load, "cache_used": 1 - pages.free / pages.count})
+        blocks = service.engine.blocks
+        return JSONResponse(
+            {"status": "ok", "requests": service.load, "cache_used": 1 - blocks.num_free / blocks.num_blocks}
+        )
 
     async def refuse(_: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -107,18 +109,18 @@ async def _json_body(request: Request) -> bytes:
 
 
 class _Reply(Response):
-    """Its jobs run only while it is being sent, so however that ends, they end too."""
+    """Its sequences run only while it is being sent, so however that ends, they end too."""
 
-    def __init__(self, service: Service, jobs: Sequence[Job], answer: Answer, streams: bool) -> None:
+    def __init__(self, service: Service, seqs: list[Sequence], answer: Answer, streams: bool) -> None:
         super().__init__()
-        self._service, self._jobs, self._answer, self._streams = service, jobs, answer, streams
+        self._service, self._seqs, self._answer, self._streams = service, seqs, answer, streams
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def hang_up() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
 
-        with self._service.answering(self._jobs) as inbox:
+        with self._service.answering(self._seqs) as inbox:
             sending = self._stream(inbox, send) if self._streams else self._whole(inbox, scope, receive, send)
             tasks = [asyncio.ensure_future(work) for work in (sending, hang_up())]
             try:
@@ -130,9 +132,12 @@ class _Reply(Response):
             task.result()
 
     async def _next(self, inbox: Inbox) -> dict[str, Any] | None:
-        if (event := await inbox.get()).error is not None:
+        if (output := await inbox.get()).token is None:
             raise Refusal(500, "The model failed on this request; the server's log says why.")
-        return self._answer.take(event)
+        chunk = self._answer.take(output)
+        if output.finish_reason is None and self._answer.has_ended(output.seq):  # at one of the request's stop strings
+            self._service.abort([output.seq])
+        return chunk
 
     async def _whole(self, inbox: Inbox, scope: Scope, receive: Receive, send: Send) -> None:
         while not self._answer.is_finished:

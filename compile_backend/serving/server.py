@@ -1,4 +1,4 @@
-"""The server's life: bind, warm up, listen, and at a signal finish what is running."""
+"""The server's life: bind, listen, and at a signal finish what is running."""
 
 import asyncio
 import signal
@@ -8,13 +8,12 @@ from ipaddress import ip_address
 
 import uvicorn
 
-from accelerate_awq.batching.runner import Runner
-from accelerate_awq.batching.scheduler import Scheduler
 from accelerate_awq.custom_ops.cpu.threads import dismiss_team
-from accelerate_awq.custom_ops.notices import long_step
+from accelerate_awq.engine.session import Session
 from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.app import create_app
-from accelerate_awq.serving.service import Service, warm_up
+from accelerate_awq.serving.service import Service
+from accelerate_awq.serving.worker import Worker
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer keeps an idle connection
@@ -32,16 +31,14 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def lead(listener: socket.socket, served: Served, scheduler: Scheduler, max_queue: int, api_key: str | None) -> None:
-    with long_step("Warming up"):
-        warm_up(scheduler)
+def lead(listener: socket.socket, served: Served, session: Session, max_queue: int, api_key: str | None) -> None:
     dismiss_team()
     host, port = listener.getsockname()[:2]
-    if scheduler.runner.obstacle:
-        print(f"Warning: steps run eagerly, because {scheduler.runner.obstacle}.", file=sys.stderr)
+    if obstacle := session.engine.runner.obstacle:
+        print(f"Warning: steps run eagerly, because {obstacle}.", file=sys.stderr)
     if not api_key and not ip_address(host).is_loopback:
         print("Warning: other hosts can reach this server, and it has no --api-key.", file=sys.stderr)
-    service = Service(scheduler, max_queue)
+    service = Service(session, max_queue)
     options = uvicorn.Config(create_app(served, service, api_key), log_level="warning", lifespan="off", ws="none")
     options.timeout_keep_alive = _KEEP_ALIVE_SECONDS
     server = uvicorn.Server(options)
@@ -63,8 +60,10 @@ def lead(listener: socket.socket, served: Served, scheduler: Scheduler, max_queu
         raise service.failure
 
 
-def follow(runner: Runner) -> None:
+def follow(session: Session) -> None:
     """Every rank gets a signal, but only the first may act on it: it needs the others to finish its answers."""
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    runner.follow()
+    worker = Worker(session)
+    while worker.step(None) is not None:
+        pass

@@ -1,50 +1,32 @@
-"""The thread that runs the scheduler, and the queues between it and the event loop."""
+"""The thread that runs the engine, and the queues between it and the event loop."""
 
 import asyncio
 import contextlib
 import logging
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 
-from accelerate_awq.batching.job import Event, Job, Sampling
-from accelerate_awq.batching.scheduler import Scheduler
 from accelerate_awq.custom_ops.cpu.threads import sole_team
-from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
-from accelerate_awq.decoding.head import MAX_ROWS
-from accelerate_awq.decoding.self_check import CURE
-from accelerate_awq.model_patches.cache import batch_bucket
+from accelerate_awq.engine.sequence import Output, Sequence
+from accelerate_awq.engine.session import Session
 from accelerate_awq.serving.protocol import Refusal
+from accelerate_awq.serving.worker import News, Worker
 
-Inbox = asyncio.Queue[Event]
+Inbox = asyncio.Queue[Output]
 
-_HEARTBEAT_SECONDS = 2
-_WARM_UP_STEPS = 4  # a graph is recorded in its third call
-
-
-def warm_up(scheduler: Scheduler) -> None:
-    """Compile the step, and tune and record it for every size of batch that differs."""
-    most, runner = scheduler.max_batch, scheduler.runner
-    sizes = map(batch_bucket, range(1, most + 1)) if runner.engine.replays_graphs else (1, 2, MAX_ROWS + 1)
-    rounds = [[[0, 0]] * rows for rows in sorted({min(size, most) for size in sizes})]
-    if runner.model.device.type != "cpu":  # each range of prompt lengths is tuned by itself
-        rounds += [[[power] * ((1 << power) + 1)] for power in range(2, 12) if 2 << power < runner.context]
-    for prompts in rounds:
-        for prompt in prompts:
-            scheduler.add(Job(prompt, _WARM_UP_STEPS, Sampling(), (), None))
-        while scheduler.is_busy:
-            if errors := [event.error for event in scheduler.step() if event.error]:
-                raise errors[0]
+_HEARTBEAT_SECONDS = 2  # so that the other ranks do not time out
 
 
 class Service:
     """All but `_work` belongs to the event loop's thread."""
 
-    def __init__(self, scheduler: Scheduler, max_queue: int) -> None:
-        self.scheduler, self.room = scheduler, scheduler.max_batch + max_queue
+    def __init__(self, session: Session, max_queue: int) -> None:
+        self.engine, self._worker = session.engine, Worker(session)
+        self.room = self.engine.scheduler.max_num_seqs + max_queue
         self.failure: Exception | None = None  # after which nothing more can be answered
-        self._inboxes: dict[Job, Inbox] = {}
-        self._arrivals: queue.SimpleQueue[Sequence[Job] | None] = queue.SimpleQueue()
+        self._inboxes: dict[Sequence, Inbox] = {}
+        self._news: queue.SimpleQueue[News | None] = queue.SimpleQueue()
 
     @property
     def load(self) -> int:
@@ -57,7 +39,7 @@ class Service:
         try:
             yield
         finally:
-            self._arrivals.put(None)
+            self._news.put(None)
             worker.join()
 
     def check_room(self, count: int) -> None:
@@ -69,50 +51,49 @@ class Service:
             raise Refusal(429, "The queue is full. Try again in a moment.", code="rate_limit_exceeded")
 
     @contextlib.contextmanager
-    def answering(self, jobs: Sequence[Job]) -> Iterator[Inbox]:
-        """The jobs' events. Leaving the block, for whatever reason, frees all that they hold."""
-        self.check_room(len(jobs))
+    def answering(self, seqs: Collection[Sequence]) -> Iterator[Inbox]:
+        """The sequences' outputs. Leaving the block, for whatever reason, frees all that they hold."""
+        self.check_room(len(seqs))
         inbox = Inbox()
-        self._inboxes |= dict.fromkeys(jobs, inbox)
-        self._arrivals.put(jobs)
+        self._inboxes |= dict.fromkeys(seqs, inbox)
+        self._news.put(News([list(seqs)], []))
         try:
             yield inbox
         finally:
-            for job in jobs:
-                job.is_cancelled = True
-                del self._inboxes[job]
+            self.abort(seqs)
+            for seq in seqs:
+                del self._inboxes[seq]
 
-    def _deliver(self, events: list[Event]) -> None:
-        for event in events:
-            if (inbox := self._inboxes.get(event.job)) is not None:
-                inbox.put_nowait(event)
+    def abort(self, seqs: Collection[Sequence]) -> None:
+        self._news.put(News([], [seq.id for seq in seqs]))
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        for output in outputs:
+            if (inbox := self._inboxes.get(output.seq)) is not None:
+                inbox.put_nowait(output)
 
     def _fail(self, error: Exception) -> None:
         self.failure = error
-        self._deliver([Event(job, None, error=error) for job in self._inboxes])
+        self._deliver([Output(seq, None, "error") for seq in self._inboxes])
 
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
             with sole_team():
-                while self._take_arrivals():
-                    events = self.scheduler.step()
-                    loop.call_soon_threadsafe(self._deliver, events)
-                    for error in {event.error for event in events if event.error}:
-                        logging.getLogger(__name__).error("A step failed, and its requests with it", exc_info=error)
-                        raise_if_broken(self.scheduler.runner.model.device, "a step", CURE)
-            self.scheduler.runner.tell("stop", None)
+                while (outputs := self._worker.step(self._take_news())) is not None:
+                    loop.call_soon_threadsafe(self._deliver, outputs)
+                    for error in {output.seq.error for output in outputs if output.token is None}:
+                        logging.getLogger(__name__).error("A request failed", exc_info=error)
         except Exception as error:
             loop.call_soon_threadsafe(self._fail, error)
 
-    def _take_arrivals(self) -> bool:
-        """Wait until there is work. False once the server stops."""
-        while not (self.scheduler.is_busy and self._arrivals.empty()):
+    def _take_news(self) -> News | None:
+        """All that has come, after a wait if there is no work. None once the server stops."""
+        gathered, waits = News([], []), not self.engine.scheduler.has_work
+        while waits or not self._news.empty():
             try:
-                if (jobs := self._arrivals.get(timeout=_HEARTBEAT_SECONDS)) is None:
-                    return False
+                if (news := self._news.get(timeout=_HEARTBEAT_SECONDS)) is None:
+                    return None
             except queue.Empty:
-                self.scheduler.runner.tell("wait")
-                continue
-            for job in jobs:
-                self.scheduler.add(job)
-        return True
+                break
+            gathered, waits = News(gathered.arrivals + news.arrivals, gathered.departures + news.departures), False
+        return gathered

@@ -1,11 +1,11 @@
 """The CPU: native kernels for every op."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import has_bfloat16_matmul
 from accelerate_awq.custom_ops.cpu.build import BuildError, chosen_isa, load_library
 from accelerate_awq.custom_ops.layouts import DENSE, PANELS, PANELS_INT8
@@ -14,21 +14,45 @@ from accelerate_awq.custom_ops.registry import FLOAT_TYPES, Device, Kernel, Kern
 _MAX_DENSE_ROWS = 16  # above this torch's own matmul wins, in the types that it has instructions for
 
 
-def _is_float(x: Tensor, *_: Any) -> bool:
+def _is_float(x: Tensor) -> bool:
     return x.dtype in FLOAT_TYPES
+
+
+def _is_emulated(x: Tensor) -> bool:
+    return x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and not has_bfloat16_matmul())
+
+
+def _is_batch_invariant(call: Call) -> bool:
+    """Many rows take other arithmetic in the 8-bit mode, and where they are left to torch."""
+    layout = getattr(call, "layout", PANELS.name)
+    return layout == PANELS.name or (layout == DENSE and _is_emulated(call.x))
 
 
 def _can_project(x: Tensor, weights: Sequence[Tensor], layout: str) -> bool:
     if layout != DENSE:
         return _is_float(x) and layout in (PANELS.name, PANELS_INT8.name)
-    is_emulated = x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and not has_bfloat16_matmul())
-    pays = is_emulated or x.numel() <= _MAX_DENSE_ROWS * x.shape[-1]
+    pays = _is_emulated(x) or x.numel() <= _MAX_DENSE_ROWS * x.shape[-1]
     return bool(_is_float(x) and pays and all(weight.is_contiguous() for weight in weights))
 
 
 def _can_gate(x: Tensor, weights: Sequence[Tensor], layout: str, widths: Sequence[int]) -> bool:
     up_starts_a_tile = len(widths) == 2 or widths[0] % (2 * PANELS.tile) == 0
     return up_starts_a_tile and _can_project(x, weights, layout)
+
+
+_ACCEPTS: dict[str, Callable[[Call], bool]] = {
+    "awq_matmul": lambda a: _can_project(a.x, [a.words], a.layout),
+    "expert_matmul": lambda a: _can_project(a.x, [a.words], a.layout),
+    "rotary": lambda a: _is_float(a.query),
+    "rms_norm": lambda a: _is_float(a.x),
+    "norm_linears": lambda a: _can_project(a.x, a.weights, a.layout),
+    "norm_gated": lambda a: _can_gate(a.x, a.weights, a.layout, a.out_features),
+    "linear_residual": lambda a: _can_project(a.x, [a.weight], a.layout),
+    "paged_attention": lambda a: _is_float(a.query),
+    "screened_head": lambda a: _can_project(a.x, [a.weight], DENSE),
+    "penalize": lambda a: a.logits.dtype == torch.float32 and a.logits.is_contiguous(),
+    "sample": lambda a: a.logits.dtype == torch.float32,
+}
 
 
 def native_kernels(isa: str | None = None) -> Kernels:
@@ -38,23 +62,19 @@ def native_kernels(isa: str | None = None) -> Kernels:
         library = load_library(isa)
     except BuildError as error:
         raise KernelsUnavailable(str(error)) from error
-    accepts: dict[str, Any] = {
-        "awq_matmul": lambda *a: _can_project(a[0], [a[1]], layout=a[5]),
-        "expert_matmul": lambda *a: _can_project(a[0], [a[2]], layout=a[5]),
-        "rotary": _is_float,
-        "rms_norm": _is_float,
-        "decode_attention": _is_float,
-        "norm_linears": lambda *a: _can_project(a[0], a[4], layout=a[8]),
-        "norm_gated": lambda *a: _can_gate(a[0], a[4], layout=a[8], widths=a[10]),
-        "linear_residual": lambda *a: _can_project(a[0], [a[2]], layout=a[6]),
-        "rotary_attention": _is_float,
-        "screened_head": lambda *a: _can_project(a[0], [a[4]], layout=DENSE),
-    }
-    kernels = {op: Kernel(getattr(library, op).default, check) for op, check in accepts.items()}
-    if isa == "portable":
-        return Kernels("native portable, float32 arithmetic", kernels)
-    description = f"native {isa}, float32 sums (of 16-bit integer products in 16-bit models)"
-    return Kernels(description, kernels, int8_layout=PANELS_INT8.name)
+
+    def kernel(op: str) -> Kernel:
+        run = getattr(library, op).default
+        return Kernel(run, lambda *a: _ACCEPTS[op](Call(op, a)), lambda *a: _is_batch_invariant(Call(op, a)))
+
+    has_integers = isa != "portable"
+    arithmetic = "float32 sums (of 16-bit integer products in 16-bit models)" if has_integers else "float32 arithmetic"
+    return Kernels(
+        f"native {isa}, {arithmetic}",
+        {op: kernel(op) for op in _ACCEPTS},
+        int8_layout=PANELS_INT8.name if has_integers else None,
+        checksums=library.checksums,
+    )
 
 
 def _builtin_kernels() -> Kernels:

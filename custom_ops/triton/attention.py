@@ -1,133 +1,159 @@
-"""`decode_attention` and `rotary_attention` as one job: the ways to split it, and its launches."""
+"""`paged_attention`: the ways to tile it, and its launches."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 from torch import Tensor
 
+from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.packing import ceil_div
-from accelerate_awq.custom_ops.triton.attention_kernels import attend_kernel, combine_kernel
+from accelerate_awq.custom_ops.triton.attention_kernels import attend_kernel, combine_kernel, store_kernel
 from accelerate_awq.custom_ops.triton.launching import aligned, dot_options, dot_type, launch
 
 _MAX_SPLITS = 32
+_SHORT, _LONG = 16, 512  # tokens in a step: about as many as drafts have, and as many as prompts have
+_SHORT_UP_TO = 64
+_STORED_HEADS = 8
 
 
-class Job(NamedTuple):
-    """The arguments of `rotary_attention`. Without a new key and value it is `decode_attention`."""
-
-    query: Tensor
-    key: Tensor | None
-    value: Tensor | None
-    query_norm: Tensor | None
-    key_norm: Tensor | None
-    eps: float
-    offset: float
-    cos: Tensor | None
-    sin: Tensor | None
-    keys: Tensor
-    values: Tensor
-    mask: Tensor
-    position: Tensor
-    scale: float
-    softcap: float
+class Sizes(NamedTuple):
+    tokens: int
+    seqs: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    rotary_dim: int
+    block_size: int
 
     @staticmethod
-    def of(op: str, args: Sequence[Any]) -> "Job":
-        if op == "rotary_attention":
-            return Job(*args)
-        return Job(args[0], None, None, None, None, 0.0, 0.0, None, None, *args[1:])
+    def of(call: Call) -> "Sizes":
+        kv_heads, _, block_size, head_dim = call.key_cache.shape
+        heads, rotary_dim = call.query.shape[-1] // head_dim, 0 if call.cos is None else call.cos.shape[-1]
+        return Sizes(len(call.query), len(call.seq_lens), heads, kv_heads, head_dim, rotary_dim, block_size)
 
     @property
-    def heads(self) -> int:
-        return self.query[0].numel() // self.keys.shape[3]
+    def is_decode(self) -> bool:
+        return self.tokens == self.seqs
 
     @property
-    def sizes(self) -> tuple[int, int, int, int]:
-        """The batch, and the cache's heads, slots and width."""
-        return len(self.query), self.keys.shape[1], self.keys.shape[2], self.keys.shape[3]
-
-    @property
-    def has_one_cache(self) -> bool:
-        return self.is_paged or (self.key is None and len(self.keys) == 1 < len(self.query))
-
-    @property
-    def is_paged(self) -> bool:
-        return self.mask.dtype == torch.int32
+    def bucket(self) -> int:
+        """The number of tokens that stands for this one. Steps with the same share a tiling."""
+        if self.is_decode:
+            return triton.next_power_of_2(self.tokens)
+        return _SHORT if self.tokens <= _SHORT_UP_TO else _LONG
 
 
 @dataclass(frozen=True)
-class Split:
-    heads: int  # in a block: 16 on the matrix units, or 1 without them
+class Tiling:
+    rows: int  # heads of tokens in a block: a multiple of 16 for `tl.dot`, or 1 without it
     slots: int
-    splits: int
+    splits: int = 1  # of the keys, as in flash decoding
     warps: int = 4
 
     def __str__(self) -> str:
-        return f"{'dot' if self.heads > 1 else 'vector'} over {self.slots} slots, split {self.splits}"
+        return (
+            f"{f'dot of {self.rows} rows' if self.rows > 1 else 'vector'} over {self.slots} slots, split {self.splits}"
+        )
 
 
-def splits(job: Job, chip: Chip) -> list[Split]:
-    """The first is the default. None depends on the cache's capacity, so a longer cache builds nothing."""
-    batch, key_heads, _, width = job.sizes
-    sharing, slots = job.heads // key_heads, 64 if width <= 128 else 32
+def tilings(call: Call, chip: Chip) -> list[Tiling]:
+    """The first is the default. None depends on the sequences' lengths, so a longer text builds nothing."""
+    size = Sizes.of(call)
+    group, slots = size.heads // size.kv_heads, 64 if size.head_dim <= 128 else 32
 
-    def split(heads: int, slots: int, blocks_per_processor: int) -> Split:
-        blocks = triton.next_power_of_2(batch) * key_heads * ceil_div(sharing, heads)
-        wanted = triton.next_power_of_2(ceil_div(blocks_per_processor * chip.processors, blocks))
-        return Split(heads, slots, min(wanted, _MAX_SPLITS))
+    def split(rows: int, slots: int, blocks_per_processor: int) -> Tiling:
+        blocks = size.bucket * ceil_div(group, rows) if size.is_decode else ceil_div(size.bucket * group, rows)
+        wanted = triton.next_power_of_2(ceil_div(blocks_per_processor * chip.processors, blocks * size.kv_heads))
+        return Tiling(rows, slots, min(wanted, _MAX_SPLITS))
 
+    is_long = not size.is_decode and size.bucket == _LONG
     vector = [split(1, slots // 2, 4), split(1, slots // 2, 1)]
-    crowded = chip.is_rdna or (chip.is_cdna and width > 128)  # the matrix instructions' operands would spill
-    if crowded or not chip.has_matrix_units or job.keys.dtype == torch.float32:
-        return list(dict.fromkeys(vector))
-    dots = [split(16, slots, 2), split(16, slots // 2, 1)]
-    return list(dict.fromkeys([*dots, vector[0]] if sharing > 1 else [vector[0], *dots]))
+    crowded = chip.is_rdna or (chip.is_cdna and size.head_dim > 128)  # the matrix instructions' operands would spill
+    if crowded or not chip.has_matrix_units or call.key_cache.dtype == torch.float32:
+        found = [Tiling(16, 16, warps=8)] * (is_long and size.head_dim <= 128) + vector
+    elif is_long:
+        found = [Tiling(64, 32), Tiling(32, 64)] if size.head_dim <= 128 else [Tiling(16, 32)]
+    else:
+        dots = [split(16, slots, 2), split(16, slots // 2, 1)]
+        found = [vector[0], *dots] if group == 1 and size.is_decode else [*dots, vector[0]]
+    return list(dict.fromkeys(found))
 
 
-def check_shapes(job: Job) -> None:
+def check_shapes(call: Call) -> None:
     """The kernels trust these, and a wrong one would reach outside a tensor."""
-    batch, key_heads, slots, width = job.sizes
-    angles = () if job.cos is None else (min(len(job.cos), batch), 1, min(job.cos.shape[-1], width))
-    new = (batch, 1, key_heads * width)
+    tokens, seqs, heads, kv_heads, head_dim, rotary_dim, _ = Sizes.of(call)
     expected = {
-        "query": (batch, job.heads, 1, width) if job.key is None else (batch, 1, job.heads * width),
-        **{"key": new, "value": new, "query_norm": (width,), "key_norm": (width,), "cos": angles, "sin": angles},
-        **dict.fromkeys(("keys", "values"), (1 if job.has_one_cache else batch, key_heads, slots, width)),
-        "mask": (batch, 1, 1, job.mask.shape[-1]) if job.is_paged else (min(len(job.mask), batch), 1, 1, slots),
-        "position": (1,),
+        "query": (tokens, 1, heads * head_dim),
+        **dict.fromkeys(("key", "value"), (tokens, 1, kv_heads * head_dim)),
+        **dict.fromkeys(("query_norm", "key_norm"), (head_dim,)),
+        **dict.fromkeys(("cos", "sin"), (tokens, 1, min(rotary_dim, head_dim))),
+        "value_cache": tuple(call.key_cache.shape),
+        "slot_mapping": (tokens,),
+        "block_table": (seqs, call.block_table.shape[-1]),
+        "seq_lens": (seqs,),
+        "query_start_loc": (seqs + 1,),
+        "sinks": (heads,),
     }
     for name, shape in expected.items():
-        if (tensor := getattr(job, name)) is not None and (tensor.shape != shape or tensor.device != job.keys.device):
+        tensor = getattr(call, name)
+        if tensor is not None and (tensor.shape != shape or tensor.device != call.key_cache.device):
             raise RuntimeError(f"{name} has the shape {list(tensor.shape)} on {tensor.device}, expected {list(shape)}")
-    if job.heads % key_heads or {len(job.mask), *angles[:1]} - {1, batch}:
-        raise RuntimeError(f"the heads, mask or angles do not fit a cache of shape {list(job.keys.shape)}")
+    if heads % kv_heads:
+        raise RuntimeError(f"{heads} heads do not fit a cache of shape {list(call.key_cache.shape)}")
 
 
-def attend(job: Job, split: Split, chip: Chip) -> Tensor:
-    check_shapes(job)
-    (batch, key_heads, capacity, width), slots = job.sizes, job.mask.shape[-1]
-    heads, padded = job.heads, max(triton.next_power_of_2(width), 16)
-    out = job.query.new_empty((batch, 1, heads, width) if job.key is None else job.query.shape)
+def attend(call: Call, tiling: Tiling, chip: Chip) -> Tensor:
+    """When decoding, attention itself writes the new key and value. Otherwise a launch before it does."""
+    check_shapes(call)
+    size = Sizes.of(call)
+    group, padded = size.heads // size.kv_heads, max(triton.next_power_of_2(size.head_dim), 16)
+    out: Tensor = call.query.new_empty(call.query.shape)
     parts, stats = out, None
-    if split.splits > 1:
-        parts, stats = (out.new_empty((batch * heads, split.splits, n), dtype=torch.float32) for n in (width, 2))
-    small = (job.query, job.key, job.value, job.query_norm, job.key_norm, job.cos, job.sin)
-    rotated = 0 if job.cos is None else job.cos.shape[-1]
+    if tiling.splits > 1:
+        shape = (size.tokens * size.heads, tiling.splits)
+        parts, stats = (out.new_empty((*shape, count), dtype=torch.float32) for count in (size.head_dim, 2))
+
+    def tensors(*names: str) -> dict[str, Tensor | None]:
+        return {name: None if (tensor := getattr(call, name)) is None else aligned(tensor) for name in names}
+
+    shared = {
+        **tensors("key", "value", "key_norm", "cos", "sin", "slot_mapping"),
+        **{"value_cache": call.value_cache, "num_slots": call.key_cache.shape[1] * size.block_size},
+        **{"eps": call.eps, "offset": call.offset},
+        **{"KV_HEADS": size.kv_heads, "HEAD_DIM": size.head_dim, "HALF": size.rotary_dim // 2, "BLOCK_D": padded},
+    }
+    if size.is_decode:
+        blocks = size.seqs * ceil_div(group, tiling.rows)
+    else:
+        blocks = size.tokens * group // tiling.rows + size.seqs
+        grid = (size.tokens, ceil_div(size.kv_heads, _STORED_HEADS))
+        launch(store_kernel, grid, call.key_cache, **shared, BLOCK_H=_STORED_HEADS)
     launch(
         attend_kernel,
-        (batch * key_heads, ceil_div(heads // key_heads, split.heads), split.splits),
-        *(None if tensor is None else aligned(tensor) for tensor in small),
-        *(job.keys, job.values, aligned(job.mask), job.position, parts, stats, slots, capacity),
-        *(slots * (len(job.mask) > 1), rotated * (job.cos is not None and len(job.cos) > 1)),
-        *(job.eps, job.offset, job.scale, job.softcap, job.has_one_cache, job.is_paged),
-        *(key_heads, heads // key_heads, width, rotated // 2),
-        *(split.splits, dot_type(job.keys.dtype), split.heads, split.slots, padded),
-        **dot_options(chip, split.warps, 2),
+        (blocks, size.kv_heads, tiling.splits),
+        call.key_cache,
+        **shared,
+        **tensors("query", "query_norm", "sinks", "block_table", "seq_lens", "query_start_loc"),
+        out=parts,
+        stats=stats,
+        num_seqs=size.seqs,
+        table_width=call.block_table.shape[1],
+        scale=call.scale,
+        SOFTCAP=call.softcap,
+        SLIDING_WINDOW=call.sliding_window,
+        CHUNK_SIZE=call.chunk_size,
+        IS_DECODE=size.is_decode,
+        GQA_GROUP=group,
+        BLOCK_SIZE=size.block_size,
+        SPLITS=tiling.splits,
+        DOT_TYPE=dot_type(call.key_cache.dtype),
+        BLOCK_M=tiling.rows,
+        BLOCK_N=tiling.slots,
+        **dot_options(chip, tiling.warps, 2),
     )
     if stats is not None:
-        launch(combine_kernel, (batch * heads,), parts, stats, out, width, split.splits, padded)
+        launch(combine_kernel, (size.tokens * size.heads,), parts, stats, out, size.head_dim, tiling.splits, padded)
     return out

@@ -1,6 +1,7 @@
-"""One token's attention over the used part of a cache, split along the sequence.
+"""Attention over a paged KV cache, for any mix of decoding rows and prompts, with an online softmax.
 
-The new token's key and value go into the softmax from registers, so no block reads the slot that another one writes.
+When decoding, the new token's key and value go into the softmax from registers, so no block reads a slot that another
+one writes.
 """
 
 import triton
@@ -20,17 +21,63 @@ def _capped(scores: tl.tensor, scale: float, SOFTCAP: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def _located(entries: tl.tensor, slot: tl.tensor, capacity: int, PAGED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """Where slots with these entries in the mask lie in the cache, and whether they are visible."""
-    if PAGED:
-        place, visible = entries, (entries >= 0) & (entries < capacity)
-    else:
-        place, visible = slot, entries != 0
-    return place, visible
+def _first_visible(position: tl.tensor, SLIDING_WINDOW: tl.constexpr, CHUNK_SIZE: tl.constexpr) -> tl.tensor:
+    first = position * 0
+    if SLIDING_WINDOW > 0:
+        first = tl.maximum(position - (SLIDING_WINDOW - 1), first)
+    if CHUNK_SIZE > 0:
+        first = tl.maximum(position // CHUNK_SIZE * CHUNK_SIZE, first)
+    return first
 
 
-@triton.jit(do_not_specialize=["slots", "capacity", "mask_row", "angle_row"])
+@triton.jit
+def _find_seq(query_start_loc: tl.tensor, num_seqs: int, GQA_GROUP: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """Sequence `s` owns the blocks from `query_start_loc[s] * GQA_GROUP // BLOCK_M + s` on, which always suffice."""
+    low = tl.program_id(0) * 0
+    high = low + num_seqs
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_reached = tl.load(query_start_loc + middle) * GQA_GROUP // BLOCK_M + middle <= tl.program_id(0)
+        low, high = tl.where(is_reached, middle, low), tl.where(is_reached, high, middle)
+    return low
+
+
+@triton.jit(do_not_specialize=["num_slots"])
+def store_kernel(
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    key_norm: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    slot_mapping: tl.tensor,
+    num_slots: int,
+    eps: float,
+    offset: float,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+) -> None:
+    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
+    head = (tl.program_id(1).to(tl.int64) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    slot, source, is_head = tl.load(slot_mapping + token), (token * KV_HEADS + head) * HEAD_DIM, head < KV_HEADS
+    if cos is not None:
+        cos += token * 2 * HALF
+        sin += token * 2 * HALF
+    keys = rotated_heads(key + source, is_head, key_norm, eps, offset, cos, sin, HEAD_DIM, HALF, BLOCK_D)
+    target = (head * num_slots + slot) * HEAD_DIM + channel
+    writes = is_head & (channel < HEAD_DIM) & (slot >= 0) & (slot < num_slots)
+    tl.store(key_cache + target, keys, writes)
+    tl.store(value_cache + target, tl.load(value + source + channel, writes, other=0), writes)
+
+
+@triton.jit(do_not_specialize=["num_slots", "num_seqs", "table_width"])
 def attend_kernel(
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
@@ -38,110 +85,145 @@ def attend_kernel(
     key_norm: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    mask: tl.tensor,
-    position: tl.tensor,
+    sinks: tl.tensor,
+    slot_mapping: tl.tensor,
+    block_table: tl.tensor,
+    seq_lens: tl.tensor,
+    query_start_loc: tl.tensor,
     out: tl.tensor,
     stats: tl.tensor,
-    slots: int,
-    capacity: int,
-    mask_row: int,
-    angle_row: int,
+    num_slots: int,
+    num_seqs: int,
+    table_width: int,
     eps: float,
     offset: float,
     scale: float,
     SOFTCAP: tl.constexpr,
-    ONE_CACHE: tl.constexpr,
-    PAGED: tl.constexpr,
-    KEY_HEADS: tl.constexpr,
-    SHARING: tl.constexpr,
-    WIDTH: tl.constexpr,
+    SLIDING_WINDOW: tl.constexpr,
+    CHUNK_SIZE: tl.constexpr,
+    IS_DECODE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GQA_GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
     SPLITS: tl.constexpr,
     DOT_TYPE: tl.constexpr,
-    BLOCK_H: tl.constexpr,
-    BLOCK_S: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """The grid is key heads of all rows, blocks of the query heads that share one, and splits.
+    """A row is one query head of one token. The grid is blocks of a sequence's rows, KV heads, and splits of the keys.
 
-    Splits take turns at blocks of slots, so padding and sliding windows leave each the same amount to read.
-    With one split `out` is the result. With more it is `[heads, SPLITS, WIDTH]`, and `stats` has each peak and total.
+    Splits take turns at tiles of keys, so each has as much to read. With one split `out` is the result. With more it
+    is `[tokens * heads, SPLITS, HEAD_DIM]`, and `stats` has each peak and total.
     """
-    pair, split = tl.program_id(0).to(tl.int64), tl.program_id(2)
-    row = pair // KEY_HEADS
-    sharer = (tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
-    head, channel = pair * SHARING + sharer, tl.arange(0, BLOCK_D)[None, :]
-    is_head, is_channel = sharer < SHARING, channel < WIDTH
-    keys += (pair % KEY_HEADS if ONE_CACHE else pair) * capacity * WIDTH
-    values += (pair % KEY_HEADS if ONE_CACHE else pair) * capacity * WIDTH
-    mask += row * mask_row
+    kv_head, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
+    if IS_DECODE:
+        seq = tl.program_id(0) // tl.cdiv(GQA_GROUP, BLOCK_M)
+        first_row, first_token, count = tl.program_id(0) % tl.cdiv(GQA_GROUP, BLOCK_M) * BLOCK_M, seq, 1
+    else:
+        seq = _find_seq(query_start_loc, num_seqs, GQA_GROUP, BLOCK_M)
+        first_token = tl.load(query_start_loc + seq)
+        count = tl.load(query_start_loc + seq + 1) - first_token
+        first_row = (tl.program_id(0) - (first_token * GQA_GROUP // BLOCK_M + seq)) * BLOCK_M
+        if first_row >= count * GQA_GROUP:
+            return
+    cached = tl.minimum(tl.load(seq_lens + seq), table_width * BLOCK_SIZE) - count
+    row, channel = (first_row + tl.arange(0, BLOCK_M))[:, None], tl.arange(0, BLOCK_D)[None, :]
+    is_row, is_channel = row < count * GQA_GROUP, channel < HEAD_DIM
+    head = kv_head * GQA_GROUP + row % GQA_GROUP
+    if IS_DECODE:
+        token, position = first_token.to(tl.int64), cached
+    else:
+        within = tl.minimum(row // GQA_GROUP, count - 1)
+        token, position = (first_token + within).to(tl.int64), cached + within
+    pair = token * (KV_HEADS * GQA_GROUP) + head
+    key_cache += kv_head * num_slots * HEAD_DIM
+    value_cache += kv_head * num_slots * HEAD_DIM
+    block_table += seq.to(tl.int64) * table_width
     if cos is not None:
-        cos += row * angle_row
-        sin += row * angle_row
-    queries = rotated_heads(query + head * WIDTH, is_head, query_norm, eps, offset, cos, sin, WIDTH, HALF, BLOCK_D)
-    newest = tl.maximum(tl.minimum(tl.load(position), slots - 1), 0).to(tl.int32)
+        cos += token * 2 * HALF
+        sin += token * 2 * HALF
+    queries = rotated_heads(query + pair * HEAD_DIM, is_row, query_norm, eps, offset, cos, sin, HEAD_DIM, HALF, BLOCK_D)
 
-    peak = tl.full((BLOCK_H, 1), _NOTHING, tl.float32)
-    total = tl.zeros((BLOCK_H, 1), tl.float32)
-    mixed = tl.zeros((BLOCK_H, BLOCK_D), tl.float32)
-    stop = newest + 1
-    if key is not None:
-        stop = newest
-        one = tl.zeros((1, 1), tl.int32)
-        new_key = rotated_heads(
-            key + pair * WIDTH + one, one == 0, key_norm, eps, offset, cos, sin, WIDTH, HALF, BLOCK_D
+    peak = tl.full((BLOCK_M, 1), _NOTHING, tl.float32)
+    total = tl.zeros((BLOCK_M, 1), tl.float32)
+    mixed = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
+    if sinks is not None:
+        peak = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), peak)
+        total += tl.where(split == 0, 1.0, 0.0)
+    start = _first_visible(cached + first_row // GQA_GROUP, SLIDING_WINDOW, CHUNK_SIZE)
+    if IS_DECODE:
+        stop, one = cached, tl.zeros((1, 1), tl.int32)
+        source = (token * KV_HEADS + kv_head) * HEAD_DIM
+        new_key = rotated_heads(key + source + one, one == 0, key_norm, eps, offset, cos, sin, HEAD_DIM, HALF, BLOCK_D)
+        new_key, new_value = (
+            new_key.to(key_cache.dtype.element_ty),
+            tl.load(value + source + channel, is_channel, other=0),
         )
-        new_key = new_key.to(keys.dtype.element_ty)
-        new_value = tl.load(value + pair * WIDTH + channel, is_channel, other=0)
-        new_place, is_visible = _located(tl.load(mask + newest), newest, capacity, PAGED)
-        counts = (split == 0) & is_visible
-        writes = is_channel & (counts if PAGED else split == 0) & (tl.program_id(1) == 0)
-        tl.store(keys + new_place * WIDTH + channel, new_key, writes)
-        tl.store(values + new_place * WIDTH + channel, new_value, writes)
+        new_slot = tl.load(slot_mapping + token)
+        writes = is_channel & (split == 0) & (first_row == 0) & (new_slot >= 0) & (new_slot < num_slots)
+        tl.store(key_cache + new_slot * HEAD_DIM + channel, new_key, writes)
+        tl.store(value_cache + new_slot * HEAD_DIM + channel, new_value, writes)
         score = _capped(tl.sum(queries * new_key.to(tl.float32), 1, keep_dims=True), scale, SOFTCAP)
-        peak = tl.where(counts, score, peak)
-        total += tl.where(counts, 1.0, 0.0)
-        mixed += tl.where(counts, new_value.to(tl.float32), 0.0)
+        higher = tl.where(split == 0, tl.maximum(peak, score), peak)
+        weight = tl.where(split == 0, tl.exp(tl.minimum(score - higher, 0.0)), 0.0)
+        total = total * tl.exp(peak - higher) + weight
+        mixed += weight * new_value.to(tl.float32)
+        peak = higher
+    else:
+        stop = cached + tl.minimum((first_row + BLOCK_M - 1) // GQA_GROUP + 1, count)
 
-    for first in range(split * BLOCK_S, stop, SPLITS * BLOCK_S):
-        slot = first + tl.arange(0, BLOCK_S)
-        place, visible = _located(tl.load(mask + slot, slot < stop, other=-1 if PAGED else 0), slot, capacity, PAGED)
-        at, wanted = place[:, None] * WIDTH + channel, visible[:, None] & is_channel
-        old_keys, old_values = tl.load(keys + at, wanted, other=0), tl.load(values + at, wanted, other=0)
-        if BLOCK_H == 1:
-            scores = tl.sum(old_keys.to(tl.float32) * queries, 1)[None, :]
+    for first in range((start // BLOCK_N + split) * BLOCK_N, stop, SPLITS * BLOCK_N):
+        column = first + tl.arange(0, BLOCK_N)
+        is_used = (column >= start) & (column < stop)
+        slot = tl.load(block_table + column // BLOCK_SIZE, is_used, other=0) * BLOCK_SIZE + column % BLOCK_SIZE
+        at = slot[:, None] * HEAD_DIM + channel
+        wanted = (is_used & (slot >= 0) & (slot < num_slots))[:, None] & is_channel
+        keys, values = tl.load(key_cache + at, wanted, other=0), tl.load(value_cache + at, wanted, other=0)
+        if BLOCK_M == 1:
+            scores = tl.sum(keys.to(tl.float32) * queries, 1)[None, :]
         else:
-            scores = tl.dot(queries.to(DOT_TYPE), tl.trans(old_keys.to(DOT_TYPE)), input_precision="ieee")
-        scores = tl.where(visible[None, :], _capped(scores, scale, SOFTCAP), _NOTHING)
+            scores = tl.dot(queries.to(DOT_TYPE), tl.trans(keys.to(DOT_TYPE)), input_precision="ieee")
+        if IS_DECODE:
+            visible = is_used[None, :]
+        else:
+            earliest = _first_visible(position, SLIDING_WINDOW, CHUNK_SIZE)
+            visible = (column[None, :] >= earliest) & (column[None, :] <= position)
+        scores = tl.where(visible, _capped(scores, scale, SOFTCAP), _NOTHING)
         higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
-        weights, fade = tl.where(visible[None, :], tl.exp(scores - higher), 0.0), tl.exp(peak - higher)
+        weights, fade = tl.where(visible, tl.exp(scores - higher), 0.0), tl.exp(peak - higher)
         peak = higher
         total = total * fade + tl.sum(weights, 1, keep_dims=True)
-        if BLOCK_H == 1:
-            mixed = mixed * fade + tl.sum(tl.trans(weights) * old_values.to(tl.float32), 0, keep_dims=True)
+        if BLOCK_M == 1:
+            mixed = mixed * fade + tl.sum(tl.trans(weights) * values.to(tl.float32), 0, keep_dims=True)
         else:
-            mixed = tl.dot(weights.to(DOT_TYPE), old_values.to(DOT_TYPE), mixed * fade, input_precision="ieee")
+            mixed = tl.dot(weights.to(DOT_TYPE), values.to(DOT_TYPE), mixed * fade, input_precision="ieee")
 
-    part = head * SPLITS + split
+    part = pair * SPLITS + split
     if SPLITS == 1:
-        mixed /= tl.where(total > 0, total, 1.0)
+        mixed /= tl.where(total == 0, 1.0, total)
     else:
-        tl.store(stats + 2 * part, peak, is_head)
-        tl.store(stats + 2 * part + 1, total, is_head)
-    tl.store(out + part * WIDTH + channel, mixed, is_head & is_channel)
+        tl.store(stats + 2 * part, peak, is_row)
+        tl.store(stats + 2 * part + 1, total, is_row)
+    tl.store(out + part * HEAD_DIM + channel, mixed, is_row & is_channel)
 
 
 @triton.jit
 def combine_kernel(
-    parts: tl.tensor, stats: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, SPLITS: tl.constexpr, BLOCK_D: tl.constexpr
+    parts: tl.tensor,
+    stats: tl.tensor,
+    out: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_D: tl.constexpr,
 ) -> None:
     head, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)
     part = head * SPLITS + tl.arange(0, SPLITS)
     peaks = tl.load(stats + 2 * part)
     shares = tl.exp(peaks - tl.max(peaks))
     total = tl.sum(shares * tl.load(stats + 2 * part + 1))
-    mixed = tl.load(parts + part[:, None] * WIDTH + channel[None, :], channel[None, :] < WIDTH, other=0)
+    mixed = tl.load(parts + part[:, None] * HEAD_DIM + channel[None, :], channel[None, :] < HEAD_DIM, other=0)
     mixed = tl.sum(mixed * shares[:, None], 0) / tl.where(total > 0, total, 1.0)
-    tl.store(out + head * WIDTH + channel, mixed, channel < WIDTH)
+    tl.store(out + head * HEAD_DIM + channel, mixed, channel < HEAD_DIM)

@@ -10,7 +10,7 @@ from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.registry import FLOAT_TYPES
-from accelerate_awq.custom_ops.samples import Arguments, tensors_in
+from accelerate_awq.custom_ops.samples import Arguments, Heads, Samples, tensors_in
 from accelerate_awq.custom_ops.triton import attention, experts, projection
 from accelerate_awq.custom_ops.triton.norm import rms_norm
 from accelerate_awq.custom_ops.triton.rotary import rotary
@@ -102,54 +102,56 @@ class Experts(Family):
 
 class Attentions(Family):
     def accepts(self, args: Arguments) -> bool:
-        call = attention.Job.of(self.op, args)
-        alike = len({t.dtype for t in (call.query, call.key, call.value, call.keys, call.values) if t is not None}) == 1
-        in_place = call.keys.is_contiguous() and call.values.is_contiguous()
-        fits = call.keys.shape[3] <= _WIDEST_HEAD and call.mask.dtype in (torch.bool, torch.int32)
-        return bool(alike and in_place and fits and _all_floats(call.query, call.query_norm, call.key_norm, call.cos))
+        call = Call(self.op, args)
+        alike = len(set(dtypes_of(call.query, call.key, call.value, call.key_cache, call.value_cache))) == 1
+        in_place = call.key_cache.is_contiguous() and call.value_cache.is_contiguous()
+        are_floats = _all_floats(call.query, call.query_norm, call.key_norm, call.cos, call.sinks)
+        return bool(alike and in_place and are_floats and call.key_cache.shape[3] <= _WIDEST_HEAD)
 
     def shape(self, args: Arguments) -> Shape:
-        call = attention.Job.of(self.op, args)
-        batch, key_heads, _, width = call.sizes
-        rotated = 0 if call.cos is None else call.cos.shape[-1]
-        sizes = (call.heads, key_heads, width, 1 << (batch - 1).bit_length(), call.softcap, rotated)
-        wording = "{}/{} heads of {}, batch to {}" + ", cap {}" * bool(call.softcap)
-        wording += ", paged" if call.is_paged else ", one cache" * call.has_one_cache
-        return Shape(wording, sizes, dtypes_of(call.query, call.query_norm, call.key_norm, call.cos))
+        call = Call(self.op, args)
+        size = attention.Sizes.of(call)
+        options = {name: getattr(call, name) for name in ("softcap", "sliding_window", "chunk_size")}
+        wording = "{}/{} heads of {}, " + ("batch to {}" if size.is_decode else "prompts of {} tokens or so")
+        wording += "".join(f", {name} {value}" for name, value in options.items() if value)
+        sizes = (size.heads, size.kv_heads, size.head_dim, size.bucket, size.rotary_dim, size.block_size)
+        return Shape(wording, sizes, dtypes_of(call.query, call.query_norm, call.key_norm, call.cos, call.sinks))
 
     def validate(self, args: Arguments) -> None:
-        attention.check_shapes(attention.Job.of(self.op, args))
+        attention.check_shapes(Call(self.op, args))
 
     def probe(self, args: Arguments) -> Arguments:
-        """A cache of its own, of which each row hides another share, and the end is unused."""
-        call, noise = attention.Job.of(self.op, args), Noise(args[0].device)
-        batch, key_heads, _, width = call.sizes
-        slots = max(64, min(128 if call.keys.is_cpu else 1024, _MAX_PROBED_SLOTS // (batch * key_heads)))
-        slot, row = (torch.arange(count, device=call.keys.device) for count in (slots, batch))
-        position = slot[slots - 7 : slots - 6].clone()
-        mask = (slot > row[:, None] % 23) & (slot <= position)
-        fresh = {name: noise.like(getattr(call, name)) for name in ("query", "key", "value")}
-        if call.is_paged:  # the rows take turns through the pool
-            mask, slots = (slot * batch + row[:, None]).where(mask, -1).int(), slots * batch
-        fresh |= {name: noise.like(call.keys, len(call.keys), key_heads, slots, width) for name in ("keys", "values")}
-        if call.cos is not None:
-            angles = noise.like(call.cos)
-            fresh |= {"cos": angles.cos(), "sin": angles.sin()}
-        if (
-            call.query_norm is not None and call.key_norm is not None
-        ):  # trained norm_weights would make rounding decide the peak
-            fresh |= {name: noise.like(getattr(call, name)) / 2 for name in ("query_norm", "key_norm")}
-        call = call._replace(**fresh, mask=mask[:, None, None], position=position, scale=width**-0.5)
-        return tuple(call) if self.op == "rotary_attention" else (call.query, *call[-6:])
+        """A cache of its own, with sequences of uneven lengths."""
+        call = Call(self.op, args)
+        size, device = attention.Sizes.of(call), call.query.device
+        tokens = min(size.bucket, 64) if device.type == "cpu" else size.bucket
+        query_lens = [1] * tokens if size.is_decode else [1, tokens - 1]
+        cached = max(64, min(128 if device.type == "cpu" else 1024, _MAX_PROBED_SLOTS // (tokens * size.kv_heads)))
+        seq_lens = [cached - index % 23 + count for index, count in enumerate(query_lens)]
+        heads = Heads(size.heads, size.kv_heads, size.head_dim, size.rotary_dim)
+        made = Samples(device, call.query.dtype, ROWS.name).paged_attention(
+            query_lens,
+            seq_lens,
+            heads,
+            call.softcap,
+            call.offset,
+            True,
+            call.sliding_window,
+            call.chunk_size,
+            size.block_size,
+        )
+        pairs = zip(args, made, strict=True)
+        return tuple(new.to(old.dtype) if isinstance(old, Tensor) else old and new for old, new in pairs)
 
     def written(self, args: Arguments) -> Sequence[Tensor]:
-        return args[-6:-4]
+        call = Call(self.op, args)
+        return call.key_cache, call.value_cache
 
-    def candidates(self, args: Arguments, chip: Chip) -> Sequence[attention.Split]:
-        return attention.splits(attention.Job.of(self.op, args), chip)
+    def candidates(self, args: Arguments, chip: Chip) -> Sequence[attention.Tiling]:
+        return attention.tilings(Call(self.op, args), chip)
 
     def run(self, config: Any, chip: Chip, args: Arguments) -> Tensor:
-        return attention.attend(attention.Job.of(self.op, args), config, chip)
+        return attention.attend(Call(self.op, args), config, chip)
 
 
 class Rowwise(Family):
@@ -178,7 +180,7 @@ FAMILIES: dict[str, Family] = {
     for family in (
         *map(Projections, ("awq_matmul", "norm_linears", "norm_gated", "linear_residual")),
         Experts("expert_matmul"),
-        *map(Attentions, ("decode_attention", "rotary_attention")),
+        Attentions("paged_attention"),
         Rowwise(rms_norm, "width {}", lambda x, *_: (x.shape[-1],)),
         Rowwise(rotary, "{}/{} heads of {}", lambda q, k, cos, _: (q.shape[1], *k.shape[1::2], cos.shape[-1])),
     )

@@ -37,7 +37,6 @@ class Shards:
     outputs: dict[str, slice] = field(default_factory=dict)  # by layer
     inputs: dict[str, slice] = field(default_factory=dict)
     replicated: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))  # blocks, by reason
-    cache_share: float = 1.0
 
     def plan(self, model: PreTrainedModel) -> None:
         """`model` still holds its layers as they are stored."""
@@ -77,8 +76,6 @@ class Shards:
         widths |= {name: size.inputs for name, child in block.named_children() if isinstance(child, ScaledActivation)}
         self.outputs |= {f"{path}.{name}": slice(n * first // pieces, n * stop // pieces) for name, n in widths.items()}
         self.inputs[f"{path}.{rows[0]}"] = slice(size.inputs * first // pieces, size.inputs * stop // pieces)
-        if head > 1:
-            self.cache_share = (stop - first) / pieces
         return None
 
     def repacked(self, stored: StoredLinear) -> AwqLinear:

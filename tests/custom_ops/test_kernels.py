@@ -8,6 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accelerate_awq.custom_ops import ops, reference
+from accelerate_awq.custom_ops.arguments import Call
+from accelerate_awq.custom_ops.checksums import checksums
 from accelerate_awq.custom_ops.chips import TARGETS, chip_of
 from accelerate_awq.custom_ops.cpu.build import supported_isas
 from accelerate_awq.custom_ops.devices import Device
@@ -18,11 +20,13 @@ from accelerate_awq.custom_ops.samples import Heads, Samples, difference, map_te
 from support.devices import TRITON_DEVICE, bounds_checked, registered
 from support.op_cases import DTYPES, among_nans, cases, example
 
-OPS = [function.__name__ for function in ops.REFERENCES.values() if function is not reference.screened_head]
+LAYER_OPS = ["awq_matmul", "expert_matmul", "rotary", "rms_norm", "norm_linears", "norm_gated", "linear_residual"]
+LAYER_OPS += ["paged_attention"]
+OPS = [*LAYER_OPS, "penalize", "sample"]
 NATIVE = supported_isas()
 BUILDS = [*NATIVE, "triton"]
 CHIPS = ("sm_75", "sm_90", "gfx1100")  # the others' tilings differ from these only in their warps
-PAIRS = [(build, op) for build in BUILDS for op in OPS]
+PAIRS = [(build, op) for build in BUILDS for op in (LAYER_OPS if build == "triton" else OPS)]
 
 
 def variants(build, op, arguments):
@@ -65,7 +69,8 @@ def test_kernel_matches_reference(build, op, data):
     expected = exact(op, arguments)
     results = data.draw(st.sampled_from(variants(build, op, arguments)))(*arguments)
     assert difference(on_cpu((results, arguments)), expected, arguments[0].dtype) is None
-    assert all(result.dtype == arguments[0].dtype and result.is_contiguous() for result in tensors_in(results))
+    dtype = torch.int64 if op == "sample" else arguments[0].dtype
+    assert all(result.dtype == dtype and result.is_contiguous() for result in tensors_in(results))
 
 
 @pytest.mark.parametrize("rows", [1, 2, 20, 130])
@@ -127,13 +132,66 @@ def test_every_16_bit_value_converts_as_in_torch(isa, dtype):
         torch.testing.assert_close(rounded[0].T, wide.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("build", [*BUILDS, "reference"])
+@pytest.mark.parametrize("query_lens", [[1], [1, 1], [9], [3, 20]], ids=str)
+def test_attention_reads_no_slot_that_is_unwritten_or_out_of_the_window(build, query_lens):
+    samples, seq_lens = Samples(place(build)[0], torch.float16, "rows"), [301, 70][: len(query_lens)]
+    call = Call(
+        "paged_attention", samples.paged_attention(query_lens, seq_lens, Heads(4, 2, 32, 32), sliding_window=90)
+    )
+    poisoned = Call(call.op, map_tensors(torch.clone, call.args))
+    for cache in (poisoned.key_cache, poisoned.value_cache):
+        for blocks, count, length in zip(call.block_table.long(), query_lens, seq_lens, strict=True):
+            position = torch.arange(16 * len(blocks), device=cache.device).view(-1, 16, 1)
+            cache[:, blocks] = cache[:, blocks].where(
+                (position > length - count - 90) & (position < length - count), torch.nan
+            )
+    for run in [reference.paged_attention] if build == "reference" else variants(build, call.op, call.args):
+        assert torch.equal(run(*poisoned.args), run(*call.args))
+
+
 @pytest.mark.parametrize("isa", NATIVE)
-def test_attention_reads_no_hidden_slot(isa):
-    arguments = Samples("cpu", torch.float32, "panels").decode_attention(2, Heads(4, 2, 64, 64), 1024, 600)
-    expected = kernel(isa, "decode_attention")(*arguments)
-    for buffer in arguments[1:3]:
-        buffer.masked_fill_(~arguments[3].mT, torch.nan)
-    assert torch.equal(kernel(isa, "decode_attention")(*arguments), expected)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("group", [32, 128, 200, 512])
+def test_a_row_of_a_product_has_the_same_bits_in_any_company(isa, dtype, group):
+    samples = Samples("cpu", dtype, "panels")
+    for op, widths in (("norm_linears", [70, 16]), ("norm_gated", [70, 70])):
+        x, *rest = getattr(samples, op)(210, 2 * group, widths, group)
+        together = tensors_in(kernel(isa, op)(x, *rest))[0]
+        for rows in (1, 2, 3, 4, 7, 9, 23, 24, 50):
+            assert torch.equal(tensors_in(kernel(isa, op)(x[-rows:], *rest))[0], together[-rows:])
+
+
+@pytest.mark.parametrize("isa", NATIVE)
+@pytest.mark.parametrize("heads", [Heads(14, 2, 64, 64), Heads(2, 2, 80, 20)], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"sliding_window": 300, "softcap": 2.0, "sinks": True, "offset": 0.0}], ids=str
+)
+def test_a_token_attends_to_the_same_bits_in_a_prompt_as_alone(isa, heads, options):
+    call = Call(
+        "paged_attention", Samples("cpu", torch.float32, "rows").paged_attention([600], [600], heads, **options)
+    )
+    whole = kernel(isa, call.op)(*call.args)
+    for start, stop in ((0, 1), (599, 600), (255, 256), (256, 257), (250, 262), (17, 530)):
+        part = {
+            name: getattr(call, name)[start:stop] for name in ("query", "key", "value", "cos", "sin", "slot_mapping")
+        }
+        part |= {"seq_lens": torch.tensor([stop]).int(), "query_start_loc": torch.tensor([0, stop - start]).int()}
+        assert torch.equal(kernel(isa, call.op)(*call.replace(**part)), whole[start:stop])
+
+
+@pytest.mark.parametrize("build", [*NATIVE, "torch"])
+def test_a_checksum_notices_one_bit_and_values_that_have_only_moved(build):
+    take = checksums if build == "torch" else native_kernels(build).checksums
+    weight = Samples("cpu", torch.float16, "rows").floats(1500, 391)
+    changed = [weight.clone() for _ in range(5)]
+    changed[1].view(torch.int16)[700, 3] ^= 1
+    changed[2].view(torch.int16)[-1, -1] ^= -(2**15)
+    changed[3][0, :8] = weight[0, :8].roll(4)
+    changed[4][[0, 1499]] = weight[[1499, 0]]
+    found = take([weight, *changed, weight[0, :0], weight[0, 0]])
+    assert found[0] == found[1]
+    assert len(set(found)) == 7
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -142,15 +200,25 @@ def test_native_results_do_not_depend_on_the_thread_count(op):
     results = []
     for count in (1, 3, threads):
         torch.set_num_threads(count)
-        results.append(tensors_in(kernel(NATIVE[0], op)(*arguments)))
+        copies = map_tensors(torch.clone, arguments)
+        results.append(tensors_in((kernel(NATIVE[0], op)(*copies), copies)))
     assert all(map(torch.equal, results[0], results[1]))
 
 
-def test_a_position_outside_the_cache_is_refused():
-    arguments = example("rotary_attention", "cpu", "panels")
-    arguments[12].fill_(40)
-    with pytest.raises(RuntimeError, match="outside the 40 slots"):
-        ops.rotary_attention(*arguments)
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("slot_mapping", 96, "no slot 96"),
+        ("block_table", -1, "no block -1"),
+        ("seq_lens", 49, "a table of 3 blocks"),
+        ("query_start_loc", 2, "does not cover"),
+    ],
+)
+def test_an_index_outside_the_cache_is_refused(name, value, message):
+    call = Call("paged_attention", example("paged_attention", "cpu", "panels"))
+    getattr(call, name).fill_(value)
+    with pytest.raises(RuntimeError, match=message):
+        ops.paged_attention(*call.args)
 
 
 def test_the_comparison_rejects_what_is_wrong():

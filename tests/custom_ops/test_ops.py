@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from torch._subclasses import FakeTensorMode
 
 from accelerate_awq.custom_ops import ops, reference
+from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.devices import Device
 from accelerate_awq.custom_ops.layouts import PANELS, ROWS
 from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles
@@ -51,6 +52,37 @@ def test_references_read_no_value_on_the_host(op):
         with pytest.raises(Exception, match=r"(?i)data.?dependent|meta|local_scalar"):
             fakes[0].sum().item()
     assert [(t.shape, t.dtype) for t in promised] == [(t.shape, t.dtype) for t in made]
+
+
+@pytest.mark.parametrize("local", [{}, {"sliding_window": 5}, {"chunk_size": 8}], ids=str)
+@pytest.mark.parametrize("query_lens", [[12], [1, 12, 3]], ids=str)
+def test_the_reference_of_paged_attention_is_plain_attention(query_lens, local):
+    samples, seq_lens = Samples("cpu", torch.float32, "rows"), [30, 12, 19][: len(query_lens)]
+    arguments = samples.paged_attention(query_lens, seq_lens, Heads(4, 2, 8, 0), 2.0, sinks=True, **local)
+    call, result = Call("paged_attention", arguments), reference.paged_attention(*arguments)
+    places = [(seq, position) for seq, n in enumerate(seq_lens) for position in range(n - query_lens[seq], n)]
+    for token, (seq, position) in enumerate(places):
+        first = max(position - 4, 0) if call.sliding_window else position // 8 * 8 if call.chunk_size else 0
+        keys, values = (
+            cache[:, call.block_table[seq].long()].flatten(1, 2)[:, first : position + 1].repeat_interleave(2, 0)
+            for cache in (call.key_cache, call.value_cache)
+        )
+        assert torch.equal(keys[::2, -1].flatten(), call.key[token, 0])
+        scores = torch.einsum("hd,hsd->hs", call.query[token].view(4, 8), keys) * call.scale
+        weights = ((scores / 2).tanh() * 2).exp()
+        weights /= weights.sum(1, keepdim=True) + call.sinks.exp()[:, None]
+        torch.testing.assert_close(result[token].view(4, 8), torch.einsum("hs,hsd->hd", weights, values))
+
+
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_the_older_attention_ops_give_what_paged_attention_gives(is_paged):
+    arguments = Samples("cpu", torch.float32, "rows").paged_attention([1], [21], Heads(4, 2, 32, 16), 2.0, offset=1.0)
+    call, mask = Call("paged_attention", arguments), torch.arange(32).view(1, 1, 1, -1) < 21
+    slots = (call.block_table.T * 16 + torch.arange(16)).flatten()
+    caches = [cache.flatten(1, 2)[None].clone() for cache in (call.key_cache, call.value_cache)]
+    caches, mask = (caches, slots.where(mask, -1).int()) if is_paged else ([x[:, :, slots] for x in caches], mask)
+    older = ops.rotary_attention(*arguments[:9], *caches, mask, torch.tensor([20]), call.scale, 2.0)
+    torch.testing.assert_close(older, ops.paged_attention(*arguments))
 
 
 def test_a_worked_example():

@@ -10,8 +10,8 @@ from torch._subclasses import FakeTensorMode
 triton = pytest.importorskip("triton")
 
 from accelerate_awq.custom_ops import ops  # noqa: E402
-from accelerate_awq.custom_ops.chips import TARGETS, chip_of  # noqa: E402
-from accelerate_awq.custom_ops.samples import Heads, Samples, map_tensors, tensors_in  # noqa: E402
+from accelerate_awq.custom_ops.chips import TARGETS  # noqa: E402
+from accelerate_awq.custom_ops.samples import Samples, map_tensors, tensors_in  # noqa: E402
 from accelerate_awq.custom_ops.triton import launching  # noqa: E402
 from accelerate_awq.custom_ops.triton.families import FAMILIES  # noqa: E402
 from accelerate_awq.custom_ops.triton.norm import norm_kernel  # noqa: E402
@@ -20,7 +20,8 @@ from support.op_cases import example  # noqa: E402
 
 
 def test_every_op_of_a_decoder_layer_has_a_kernel():
-    assert {*FAMILIES, "screened_head"} == {function.__name__ for function in ops.REFERENCES.values()}
+    others = {"screened_head", "penalize", "sample", "decode_attention", "rotary_attention"}
+    assert {*FAMILIES, *others} == {function.__name__ for function in ops.REFERENCES.values()}
 
 
 @pytest.mark.parametrize("op", FAMILIES)
@@ -46,17 +47,6 @@ def test_the_default_kernel_follows_the_rows_and_the_chip(rows, kinds):
     arguments = Samples("meta", torch.float16, "rows").awq_matmul(rows, 4096, 4096, 128)
     defaults = [FAMILIES["awq_matmul"].candidates(arguments, TARGETS[target])[0] for target in ("sm_90", "sm_75")]
     assert [tiling.kind for tiling in defaults] == kinds.split()
-
-
-def test_attention_reads_no_hidden_slot_with_any_split():
-    family, chip = FAMILIES["decode_attention"], chip_of(torch.device(TRITON_DEVICE))
-    arguments = Samples(TRITON_DEVICE, torch.float16, "rows").decode_attention(1, Heads(4, 2, 64, 64), 512, 300)
-    poisoned = map_tensors(torch.clone, arguments)
-    for buffer in poisoned[1:3]:
-        buffer.masked_fill_(~arguments[3].mT, torch.nan)
-    poisoned[3][..., 301:] = True  # not even the mask is read beyond the position
-    for split in family.candidates(arguments, chip):
-        assert torch.equal(family.run(split, chip, poisoned), family.run(split, chip, arguments))
 
 
 def test_a_launch_happens_on_the_tensor_s_card(monkeypatch):

@@ -13,7 +13,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 from accelerate_awq import load
-from accelerate_awq.decoding.engine import Engine
 
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 GPTQ_SAMPLES = sorted(path.name for path in CHECKPOINTS.glob("*-gptq*"))
@@ -125,18 +124,26 @@ def twin_of(model):
     return twin.dequantize() if getattr(twin, "is_quantized", False) else twin
 
 
+def last_request(model):
+    return getattr(model, "get_base_model", lambda: model)().generate.last_request
+
+
 def tally(model):
     """(compiled steps, {reason: eager steps}) of the last request."""
-    last = Engine.of(model).last_request
-    return last.compiled, dict(last.eager)
+    return last_request(model).compiled, dict(last_request(model).eager)
+
+
+def engine_of(model):
+    """The one that it used last."""
+    return getattr(model, "get_base_model", lambda: model)().generate.engines.engines[-1][1]
 
 
 def summary(model):
-    return Engine.of(model).step.summary
+    return engine_of(model).runner.summary
 
 
 def compilations(model):
-    return Engine.of(model).step.compilations
+    return engine_of(model).runner.num_compiled
 
 
 def assert_same_generation(model, twin, input_ids, tolerance=2e-3, **options):

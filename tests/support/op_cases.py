@@ -24,6 +24,9 @@ def example(op, device, layout, dtype=torch.float32):
         "rotary": (2, 3, heads),
         "decode_attention": (2, heads, 40, 20),
         "rotary_attention": (2, heads, 40, 20),
+        "paged_attention": ([1, 5], [40, 21], heads),
+        "penalize": (3, 50, 20),
+        "sample": (8, 50),
     }
     return getattr(Samples(device, dtype, layout), op)(*sizes[op])
 
@@ -49,18 +52,24 @@ def cases(draw, op, device, layout, dense=False, most_rows=400, most_outputs=150
         return samples.norm_gated(rows, inputs, widths, group, bias, draw(OFFSETS), activation=activation)
     if op == "rms_norm":
         return samples.rms_norm(rows, inputs, draw(OFFSETS) or 0.0, draw(st.booleans()))
+    if op == "penalize":
+        return samples.penalize(rows, outputs, draw(st.integers(1, 200)))
+    if op == "sample":
+        logits, *settings, seeds, positions = samples.sample(rows, outputs)
+        return logits, *(setting if draw(st.integers(0, 3)) else None for setting in settings), seeds, positions
 
     batch, keys, width = draw(st.integers(1, 3)), draw(st.integers(1, 3)), draw(st.sampled_from([64, 128, 32, 80, 6]))
-    rotated = draw(st.sampled_from([width, width // 4 * 2] + [0] * (op == "rotary_attention")))
+    rotated = draw(st.sampled_from([width, width // 4 * 2] + [0] * (op == "paged_attention")))
     heads = Heads(keys * draw(st.sampled_from([1, 2, 7])), keys, width, rotated)
     if op == "rotary":
         return samples.rotary(batch, draw(st.integers(1, 9)), heads, draw(st.booleans()))
-    slots = draw(st.sampled_from([256, 768, 1, 45]))
-    where = (slots, draw(st.integers(0, slots - 1) | st.just(slots - 1)), draw(st.sampled_from([0.0, 2.0])))
-    cache = draw(st.sampled_from(["own", "paged"] + ["one"] * (op == "decode_attention")))
-    last = cache == "one" if op == "decode_attention" else draw(OFFSETS)
-    arguments = getattr(samples, op)(batch, heads, *where, last)
-    return samples.paged(arguments) if cache == "paged" else arguments
+    counts = draw(st.sampled_from([st.just(1), st.integers(1, 5), st.integers(0, most_rows // 2)]))
+    query_lens = [draw(counts) for _ in range(batch)]
+    query_lens = query_lens if sum(query_lens) > batch else [1] * batch
+    seq_lens = [count + draw(st.just(0) | st.integers(0, 20) | st.integers(0, 2 * most_rows)) for count in query_lens]
+    local = st.sampled_from([0, 0, 1, 7, 300])
+    options = (draw(st.sampled_from([0.0, 2.0])), draw(OFFSETS), draw(st.booleans()), draw(local), draw(local))
+    return samples.paged_attention(query_lens, seq_lens, heads, *options, draw(st.sampled_from([16, 16, 1, 5])))
 
 
 def among_nans(tensor):

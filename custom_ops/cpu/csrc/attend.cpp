@@ -1,4 +1,7 @@
-// One token's attention. Only visible slots are read, and each is read once for all the heads that share it.
+// Paged attention. Keys and values are read once for a tile of queries: several tokens, and all the heads of a GQA group.
+//
+// Every query meets its keys in the same spans and the same order, so its result has the same bits in a prompt as alone.
+#include <atomic>
 #include <cmath>
 
 #include "simd.h"
@@ -6,54 +9,148 @@
 namespace awq {
 namespace {
 
-constexpr int64_t kSpan = 256;  // slots in a task: fixed, so that the result does not depend on the thread count
-constexpr int kBlock = 32;      // slots held in float32 at a time
+constexpr int64_t kSpan = 256;          // positions that share a softmax
+constexpr int64_t kScores = kSpan + 16;  // the extra cache line keeps rows out of each other's cache sets
+constexpr int64_t kValues = 32;         // values held in float32 at a time
+constexpr int64_t kTileRows = 96;
+constexpr int64_t kFewTokens = 16;  // up to here a sequence is split over threads by spans, and beyond by tokens
+constexpr int64_t kStoreGrain = 8192;
 
-// A head's softmax over some of the slots: `mixed` and `total` are both weighted by exp(score - peak).
+// A query's softmax over some positions: `mixed` and `total` are both weighted by exp(score - peak).
 struct Partial {
   float *mixed, *peak, *total;
   Partial(float* at, int64_t padded) : mixed(at), peak(at + padded), total(at + padded + 1) {}
-  static int64_t floats(int64_t padded) { return padded + kLanes; }
+  static int64_t floats(int64_t padded) { return padded + 16; }
 };
 
-// Widens `count` slots into `to` [channels / kLanes, kBlock, kLanes], and prefetches the same slots of `ahead`.
+struct Tile {
+  int64_t seq, kv_head, token, tokens, position;  // the first token, in the batch and in its sequence
+  int64_t first_span, spans;
+  int64_t partials;  // where those of its spans start, or -1 if one task takes all its spans
+};
+
+int64_t first_visible(const Attention& job, int64_t position) {
+  const int64_t windowed = job.sliding_window > 0 ? position - job.sliding_window + 1 : 0;
+  return std::max({windowed, job.chunk_size > 0 ? position - position % job.chunk_size : 0, int64_t{0}});
+}
+
+// Applies the norms and the rotary to one token's heads.
+class Heads {
+ public:
+  explicit Heads(const Attention& job) : job_(job), angles_(2 * job.rotary_dim) {}
+  void seek(int64_t token) {
+    widen(job_.cos + token * job_.rotary_dim, angles_.data(), job_.rotary_dim);
+    widen(job_.sin + token * job_.rotary_dim, angles_.data() + job_.rotary_dim, job_.rotary_dim);
+  }
+  void prepare(Floats head, const Norm& norm, float* to) const {
+    widen(head, to, job_.head_dim);
+    normalize(to, job_.head_dim, norm);
+    rotate(to, angles_.data(), angles_.data() + job_.rotary_dim, job_.rotary_dim);
+  }
+
+ private:
+  const Attention& job_;
+  std::vector<float> angles_;
+};
+
+void store_keys_and_values(const Attention& job) {
+  parallel(job.tokens, kStoreGrain / (job.kv_heads * job.head_dim) + 1, [&](int64_t begin, int64_t end) {
+    Heads heads(job);
+    std::vector<float> wide(job.head_dim);
+    for (int64_t token = begin; token < end; ++token) {
+      heads.seek(token);
+      for (int64_t head = 0; head < job.kv_heads; ++head) {
+        const int64_t from = (token * job.kv_heads + head) * job.head_dim;
+        const int64_t to = (head * job.num_slots + job.slot_mapping[token]) * job.head_dim;
+        heads.prepare(job.key + from, job.key_norm, wide.data());
+        narrow(wide.data(), job.key_cache + to, job.head_dim);
+        widen(job.value + from, wide.data(), job.head_dim);
+        narrow(wide.data(), job.value_cache + to, job.head_dim);
+      }
+    }
+  });
+}
+
 template <Type T>
-void gather_as(Floats cache, const int64_t* slots, int count, int64_t width, Floats ahead, float* to) {
-  for (int i = 0; i < count; ++i, to += kLanes) {
-    const int64_t at = slots[i] * width;
-    for (int64_t d = 0; d < width; d += T == Type::f32 ? 16 : 32) __builtin_prefetch((ahead + (at + d)).data, 0, 2);
-    int64_t d = 0;
-    for (; d + kLanes <= width; d += kLanes) write(to + d * kBlock, load<T>(cache.data, at + d));
-    if (d < width) write(to + d * kBlock, load(cache, at + d, width - d));
-  }
-  for (int64_t d = 0; count % kLanes && d < width; d += kLanes)  // the loops below take whole vectors of slots
-    std::fill_n(to + d * kBlock, (kLanes - count % kLanes) * kLanes, 0.f);
+AWQ_INLINE Vec load_channels(const void* cache, int64_t row, int64_t d, int64_t dim) {
+  return d + kLanes <= dim ? load<T>(cache, row + d) : load({const_cast<void*>(cache), T}, row + d, dim - d);
 }
 
-void gather(Floats cache, const int64_t* slots, int count, int64_t width, Floats ahead, float* to) {
-  const auto typed = cache.type == Type::f16 ? gather_as<Type::f16> : cache.type == Type::bf16 ? gather_as<Type::bf16> : gather_as<Type::f32>;
-  typed(cache, slots, count, width, ahead, to);
-}
-
-void score(const float* query, const float* keys, int count, int64_t padded, float scale, float* scores) {
-  for (int i = 0; i < count; i += kLanes) {
-    Vec dots[kLanes];
-    AWQ_UNROLL for (int j = 0; j < kLanes; ++j) dots[j] = read<Vec>(query) * read<Vec>(keys + (i + j) * kLanes);
-    for (int64_t d = kLanes; d < padded; d += kLanes)
-      AWQ_UNROLL for (int j = 0; j < kLanes; ++j) dots[j] += read<Vec>(query + d) * read<Vec>(keys + d * kBlock + (i + j) * kLanes);
-    write(scores + i, sums_of(dots) * scale);
+// Widens the keys at these offsets into `to` [channels, kBand].
+template <Type T>
+void load_keys(const void* cache, const int64_t* offsets, int64_t dim, float* to) {
+  for (int first = 0; first < kBand; first += kLanes) {
+    for (int64_t d = 0; d < dim; d += kLanes) {
+      Vec square[kLanes];
+      AWQ_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load_channels<T>(cache, offsets[first + i], d, dim);
+      transpose(square);
+      AWQ_UNROLL for (int i = 0; i < kLanes; ++i) write(to + (d + i) * kBand + first, square[i]);
+    }
   }
 }
 
-// Turns scores into weights, in place.
-void weigh(float* scores, int count, float softcap, Partial partial) {
-  for (int i = 0; softcap && i < count; ++i) scores[i] = softcap * std::tanh(scores[i] / softcap);
-  std::fill(scores + count, scores + round_up(count, kLanes), -INFINITY);
-  Vec peaks = splat(-INFINITY), total{};
-  for (int i = 0; i < count; i += kLanes) peaks = read<Vec>(scores + i) > peaks ? read<Vec>(scores + i) : peaks;
-  float peak = peaks[0];
-  AWQ_UNROLL for (int lane = 1; lane < kLanes; ++lane) peak = std::max(peak, peaks[lane]);
-  for (int i = 0; i < count; i += kLanes) {
+// Widens the values at these offsets into `to` [count, padded].
+template <Type T>
+void load_values(const void* cache, const int64_t* offsets, int64_t count, int64_t dim, float* to) {
+  for (int64_t i = 0; i < count; ++i)
+    for (int64_t d = 0; d < dim; d += kLanes, to += kLanes) write(to, load_channels<T>(cache, offsets[i], d, dim));
+}
+
+#define AWQ_TYPED(function, of) (of.type == Type::f16 ? function<Type::f16> : of.type == Type::bf16 ? function<Type::bf16> : function<Type::f32>)
+
+void prefetch(Floats cache, const int64_t* offsets, int64_t count, int64_t dim) {
+  for (int64_t i = 0; i < count; ++i)
+    for (int64_t d = 0; d < dim; d += cache.type == Type::f32 ? 16 : 32) __builtin_prefetch((cache + (offsets[i] + d)).data, 0, 2);
+}
+
+// Calls `body<R>(first)` for `rows` rows in groups of about equal size, since a small group would wait for its sums.
+template <class Body>
+AWQ_INLINE void in_groups(int64_t rows, const Body& body) {
+  for (int64_t first = 0; first < rows;) {
+    const int64_t left = rows - first, count = left >= 2 * kGemmRows ? kGemmRows : left > kGemmRows ? (left + 1) / 2 : left;
+    switch (count) {
+      case 1: body.template operator()<1>(first); break;
+      case 2: body.template operator()<2>(first); break;
+      case 3: body.template operator()<3>(first); break;
+      case 4: body.template operator()<4>(first); break;
+      case 5: body.template operator()<5>(first); break;
+      default: body.template operator()<6>(first);
+    }
+    first += count;
+  }
+}
+
+// out [R, V vectors] = a @ b, or += with `Adds`.
+template <int R, int V, bool Adds>
+void multiply(const float* a, int64_t a_stride, const float* b, int64_t b_stride, int64_t depth, float* out, int64_t stride) {
+  Vec sums[R][V];
+  AWQ_UNROLL for (int r = 0; r < R; ++r)
+    AWQ_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = Adds ? read<Vec>(out + r * stride + v * kLanes) : Vec{};
+  gemm_block(a, a_stride, b, b_stride, depth, sums);
+  AWQ_UNROLL for (int r = 0; r < R; ++r)
+    AWQ_UNROLL for (int v = 0; v < V; ++v) write(out + r * stride + v * kLanes, sums[r][v]);
+}
+
+template <int R>
+void mix(const float* weights, const float* values, int64_t count, int64_t padded, float* mixed, int64_t stride) {
+  constexpr int V = R <= 3 ? 4 : kGemmVectors;
+  int64_t d = 0;
+  for (; d + V * kLanes <= padded; d += V * kLanes) multiply<R, V, true>(weights, kScores, values + d, padded, count, mixed + d, stride);
+  for (; d < padded; d += kLanes) multiply<R, 1, true>(weights, kScores, values + d, padded, count, mixed + d, stride);
+}
+
+// Turns the scores in [begin, end) into weights, in place. Those outside [low, high) become 0.
+void weigh(const Attention& job, float* scores, int64_t begin, int64_t end, int64_t low, int64_t high, Partial partial) {
+  const float scale = job.scale, softcap = job.softcap;
+  for (int64_t i = begin; softcap && i < end; i += kLanes)
+    write(scores + i, (1.f - 2.f / (exponential(read<Vec>(scores + i) * (2 * scale / softcap)) + 1.f)) * softcap);
+  for (int64_t i = begin; !softcap && i < end; i += kLanes) write(scores + i, read<Vec>(scores + i) * scale);
+  std::fill(scores + begin, scores + std::clamp(low, begin, end), -INFINITY);
+  std::fill(scores + std::clamp(high, begin, end), scores + end, -INFINITY);
+  Vec peaks = splat(-0x1p127f), total{};
+  for (int64_t i = begin; i < end; i += kLanes) peaks = larger(read<Vec>(scores + i), peaks);
+  const float peak = largest(peaks);
+  for (int64_t i = begin; i < end; i += kLanes) {
     const Vec weights = exponential(read<Vec>(scores + i) - peak);
     write(scores + i, weights);
     total += weights;
@@ -61,88 +158,140 @@ void weigh(float* scores, int count, float softcap, Partial partial) {
   *partial.peak = peak, *partial.total = sum(total);
 }
 
-// `mixed += weights @ values`, for H heads that lie `stride` apart and V vectors of channels.
-template <int H, int V>
-AWQ_INLINE void mix_block(const float* weights, const float* values, int count, float* mixed, int64_t stride) {
-  Vec sums[2][V] = {};  // two heads, or one head's even and odd slots
-  for (int i = 0; i < count; i += 2 / H)
-    AWQ_UNROLL for (int v = 0; v < V; ++v)
-      AWQ_UNROLL for (int j = 0; j < 2; ++j)
-        sums[j][v] += read<Vec>(values + (v * kBlock + i + j * (2 - H)) * kLanes) * weights[i + j * (H == 2 ? kSpan : 1)];
-  AWQ_UNROLL for (int j = 0; j < 2; ++j) {
-    float* to = mixed + j * (H - 1) * stride;
-    AWQ_UNROLL for (int v = 0; v < V; ++v) write(to + v * kLanes, read<Vec>(to + v * kLanes) + sums[j][v]);
-  }
+__attribute__((noinline)) void merge(Partial into, Partial part, int64_t padded) {
+  if (*part.total == 0) return;
+  const float peak = std::max(*into.peak, *part.peak), old_share = std::exp(*into.peak - peak), share = std::exp(*part.peak - peak);
+  for (int64_t d = 0; d < padded; d += kLanes)
+    write(into.mixed + d, read<Vec>(into.mixed + d) * old_share + read<Vec>(part.mixed + d) * share);
+  *into.peak = peak, *into.total = *into.total * old_share + *part.total * share;
 }
 
-template <int H>
-void mix(const float* weights, const float* values, int count, int64_t padded, float* mixed, int64_t stride) {
-  int64_t d = 0;
-  for (; d + 4 * kLanes <= padded; d += 4 * kLanes) mix_block<H, 4>(weights, values + d * kBlock, count, mixed + d, stride);
-  for (; d < padded; d += kLanes) mix_block<H, 1>(weights, values + d * kBlock, count, mixed + d, stride);
-}
+// One thread's room for a tile. A row is one head of one token.
+class Worker {
+ public:
+  Worker(const Attention& job, int64_t max_rows)
+      : job_(job), heads_(job), group_(job.heads / job.kv_heads), padded_(round_up(job.head_dim, kLanes)), size_(Partial::floats(padded_)),
+        scratch_(std::max<int64_t>(kBand, kValues) * padded_ + max_rows * (padded_ + kScores + 2 * size_)) {
+    block_ = scratch_.get(), queries_ = block_ + std::max<int64_t>(kBand, kValues) * padded_;
+    scores_ = queries_ + max_rows * padded_, parts_ = scores_ + max_rows * kScores, sums_ = parts_ + max_rows * size_;
+  }
 
-void merge(float* partials, int64_t spans, int64_t padded, Floats result, int64_t width) {
-  const auto partial = [&](int64_t span) { return Partial(partials + span * Partial::floats(padded), padded); };
-  float peak = -INFINITY, total = 0;
-  for (int64_t span = 0; span < spans; ++span) peak = std::max(peak, *partial(span).peak);
-  for (int64_t span = 0; span < spans; ++span) {
-    float& share = *partial(span).peak;
-    share = share == -INFINITY ? 0 : std::exp(share - peak);
-    total += share * *partial(span).total;
+  void load_queries(const Tile& tile) {
+    for (int64_t token = 0; token < tile.tokens; ++token) {
+      heads_.seek(tile.token + token);
+      for (int64_t row = token * group_; row < (token + 1) * group_; ++row)
+        heads_.prepare(job_.query + offset_of(tile, row), job_.query_norm, queries_ + row * padded_);
+    }
   }
-  for (int64_t d = 0; d < width; d += kLanes) {
-    Vec mixed{};
-    for (int64_t span = 0; span < spans; ++span) mixed += read<Vec>(partial(span).mixed + d) * *partial(span).peak;
-    store(result, d, width - d, total == 0 ? mixed : mixed / total);
+
+  // Fills a partial for each row. Positions count from the span's start.
+  void attend_span(const Tile& tile, int64_t span, float* parts) {
+    const int64_t rows = tile.tokens * group_, dim = job_.head_dim, start = span * kSpan;
+    const int64_t low = std::max(first_visible(job_, tile.position) - start, int64_t{0});
+    const int64_t high = std::min(tile.position + tile.tokens - start, kSpan);
+    const int64_t begin = low / kBand * kBand, end = round_up(high, kBand);
+    int64_t offsets[kSpan];
+    const int32_t* blocks = job_.block_table + tile.seq * job_.table_width;
+    for (int64_t at = low; at < high;) {
+      int64_t inside = (start + at) % job_.block_size;
+      const int64_t first = tile.kv_head * job_.num_slots + blocks[(start + at) / job_.block_size] * job_.block_size;
+      while (inside < job_.block_size && at < high) offsets[at++] = (first + inside++) * dim;
+    }
+    std::fill(offsets + begin, offsets + low, offsets[low]);  // no slot is read that no row of the tile can see
+    std::fill(offsets + high, offsets + end, offsets[low]);
+
+    for (int64_t at = begin; at < end; at += kBand) {
+      prefetch(job_.key_cache, offsets + at + kBand, at + kBand < end ? kBand : 0, dim);
+      AWQ_TYPED(load_keys, job_.key_cache)(job_.key_cache.data, offsets + at, dim, block_);
+      prefetch(job_.value_cache, offsets + at, kBand, dim);
+      in_groups(rows, [&]<int R>(int64_t row) {
+        multiply<R, kGemmVectors, false>(queries_ + row * padded_, padded_, block_, kBand, dim, scores_ + row * kScores + at, kScores);
+      });
+    }
+    std::fill_n(parts, rows * size_, 0.f);
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t position = tile.position + row / group_;
+      weigh(job_, scores_ + row * kScores, begin, round_up(high, kLanes), first_visible(job_, position) - start, position + 1 - start, partial(parts, row));
+    }
+    for (int64_t at = low; at < high; at += kValues) {
+      const int64_t count = std::min(kValues, high - at);
+      AWQ_TYPED(load_values, job_.value_cache)(job_.value_cache.data, offsets + at, count, dim, block_);
+      in_groups(rows, [&]<int R>(int64_t row) { mix<R>(scores_ + row * kScores + at, block_, count, padded_, parts + row * size_, size_); });
+    }
   }
-}
+
+  // Writes the tile's results. Its spans are computed now, unless other tasks have left their partials in `split`.
+  void finish(const Tile& tile, float* split) {
+    const int64_t rows = tile.tokens * group_;
+    std::fill_n(sums_, rows * size_, 0.f);
+    for (int64_t row = 0; row < rows; ++row) {
+      const Partial sum = partial(sums_, row);
+      *sum.peak = -INFINITY, *sum.total = bool(job_.sinks);
+      if (job_.sinks) widen(job_.sinks + (tile.kv_head * group_ + row % group_), sum.peak, 1);
+    }
+    for (int64_t index = 0; index < tile.spans; ++index) {
+      if (!split) attend_span(tile, tile.first_span + index, parts_);
+      float* parts = split ? split + index * rows * size_ : parts_;
+      for (int64_t row = 0; row < rows; ++row) merge(partial(sums_, row), partial(parts, row), padded_);
+    }
+    for (int64_t row = 0; row < rows; ++row) {
+      const Partial sum = partial(sums_, row);
+      for (int64_t d = 0; d < job_.head_dim; d += kLanes)
+        store(job_.result + offset_of(tile, row), d, job_.head_dim - d, read<Vec>(sum.mixed + d) / *sum.total);
+    }
+  }
+
+ private:
+  Partial partial(float* all, int64_t row) const { return {all + row * size_, padded_}; }
+  int64_t offset_of(const Tile& tile, int64_t row) const {
+    return ((tile.token + row / group_) * job_.heads + tile.kv_head * group_ + row % group_) * job_.head_dim;
+  }
+
+  const Attention& job_;
+  Heads heads_;
+  const int64_t group_, padded_, size_;
+  const Scratch scratch_;
+  float *block_, *queries_, *scores_, *parts_, *sums_;
+};
 
 }  // namespace
 
 void attend(const Attention& job) {
-  const int64_t padded = round_up(job.width, kLanes), spans = round_up(job.used, kSpan) / kSpan;
-  const int64_t sharing = job.heads / job.kv_heads, pairs = job.batch * job.kv_heads, size = Partial::floats(padded);
-  const Scratch partials(job.batch * job.heads * spans * size);
-
-  parallel(pairs * spans, 1, [&](int64_t begin, int64_t end) {
-    const Scratch scratch((kBlock + sharing) * padded + sharing * kSpan);
-    float *block = scratch.get(), *queries = block + kBlock * padded, *scores = queries + sharing * padded;
-    for (int64_t task = begin; task < end; ++task) {
-      const int64_t pair = task / spans, span = task % spans;
-      const auto partial = [&](int64_t head) {
-        return Partial(partials.get() + ((pair * sharing + head) * spans + span) * size, padded);
-      };
-      std::fill_n(queries, sharing * padded, 0.f);
-      for (int64_t head = 0; head < sharing; ++head) {
-        std::copy_n(job.queries + (pair * sharing + head) * job.width, job.width, queries + head * padded);
-        std::fill_n(partial(head).mixed, size, 0.f);
-      }
-      const int64_t first = pair % (job.cache_rows * job.kv_heads) * job.slots;
-      const int64_t row = pair / job.kv_heads * job.mask_stride;
-      int64_t slots[kSpan];
-      int count = 0;
-      for (int64_t slot = span * kSpan; slot < std::min(job.used, (span + 1) * kSpan); ++slot) {
-        const int64_t place = job.table ? job.table[row + slot] : job.mask[row + slot] ? slot : -1;
-        if (place >= 0) slots[count++] = first + place;
-      }
-      for (int at = 0; at < count; at += kBlock) {
-        const int taken = std::min(kBlock, count - at);
-        gather(job.keys, slots + at, taken, job.width, job.values, block);
-        for (int64_t head = 0; head < sharing; ++head)
-          score(queries + head * padded, block, taken, padded, job.scale, scores + head * kSpan + at);
-      }
-      for (int64_t head = 0; head < sharing; ++head) weigh(scores + head * kSpan, count, job.softcap, partial(head));
-      for (int at = 0; at < count; at += kBlock) {
-        const int taken = std::min(kBlock, count - at);
-        gather(job.values, slots + at, taken, job.width, job.keys + (span + 1 < spans) * kSpan * job.width, block);
-        for (int64_t head = 0; head < sharing; head += 2)
-          (head + 1 < sharing ? mix<2> : mix<1>)(scores + head * kSpan + at, block, taken, padded, partial(head).mixed, spans * size);
+  store_keys_and_values(job);
+  const int64_t group = job.heads / job.kv_heads, size = Partial::floats(round_up(job.head_dim, kLanes));
+  const int64_t tile_tokens = std::max<int64_t>(kTileRows / group, 1);
+  std::vector<Tile> tiles;
+  std::vector<std::pair<int64_t, int64_t>> tasks;  // a tile, and one of its spans if it is split
+  int64_t floats = 0, max_rows = 0;
+  for (int64_t seq = 0; seq < job.seqs; ++seq) {
+    const int64_t first = job.query_start_loc[seq], stop = job.query_start_loc[seq + 1];
+    for (int64_t kv_head = 0; kv_head < job.kv_heads; ++kv_head) {
+      for (int64_t token = first; token < stop; token += tile_tokens) {
+        const int64_t tokens = std::min(tile_tokens, stop - token), position = job.seq_lens[seq] - (stop - token);
+        const int64_t first_span = first_visible(job, position) / kSpan, spans = (position + tokens - 1) / kSpan + 1 - first_span;
+        const bool is_split = stop - first <= kFewTokens && spans > 1;
+        for (int64_t index = 0; index < (is_split ? spans : 1); ++index) tasks.emplace_back(tiles.size(), index);
+        tiles.push_back({seq, kv_head, token, tokens, position, first_span, spans, is_split ? floats : -1});
+        floats += is_split * spans * tokens * group * size, max_rows = std::max(max_rows, tokens * group);
       }
     }
+  }
+
+  const Scratch partials(floats);
+  std::vector<std::atomic<int64_t>> finished(tiles.size());  // spans: whoever does a tile's last one merges them
+  std::atomic<size_t> unclaimed = 0;
+  parallel(tasks.size(), 1, [&](int64_t, int64_t) {
+    Worker worker(job, max_rows);
+    int64_t loaded = -1;
+    for (size_t task; (task = unclaimed++) < tasks.size();) {
+      const auto [number, index] = tasks[task];
+      const Tile& tile = tiles[number];
+      float* split = tile.partials < 0 ? nullptr : partials.get() + tile.partials;
+      if (loaded != number) worker.load_queries(tiles[loaded = number]);
+      if (split) worker.attend_span(tile, tile.first_span + index, split + index * tile.tokens * group * size);
+      if (!split || ++finished[number] == tile.spans) worker.finish(tile, split);
+    }
   });
-  for (int64_t head = 0; head < job.batch * job.heads; ++head)
-    merge(partials.get() + head * spans * size, spans, padded, job.result + head * job.width, job.width);
 }
 
 }  // namespace awq

@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <cstring>
 
 #include "kernels.h"
@@ -50,6 +51,10 @@ class Arguments {
   Floats floats(const Tensor& tensor, at::IntArrayRef shape, const char* name) {
     return strided(dense(tensor, shape, name));
   }
+  template <class T>
+  const T* values(const Tensor& tensor, at::IntArrayRef shape, const char* name) {
+    return dense(tensor, shape, name).const_data_ptr<T>();
+  }
   Floats maybe(const Optional& tensor, at::IntArrayRef shape, const char* name) {
     return tensor ? floats(*tensor, shape, name) : Floats{};
   }
@@ -60,6 +65,11 @@ class Arguments {
  private:
   std::vector<Tensor> copies_;
 };
+
+template <class T>
+void check_indices(const T* indices, int64_t count, int64_t limit, const char* name) {
+  for (int64_t i = 0; i < count; ++i) TORCH_CHECK(indices[i] >= 0 && indices[i] < limit, "there is no ", name, " ", indices[i], " among ", limit);
+}
 
 class Projector : public Arguments {
  public:
@@ -234,15 +244,14 @@ Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps, double offset
 // The cosines and sines of one token at a time, in float32.
 class Angles {
  public:
-  Angles(Arguments& args, const Optional& cos, const Optional& sin, int64_t batch, int64_t tokens, int64_t width)
+  Angles(Arguments& args, const Tensor& cos, const Tensor& sin, int64_t batch, int64_t tokens, int64_t width)
       : tokens_(tokens) {
-    if (!cos) return;
-    TORCH_CHECK(sin && cos->dim() == 3, "cos and sin must be [batch, tokens, channels]");
-    count_ = cos->size(2);
-    shared_ = cos->size(0) == 1;
+    TORCH_CHECK(cos.dim() == 3, "cos and sin must be [batch, tokens, channels]");
+    count_ = cos.size(2);
+    shared_ = cos.size(0) == 1;
     TORCH_CHECK(count_ % 2 == 0 && count_ <= width, "cannot rotate ", count_, " of a head's ", width, " channels");
-    cos_ = args.floats(*cos, {shared_ ? 1 : batch, tokens, count_}, "cos");
-    sin_ = args.floats(*sin, cos->sizes(), "sin");
+    cos_ = args.floats(cos, {shared_ ? 1 : batch, tokens, count_}, "cos");
+    sin_ = args.floats(sin, cos.sizes(), "sin");
     wide_.resize(2 * count_);
   }
   void seek(int64_t row, int64_t token) {
@@ -287,83 +296,107 @@ std::tuple<Tensor, Tensor> rotary(const Tensor& query, const Tensor& key, const 
   return {rotate_heads(query, cos, sin), rotate_heads(key, cos, sin)};
 }
 
-Attention attention_over(Arguments& args, const Tensor& query, const Tensor& keys, const Tensor& values,
-                         const Tensor& mask, const Tensor& position, double scale, double softcap) {
-  TORCH_CHECK(keys.dim() == 4 && keys.numel() > 0, "the cache must be [batch, heads, slots, channels]");
+Tensor paged_attention(const Tensor& query, const Tensor& key, const Tensor& value, const Optional& query_norm,
+                       const Optional& key_norm, double eps, double offset, const Optional& cos, const Optional& sin,
+                       const Tensor& key_cache, const Tensor& value_cache, const Tensor& slot_mapping,
+                       const Tensor& block_table, const Tensor& seq_lens, const Tensor& query_start_loc,
+                       const Optional& sinks, double scale, double softcap, int64_t sliding_window, int64_t chunk_size) {
+  TORCH_CHECK(key_cache.dim() == 4 && key_cache.numel() > 0 && key_cache.is_contiguous() && value_cache.is_contiguous(),
+              "the cache must be contiguous [kv_heads, blocks, block_size, head_dim]");
+  TORCH_CHECK(query.dim() == 3 && block_table.dim() == 2, "expected [tokens, 1, channels] and a table [sequences, blocks]");
+  Arguments args;
   Attention job{};
-  job.batch = query.size(0);
-  TORCH_CHECK(job.batch > 0 && (keys.size(0) == job.batch || keys.size(0) == 1), job.batch, " rows cannot use a cache of ", keys.size(0));
-  job.cache_rows = keys.size(0), job.kv_heads = keys.size(1), job.slots = keys.size(2), job.width = keys.size(3);
-  job.heads = query.numel() / (job.batch * job.width);
-  TORCH_CHECK(job.heads % job.kv_heads == 0, job.heads, " heads cannot share ", job.kv_heads, " key heads");
-  job.keys = args.floats(keys, keys.sizes(), "keys");
-  job.values = args.floats(values, keys.sizes(), "values");
-  const bool paged = mask.scalar_type() == at::kInt;
-  const int64_t mask_rows = mask.size(0) == 1 && !paged ? 1 : job.batch, slots = paged ? mask.size(-1) : job.slots;
-  const Tensor& checked = args.dense(mask, {mask_rows, 1, 1, slots}, "the mask");
-  if (paged) job.table = checked.const_data_ptr<int32_t>();
-  else job.mask = checked.const_data_ptr<bool>();
-  job.mask_stride = mask_rows == 1 ? 0 : slots;
-  job.used = *args.dense(position, {1}, "the position").const_data_ptr<int64_t>() + 1;
-  TORCH_CHECK(job.used > 0 && job.used <= slots, "position ", job.used - 1, " is outside the ", slots, " slots");
-  for (int64_t row = 0; paged && row < job.batch; ++row) {
-    int32_t last = 0;
-    for (int64_t slot = 0; slot < job.used; ++slot) last = std::max(last, job.table[row * slots + slot]);
-    TORCH_CHECK(job.cache_rows == 1 && last < job.slots, "place ", last, " is outside a pool of shape ", keys.sizes());
-  }
-  job.scale = scale, job.softcap = softcap;
-  return job;
-}
+  const int64_t tokens = job.tokens = query.size(0), seqs = job.seqs = block_table.size(0), dim = job.head_dim = key_cache.size(3);
+  job.heads = query.size(2) / dim, job.kv_heads = key_cache.size(0), job.table_width = block_table.size(1);
+  job.block_size = key_cache.size(2), job.num_slots = key_cache.size(1) * job.block_size;
+  TORCH_CHECK(job.heads > 0 && job.heads % job.kv_heads == 0, job.heads, " heads cannot share ", job.kv_heads, " key heads");
+  job.query = args.floats(query, {tokens, 1, job.heads * dim}, "the query");
+  job.key = args.floats(key, {tokens, 1, job.kv_heads * dim}, "the key");
+  job.value = args.floats(value, key.sizes(), "the value");
+  job.query_norm = args.norm(query_norm, dim, eps, offset), job.key_norm = args.norm(key_norm, dim, eps, offset);
+  job.rotary_dim = cos ? cos->size(-1) : 0;
+  TORCH_CHECK(job.rotary_dim % 2 == 0 && job.rotary_dim <= dim && cos.has_value() == sin.has_value(), "cos and sin do not fit a head");
+  job.cos = args.maybe(cos, {tokens, 1, job.rotary_dim}, "cos"), job.sin = args.maybe(sin, {tokens, 1, job.rotary_dim}, "sin");
+  job.sinks = args.maybe(sinks, {job.heads}, "the sinks");
+  job.key_cache = strided(key_cache), job.value_cache = args.floats(value_cache, key_cache.sizes(), "the value cache");
+  job.slot_mapping = args.values<int64_t>(slot_mapping, {tokens}, "slot_mapping");
+  job.block_table = args.values<int32_t>(block_table, block_table.sizes(), "block_table");
+  job.seq_lens = args.values<int32_t>(seq_lens, {seqs}, "seq_lens");
+  job.query_start_loc = args.values<int32_t>(query_start_loc, {seqs + 1}, "query_start_loc");
+  job.scale = scale, job.softcap = softcap, job.sliding_window = sliding_window, job.chunk_size = chunk_size;
 
-Tensor decode_attention(const Tensor& query, const Tensor& keys, const Tensor& values, const Tensor& mask,
-                        const Tensor& position, double scale, double softcap) {
-  Arguments args;
-  Attention job = attention_over(args, query, keys, values, mask, position, scale, softcap);
-  std::vector<float> queries(query.numel());
-  widen(args.floats(query, {job.batch, job.heads, 1, job.width}, "the query"), queries.data(), query.numel());
-  Tensor out = empty({job.batch, 1, job.heads, job.width}, query);
-  job.queries = queries.data(), job.result = strided(out);
-  attend(job);
-  return out;
-}
-
-Tensor rotary_attention(const Tensor& query, const Tensor& key, const Tensor& value, const Optional& query_norm,
-                        const Optional& key_norm, double eps, double offset, const Optional& cos, const Optional& sin,
-                        const Tensor& keys, const Tensor& values, const Tensor& mask, const Tensor& position,
-                        double scale, double softcap) {
-  TORCH_CHECK(keys.is_contiguous() && values.is_contiguous(), "the cache must be contiguous to be written in place");
-  Arguments args;
-  Attention job = attention_over(args, query, keys, values, mask, position, scale, softcap);
-  TORCH_CHECK(job.table || job.cache_rows == job.batch, "each row needs a cache of its own to write to");
-  const int64_t width = job.width;
-  const Floats new_keys = args.floats(key, {job.batch, 1, job.kv_heads * width}, "the key");
-  const Floats new_values = args.floats(value, key.sizes(), "the value");
-  const Norm for_query = args.norm(query_norm, width, eps, offset), for_key = args.norm(key_norm, width, eps, offset);
-  Angles angles(args, cos, sin, job.batch, 1, width);
-  std::vector<float> queries(query.numel()), wide(width);
-  widen(args.floats(query, {job.batch, 1, job.heads * width}, "the query"), queries.data(), query.numel());
-  for (int64_t row = 0; row < job.batch; ++row) {
-    const int64_t place = job.table ? job.table[row * job.mask_stride + job.used - 1] : job.used - 1;
-    TORCH_CHECK(place >= 0, "row ", row, " has no place in the pool for its new token");
-    angles.seek(row, 0);
-    for (int64_t head = row * job.heads; head < (row + 1) * job.heads; ++head) {
-      normalize(&queries[head * width], width, for_query);
-      angles.turn(&queries[head * width]);
-    }
-    for (int64_t head = row * job.kv_heads; head < (row + 1) * job.kv_heads; ++head) {
-      const int64_t slot = (head % (job.cache_rows * job.kv_heads) * job.slots + place) * width;
-      widen(new_keys + head * width, wide.data(), width);
-      normalize(wide.data(), width, for_key);
-      angles.turn(wide.data());
-      narrow(wide.data(), job.keys + slot, width);
-      widen(new_values + head * width, wide.data(), width);
-      narrow(wide.data(), job.values + slot, width);
-    }
+  TORCH_CHECK(job.query_start_loc[0] == 0 && job.query_start_loc[seqs] == tokens, "query_start_loc does not cover the ", tokens, " tokens");
+  check_indices(job.slot_mapping, tokens, job.num_slots, "slot");
+  for (int64_t seq = 0; seq < seqs; ++seq) {
+    const int64_t count = job.query_start_loc[seq + 1] - job.query_start_loc[seq], length = job.seq_lens[seq];
+    TORCH_CHECK(count >= 0 && count <= length && length <= job.table_width * job.block_size, "sequence ", seq, " has ", count,
+                " of ", length, " tokens, and a table of ", job.table_width, " blocks");
+    check_indices(job.block_table + seq * job.table_width, (length + job.block_size - 1) / job.block_size, key_cache.size(1), "block");
   }
   Tensor out = empty(query.sizes(), query);
-  job.queries = queries.data(), job.result = strided(out);
+  job.result = strided(out);
   attend(job);
   return out;
+}
+
+void penalize_logits(const Tensor& logits, const Tensor& token_ids, const Tensor& seq_lens, const Tensor& prompt_lens,
+                     const Tensor& repetition_penalty, const Tensor& presence_penalty, const Tensor& frequency_penalty,
+                     const Tensor& bias_ids, const Tensor& bias, const Tensor& bias_until) {
+  TORCH_CHECK(logits.dim() == 2 && logits.is_cpu() && logits.is_contiguous(), "the logits must be contiguous [rows, vocabulary]");
+  Arguments args;
+  const int64_t rows = logits.size(0), vocab_size = logits.size(1), width = token_ids.size(-1), biases = bias.size(-1);
+  const int64_t *tokens = args.values<int64_t>(token_ids, {rows, width}, "token_ids"), *lengths = args.values<int64_t>(seq_lens, {rows}, "seq_lens");
+  const int64_t *ids = args.values<int64_t>(bias_ids, {rows, biases}, "bias_ids"), *until = args.values<int64_t>(bias_until, {rows, biases}, "bias_until");
+  const int64_t* prompts = args.values<int64_t>(prompt_lens, {rows}, "prompt_lens");
+  const float* values = args.values<float>(bias, {rows, biases}, "bias");
+  const auto each = [&](const Tensor& penalty) { return args.values<float>(penalty, {rows}, "a penalty"); };
+  const float *repetition = each(repetition_penalty), *presence = each(presence_penalty), *frequency = each(frequency_penalty);
+  check_indices(ids, rows * biases, vocab_size, "token");
+  for (int64_t row = 0; row < rows; ++row) {
+    float* own = logits.data_ptr<float>() + row * vocab_size;
+    for (int64_t at = row * biases; at < (row + 1) * biases; ++at)
+      if (lengths[row] < until[at]) own[ids[at]] += values[at];
+    const int64_t count = std::min(lengths[row], width);
+    check_indices(tokens + row * width, count, vocab_size, "token");
+    penalize(own, vocab_size, {tokens + row * width, count, prompts[row], repetition[row], presence[row], frequency[row]});
+  }
+}
+
+Tensor sample_tokens(const Tensor& logits, const Optional& temperature, const Optional& top_k, const Optional& top_p,
+                     const Optional& min_p, const Tensor& seeds, const Tensor& positions) {
+  TORCH_CHECK(logits.dim() == 2 && logits.size(1) > 0, "the logits must be [rows, vocabulary]");
+  Arguments args;
+  const int64_t rows = logits.size(0), vocab_size = logits.size(1);
+  const auto each = [&](const Optional& setting) { return setting ? args.values<float>(*setting, {rows}, "a setting") : nullptr; };
+  const float *all = args.values<float>(logits, logits.sizes(), "the logits"), *heat = each(temperature), *p = each(top_p), *least = each(min_p);
+  const int64_t* k = top_k ? args.values<int64_t>(*top_k, {rows}, "top_k") : nullptr;
+  const int64_t *seed = args.values<int64_t>(seeds, {rows}, "seeds"), *position = args.values<int64_t>(positions, {rows}, "positions");
+  Tensor out = empty({rows}, seeds);
+  int64_t* tokens = out.data_ptr<int64_t>();
+  parallel(rows, kGrain / vocab_size + 1, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row)
+      tokens[row] = sample(all + row * vocab_size, vocab_size, {heat ? heat[row] : 0, k ? k[row] : 0, p ? p[row] : 1, least ? least[row] : 0,
+                                                                uint64_t(seed[row]), uint64_t(position[row])});
+  });
+  return out;
+}
+
+std::vector<int64_t> checksums(at::TensorList tensors) {
+  constexpr int64_t kPiece = 1 << 20;
+  Arguments args;
+  struct Piece { size_t tensor; const char* bytes; int64_t count; uint64_t sum; };
+  std::vector<Piece> pieces;
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    const char* bytes = static_cast<const char*>(args.dense(tensors[i], tensors[i].sizes(), "a tensor").const_data_ptr());
+    for (int64_t at = 0, size = tensors[i].nbytes(); at < size; at += kPiece) pieces.push_back({i, bytes + at, std::min(kPiece, size - at), 0});
+  }
+  std::atomic<size_t> unclaimed = 0;
+  parallel(pieces.size(), 1, [&](int64_t, int64_t) {
+    for (size_t at; (at = unclaimed++) < pieces.size();) pieces[at].sum = checksum(pieces[at].bytes, pieces[at].count);
+  });
+  std::vector<int64_t> sums(tensors.size());
+  for (const Piece& piece : pieces) sums[piece.tensor] = scramble(sums[piece.tensor] + piece.sum);
+  return sums;
 }
 
 }  // namespace
@@ -376,12 +409,14 @@ AWQ_DEFINE_LIBRARY(AWQ_LIBRARY, library) {
   library.def("expert_matmul", &expert_matmul);
   library.def("rotary", &rotary);
   library.def("rms_norm", &rms_norm);
-  library.def("decode_attention", &decode_attention);
   library.def("norm_linears", &norm_linears);
   library.def("norm_gated", &norm_gated);
   library.def("linear_residual", &linear_residual);
   library.def("screened_head", &screened_head);
-  library.def("rotary_attention", &rotary_attention);
+  library.def("paged_attention", &paged_attention);
+  library.def("penalize", &penalize_logits);
+  library.def("sample", &sample_tokens);
+  library.def("checksums", &checksums);
 }
 
 }  // namespace awq

@@ -1,8 +1,10 @@
 // The 4-bit product in bytes, for 16-bit models on x86. It takes half the instructions of the one in floats, or less.
 //
-// Each block of 32 inputs is rounded to 16 bits under a scale of its own, and kept as two planes of signed bytes. That
-// is finer than float16 for all but the block's smallest values. With one plane it is the "int8" mode.
+// Each span of inputs is rounded to 16 bits under a scale of its own, and kept as two planes of signed bytes. A span's
+// sum is exact in integers, so it equals that of pairs.h. The "int8" mode has one plane, and a scale for each block of 32.
 #pragma once
+
+#include <type_traits>
 
 #include "tiles.h"
 
@@ -28,10 +30,32 @@ struct Block {
 
 template <int Planes>
 struct Rounded {
+  using Sum = std::conditional_t<Planes == 2, int32_t, float>;
+  using Sums = std::conditional_t<Planes == 2, Ints, Vec>;
   Block<Planes>* blocks;  // [blocks, rows]
-  float* group_sums;      // [groups, rows]
-  int64_t rows, groups, group_blocks;
+  Sum* span_sums;         // [spans, rows]
+  int64_t rows, groups, group_spans, span_blocks;
+  int64_t spans() const { return groups * group_spans; }
 };
+
+// How `count` inputs become integers up to `limit`. The scale carries NaN and infinity, which the integers cannot.
+struct Grid {
+  float scale, inverse;
+  AWQ_INLINE Grid(const float* x, int64_t count, float limit = 127 * 256) {
+    __m256i peaks{};  // as integers, sizes keep their order, and NaN is the largest
+    for (int64_t i = 0; i < count; i += 8) peaks = _mm256_max_epi32(peaks, read<__m256i>(x + i) & _mm256_set1_epi32(0x7FFFFFFF));
+    __m128i four = _mm_max_epi32(_mm256_castsi256_si128(peaks), _mm256_extracti128_si256(peaks, 1));
+    four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4E));
+    four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0xB1));
+    const float peak = std::max(read<float>(&four), 1e-30f);
+    scale = peak / limit + peak * 0.f, inverse = limit / peak;
+  }
+  AWQ_INLINE __m256i round(const float* x) const { return _mm256_cvtps_epi32(read<__m256>(x) * inverse); }
+};
+
+AWQ_INLINE void add_exact_span(float* total, Ints dot, Vec scale, float inputs_scale) {
+  write(total, multiply_add(__builtin_convertvector(dot, Vec), scale * inputs_scale, read<Vec>(total)));
+}
 
 // Adds the products of four codes and four inputs to each lane. Without VNNI a lane holds two 16-bit sums, which the
 // eight calls for one block cannot overflow: 8 * 2 * 15 * 128 is less than 32768.
@@ -55,28 +79,22 @@ AWQ_INLINE Ints finish_sums(Ints sums) {
 
 template <int Planes>
 void round_row(const float* x, const Rounded<Planes>& to, int64_t row) {
-  constexpr float kLargest = Planes == 2 ? 127 * 256 : 127;
+  typedef typename Rounded<Planes>::Sum Totals __attribute__((vector_size(32)));
+  constexpr int kInputs = 8 * kBlockWords;
   const __m256i even_then_odd = _mm256_setr_epi8(0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15,  //
                                                  0, 2, 4, 6, 1, 3, 5, 7, 8, 10, 12, 14, 9, 11, 13, 15);
-  for (int64_t group = 0, at = 0; group < to.groups; ++group) {
-    __m256 total = _mm256_setzero_ps();
-    for (const int64_t end = at + to.group_blocks; at < end; ++at, x += 8 * kBlockWords) {
+  for (int64_t span = 0, at = 0; span < to.spans(); ++span) {
+    const Grid of_span(x, Planes == 2 ? to.span_blocks * kInputs : 0);
+    Totals total{};
+    for (const int64_t end = at + to.span_blocks; at < end; ++at, x += kInputs) {
+      const Grid grid = Planes == 2 ? of_span : Grid(x, kInputs, 127);
       Block<Planes>& block = to.blocks[at * to.rows + row];
-      __m256 values[kBlockWords], peak = _mm256_set1_ps(1e-30f);
-      AWQ_UNROLL for (int word = 0; word < kBlockWords; ++word) {
-        values[word] = _mm256_loadu_ps(x + 8 * word);
-        peak = _mm256_max_ps(peak, _mm256_andnot_ps(_mm256_set1_ps(-0.f), values[word]));
-        total += values[word] * 0.f;  // carries NaN and infinity, which the integers cannot
-      }
-      peak = _mm256_max_ps(peak, _mm256_permute2f128_ps(peak, peak, 1));
-      peak = _mm256_max_ps(peak, _mm256_permute_ps(peak, 0x4E));
-      peak = _mm256_max_ps(peak, _mm256_permute_ps(peak, 0xB1));
-      const __m256 scale = peak * (1 / kLargest), inverse = kLargest / peak;
-      block.scale = scale[0];
+      block.scale = grid.scale;
       __m256i planes[2][kBlockWords];
       AWQ_UNROLL for (int word = 0; word < kBlockWords; ++word) {
-        const __m256i whole = _mm256_cvtps_epi32(values[word] * inverse);
-        total += _mm256_cvtepi32_ps(whole) * scale;
+        const __m256i whole = grid.round(x + 8 * word);
+        if constexpr (Planes == 2) total += (Totals)whole;
+        else total += _mm256_cvtepi32_ps(whole) * grid.scale;
         planes[1][word] = _mm256_srai_epi32(_mm256_add_epi32(whole, _mm256_set1_epi32(128)), 8);
         planes[0][word] = Planes == 1 ? whole : _mm256_sub_epi32(whole, _mm256_slli_epi32(planes[1][word], 8));
       }
@@ -87,13 +105,13 @@ void round_row(const float* x, const Rounded<Planes>& to, int64_t row) {
         _mm256_storeu_si256(reinterpret_cast<__m256i*>(block.bytes[plane]), _mm256_shuffle_epi8(ordered, even_then_odd));
       }
     }
-    to.group_sums[group * to.rows + row] =
+    to.span_sums[span * to.rows + row] =
         ((total[0] + total[1]) + (total[2] + total[3])) + ((total[4] + total[5]) + (total[6] + total[7]));
   }
 }
 
 template <int Planes, int R, int V>
-AWQ_INLINE void add_block(const Words (&codes)[2 * kBlockWords][V], const Block<Planes>* blocks, Vec (*sums)[V]) {
+AWQ_INLINE void add_block(const Words (&codes)[2 * kBlockWords][V], const Block<Planes>* blocks, typename Rounded<Planes>::Sums (*sums)[V]) {
   // With enough rows, and sums of 32 bits, the low plane goes on from the high one's sums. Otherwise each has its own.
   constexpr int kTurns = kHasVnni && R >= 4 ? Planes : 1, kSums = Planes / kTurns;
   Ints dots[R][kSums][V] = {};
@@ -110,7 +128,8 @@ AWQ_INLINE void add_block(const Words (&codes)[2 * kBlockWords][V], const Block<
     AWQ_UNROLL for (int v = 0; v < V; ++v) {
       Ints dot = finish_sums<1>(dots[r][0][v]);
       if constexpr (kSums == 2) dot += finish_sums<256>(dots[r][1][v]);
-      sums[r][v] += __builtin_convertvector(dot, Vec) * blocks[r].scale;
+      if constexpr (Planes == 2) sums[r][v] += dot;
+      else sums[r][v] += __builtin_convertvector(dot, Vec) * blocks[r].scale;
     }
   }
 }
@@ -122,15 +141,16 @@ void integer_panels(const Linear& layer, int64_t first, int64_t apart, const Rou
   // Two vectors share each broadcast of the inputs, where their unpacked codes are used at once or fit in registers.
   constexpr int V = kRegisters == 32 || Rows == 1 || Rows == 2 ? 2 : 1;
   constexpr int kAtOnce = kHasVnni && Rows != 2 ? 4 : 4 / Planes;  // rows, for enough independent sums to hide the instructions' latency
-  const int64_t rows = Rows ? Rows : in.rows, depth = in.groups * in.group_blocks * kBlockWords;
+  const int64_t rows = Rows ? Rows : in.rows, depth = in.spans() * in.span_blocks * kBlockWords;
   const auto start = [&](int column, int64_t length) { return (first + column / kPanel * apart) * length * kPanel + column % kPanel; };
-  Vec sums[Rows ? Rows : kIntegerSlab][V];
+  typename Rounded<Planes>::Sums sums[Rows ? Rows : kIntegerSlab][V];
   std::memset(sums, 0, rows * sizeof sums[0]);
-  for (int64_t group = 0; group < in.groups; ++group) {
+  for (int64_t span = 0; span < in.spans(); ++span) {
+    const int64_t group = in.group_spans == 1 ? span : span / in.group_spans;
     for (int column = 0; column < kTile; column += V * kLanes) {
       const uint32_t* panels[V];
       AWQ_UNROLL for (int v = 0; v < V; ++v) panels[v] = layer.words + start(column + v * kLanes, depth);
-      for (int64_t block = group * in.group_blocks; block < (group + 1) * in.group_blocks; ++block) {
+      for (int64_t block = span * in.span_blocks; block < (span + 1) * in.span_blocks; ++block) {
         const int64_t at = block * kBlockWords;
         const int64_t skipped = apart > 1 || at + kStreamAhead / (4 * kPanel) < depth ? 0 : 3 * depth * kPanel;  // to the next tile
         Words codes[2 * kBlockWords][V];
@@ -152,12 +172,15 @@ void integer_panels(const Linear& layer, int64_t first, int64_t apart, const Rou
         const int64_t index = start(own, in.groups) + group * kPanel, next = index + (apart > 1 ? kPanel : kTile) * in.groups;
         __builtin_prefetch((layer.scales + next).data);
         __builtin_prefetch(layer.zeros + next);
-        const Vec scale = load(layer.scales, index), zero = to_float(extend_bytes(layer.zeros + index));
-        const float* group_sums = in.group_sums + group * rows;
+        const Vec scale = load(layer.scales, index);
+        const Words zero = extend_bytes(layer.zeros + index);
+        const auto* span_sums = in.span_sums + span * rows;
+        const Block<Planes>* firsts = in.blocks + span * in.span_blocks * rows;
         float* total = out[own / kPanel] + own % kPanel;
         for (int64_t row = 0; row < rows; ++row, total += kTile) {
-          write(total, read<Vec>(total) + (sums[row][v] - zero * group_sums[row]) * scale);
-          sums[row][v] = Vec{};
+          if constexpr (Planes == 2) add_exact_span(total, Ints((Words)sums[row][v] - zero * uint32_t(span_sums[row])), scale, firsts[row].scale);
+          else write(total, read<Vec>(total) + (sums[row][v] - to_float(zero) * span_sums[row]) * scale);
+          sums[row][v] = typename Rounded<Planes>::Sums{};
         }
       }
     }

@@ -54,16 +54,31 @@ struct Projection {
   std::vector<Floats> results;
 };
 
+// The arguments of `paged_attention`.
 struct Attention {
-  const float* queries;  // [batch, heads, width]
-  Floats keys, values;   // [cache_rows, kv_heads, slots, width]
-  const bool* mask;      // [batch, slots]
-  const int32_t* table;  // instead of it, when paged: each slot's place in the cache, or -1
-  int64_t mask_stride;
-  int64_t cache_rows;  // batch, or 1 for all rows
-  int64_t batch, heads, kv_heads, slots, used, width;
+  int64_t tokens, seqs, heads, kv_heads, head_dim, rotary_dim, num_slots, block_size, table_width;
+  Floats query, key, value, cos, sin, sinks, result;
+  Norm query_norm, key_norm;
+  Floats key_cache, value_cache;  // [kv_heads, num_slots, head_dim]
+  const int64_t* slot_mapping;
+  const int32_t *block_table, *seq_lens, *query_start_loc;
   float scale, softcap;
-  Floats result;  // [batch, heads, width]
+  int64_t sliding_window, chunk_size;
+};
+
+// One row of `penalize`.
+struct Penalties {
+  const int64_t* token_ids;
+  int64_t seq_len, prompt_len;
+  float repetition, presence, frequency;
+};
+
+// One row of `sample`.
+struct Sampling {
+  float temperature;
+  int64_t top_k;
+  float top_p, min_p;
+  uint64_t seed, position;
 };
 
 constexpr int kScreenSide = kPanel;  // the screen is packed in squares of this many outputs and inputs
@@ -84,6 +99,16 @@ struct Screening {
 void project(const Projection& job);
 void screen(const Screening& job);
 void attend(const Attention& job);
+void penalize(float* logits, int64_t vocab_size, const Penalties& row);
+int64_t sample(const float* logits, int64_t vocab_size, const Sampling& row);
+uint64_t checksum(const char* bytes, int64_t count);
+
+// SplitMix64's output function.
+inline uint64_t scramble(uint64_t z) {
+  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9;
+  z = (z ^ z >> 27) * 0x94D049BB133111EB;
+  return z ^ z >> 31;
+}
 
 void widen(Floats from, float* to, int64_t count);
 void narrow(const float* from, Floats to, int64_t count);

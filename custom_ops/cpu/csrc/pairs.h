@@ -1,15 +1,15 @@
 // The integer product for many rows, which share the cost of unpacking the weights to 16 bits and taking off their zeros.
 //
-// Inputs are rounded to 16 bits in spans of up to 128, so that the inner loop is nothing but multiplications.
+// Inputs are rounded to 16 bits as in integer.h, so that the inner loop is nothing but multiplications.
 #pragma once
 
-#include "tiles.h"
+#include "integer.h"
 
 #if defined(__AVX2__)
 
 namespace awq {
 
-constexpr int kLongestSpan = 128, kSpanFloats = kLongestSpan / 2 * kTile;
+constexpr int kSpanFloats = kLongestSpan / 2 * kTile;
 
 struct Paired {
   int16_t* inputs;  // [spans, rows, span]; each eight in the order 0, 4, 1, 5, 2, 6, 3, 7
@@ -20,14 +20,10 @@ struct Paired {
 inline void pair_row(const float* x, const Paired& to, int64_t row) {
   const __m128i paired = _mm_setr_epi8(0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15);
   for (int64_t span = 0; span < to.groups * to.group_spans; ++span, x += to.span) {
-    Ints peaks{};  // as integers, sizes keep their order, and NaN is the largest
-    for (int64_t i = 0; i < to.span; i += kLanes) peaks = (Ints)AWQ_X86(max_epi32)((Raw)peaks, Raw(read<Ints>(x + i) & 0x7FFFFFFF));
-    int32_t bits = peaks[0];
-    AWQ_UNROLL for (int lane = 1; lane < kLanes; ++lane) bits = std::max<int32_t>(bits, peaks[lane]);
-    const float peak = std::max(read<float>(&bits), 1e-30f), inverse = 32767 / peak;
-    to.scales[span * to.rows + row] = peak / 32767 + peak * 0.f;
+    const Grid grid(x, to.span);
+    to.scales[span * to.rows + row] = grid.scale;
     for (int64_t i = 0; i < to.span; i += 8) {
-      const __m256i whole = _mm256_cvtps_epi32(read<__m256>(x + i) * inverse);
+      const __m256i whole = grid.round(x + i);
       const __m128i narrow = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
       write(to.inputs + (span * to.rows + row) * to.span + i, _mm_shuffle_epi8(narrow, paired));
     }
@@ -45,10 +41,8 @@ void multiply_pairs(const Paired& in, int64_t at, const float* strip, const floa
       AWQ_UNROLL for (int r = 0; r < R; ++r)
         AWQ_UNROLL for (int v = 0; v < V; ++v) dots[r][v] = add_pairs(dots[r][v], read<Words>(weights + v * kLanes), x + r * span);
     AWQ_UNROLL for (int r = 0; r < R; ++r) {
-      AWQ_UNROLL for (int v = 0; v < V; ++v) {
-        float* total = out + r * kTile + column + v * kLanes;
-        write(total, read<Vec>(total) + to_float(dots[r][v]) * (read<Vec>(scales + column + v * kLanes) * in.scales[at + r]));
-      }
+      AWQ_UNROLL for (int v = 0; v < V; ++v)
+        add_exact_span(out + r * kTile + column + v * kLanes, (Ints)dots[r][v], read<Vec>(scales + column + v * kLanes), in.scales[at + r]);
     }
   }
 }

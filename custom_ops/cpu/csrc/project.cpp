@@ -18,6 +18,7 @@ constexpr int64_t kSlabRows = 192;  // rows staged at a time, which bounds the s
 int64_t tiles_in(int64_t outputs) { return round_up(outputs, kTile) / kTile; }
 
 int64_t padded_group(const Projection& job) { return round_up(job.group, kGroupMultiple); }
+int64_t span_of(const Projection& job) { return std::gcd(padded_group(job), kLongestSpan); }
 int64_t groups_in(const Projection& job) { return job.group ? job.inputs / job.group : 0; }
 
 // The extra cache line keeps rows of a power-of-two width out of each other's cache sets.
@@ -36,18 +37,18 @@ void stage_row(const Projection& job, int64_t row, float* x) {
   }
 }
 
-void prepare_for_few_rows(const Staged& in, float* x, float* sums) {
-  for (int64_t group = 0; group < in.groups; ++group) {
+void prepare_for_codes_in_place(const Staged& in, float* x, float* sums) {
+  for (int64_t span = 0; span < in.spans(); ++span) {
     typedef float Eight __attribute__((vector_size(32)));
     Eight total{}, undo, inputs;
     std::memcpy(&undo, kUndoPlace, sizeof undo);
-    for (int64_t word = 0; word < in.group_words; ++word, x += 8) {
+    for (int64_t word = 0; word < in.span_words; ++word, x += 8) {
       std::memcpy(&inputs, x, sizeof inputs);
       total += inputs;
       inputs *= undo;
       std::memcpy(x, &inputs, sizeof inputs);
     }
-    sums[group] = ((total[0] + total[1]) + (total[2] + total[3])) + ((total[4] + total[5]) + (total[6] + total[7]));
+    sums[span] = ((total[0] + total[1]) + (total[2] + total[3])) + ((total[4] + total[5]) + (total[6] + total[7]));
   }
 }
 
@@ -114,15 +115,16 @@ int64_t even_slab(int64_t rows, int64_t most, int64_t multiple) {
 
 void project_in_floats(const Projection& job) {
   const int64_t groups = groups_in(job), stride = row_stride(job), slab = even_slab(job.rows, kSlabRows, kGemmRows);
-  const Scratch scratch(slab * (stride + groups));
+  const int64_t span = span_of(job), group_spans = padded_group(job) / span;
+  const Scratch scratch(slab * (stride + groups * group_spans));
   float *x = scratch.get(), *sums = x + slab * stride;
   for (int64_t first = 0; first < job.rows; first += slab) {
-    const Staged in{x, sums, std::min(slab, job.rows - first), stride, groups, padded_group(job) / 8};
+    const Staged in{x, sums, std::min(slab, job.rows - first), stride, groups, group_spans, span / 8};
     const bool few = in.rows <= kFewRows;
     parallel(in.rows, kFewRows, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         stage_row(job, first + row, x + row * stride);
-        if (few) prepare_for_few_rows(in, x + row * stride, sums + row * groups);
+        prepare_for_codes_in_place(in, x + row * stride, sums + row * in.spans());
       }
     });
     project_slab(job, first, in.rows, 1, few ? 0 : kStripFloats, [&](const Linear& layer, int64_t tile, int64_t, float* room, float* out) {
@@ -149,12 +151,13 @@ void stage_rows(const Projection& job, int64_t first, int64_t rows, const Round&
 
 template <int Planes>
 void project_in_integers(const Projection& job) {
-  const int64_t groups = groups_in(job), group_blocks = padded_group(job) / kGroupMultiple;
+  const int64_t groups = groups_in(job), span = Planes == 2 ? span_of(job) : padded_group(job);
+  const int64_t group_spans = padded_group(job) / span, span_blocks = span / kGroupMultiple;
   const int64_t slab = even_slab(job.rows, kIntegerSlab, 4);
-  const std::unique_ptr<Block<Planes>[]> blocks(new Block<Planes>[slab * groups * group_blocks]);
-  const Scratch sums(slab * groups);
+  const std::unique_ptr<Block<Planes>[]> blocks(new Block<Planes>[slab * groups * group_spans * span_blocks]);
+  std::vector<typename Rounded<Planes>::Sum> sums(slab * groups * group_spans);
   for (int64_t first = 0; first < job.rows; first += slab) {
-    const Rounded<Planes> in{blocks.get(), sums.get(), std::min(slab, job.rows - first), groups, group_blocks};
+    const Rounded<Planes> in{blocks.get(), sums.data(), std::min(slab, job.rows - first), groups, group_spans, span_blocks};
     stage_rows(job, first, in.rows, [&](const float* x, int64_t row) { round_row(x, in, row); });
     const auto kernel = in.rows == 1 ? integer_tiles<Planes, 1> : in.rows == 2 ? integer_tiles<Planes, 2>
                         : in.rows == 4 ? integer_tiles<Planes, 4> : integer_tiles<Planes, 0>;
@@ -164,7 +167,7 @@ void project_in_integers(const Projection& job) {
 }
 
 void project_in_pairs(const Projection& job) {
-  const int64_t groups = groups_in(job), span = std::gcd(padded_group(job), kLongestSpan), width = groups * padded_group(job);
+  const int64_t groups = groups_in(job), span = span_of(job), width = groups * padded_group(job);
   const int64_t slab = even_slab(job.rows, kSlabRows, kGemmRows);
   const std::unique_ptr<int16_t[]> inputs(new int16_t[slab * width]);
   const Scratch scales(slab * width / span);

@@ -108,6 +108,25 @@ AWQ_INLINE Halves to_f16(Vec v) {
 }
 #endif
 
+// a * b + c. Left to itself, a compiler may round once in one loop and twice in another that must give the same bits.
+AWQ_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX2__)
+  return AWQ_X86(fmadd_ps)(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+constexpr int kGemmRows = 6, kGemmVectors = kRegisters / 8, kBand = kGemmVectors * kLanes;
+
+// sums += a [R, depth] @ b [depth, V vectors]. Each sum takes its terms in order, whatever R and V are.
+template <int R, int V>
+AWQ_INLINE void gemm_block(const float* a, int64_t a_stride, const float* b, int64_t b_stride, int64_t depth, Vec (&sums)[R][V]) {
+  for (int64_t k = 0; k < depth; ++k, b += b_stride)
+    AWQ_UNROLL for (int r = 0; r < R; ++r)
+      AWQ_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = multiply_add(read<Vec>(b + v * kLanes), splat(a[r * a_stride + k]), sums[r][v]);
+}
+
 // Adds each lane's two 16-bit codes times the two `inputs`. A sum may wrap around: only the final one has to fit.
 AWQ_INLINE Words add_pairs(Words sums, Words codes, const int16_t* inputs) {
 #if defined(__AVX512VNNI__)
@@ -123,23 +142,37 @@ AWQ_INLINE Words add_pairs(Words sums, Words codes, const int16_t* inputs) {
 #endif
 }
 
-// Lane i of the result is `sum(parts[i])`. The vectors share the steps of their sums.
-AWQ_INLINE Vec sums_of(const Vec (&parts)[kLanes]) {
+AWQ_INLINE void transpose(Vec (&rows)[kLanes]) {
 #if defined(__AVX2__)
-  const auto pairs = [](Vec a, Vec b) -> Vec { return AWQ_X86(shuffle_ps)(a, b, 0x88) + AWQ_X86(shuffle_ps)(a, b, 0xDD); };
-  const auto four = [&](int i) __attribute__((always_inline)) {
-    return pairs(pairs(parts[i], parts[i + 1]), pairs(parts[i + 2], parts[i + 3]));
-  };
-#endif
+  AWQ_UNROLL for (int i = 0; i < kLanes; i += 4) {  // each square of four by four
+    const Vec a = AWQ_X86(unpacklo_ps)(rows[i], rows[i + 1]), b = AWQ_X86(unpackhi_ps)(rows[i], rows[i + 1]);
+    const Vec c = AWQ_X86(unpacklo_ps)(rows[i + 2], rows[i + 3]), d = AWQ_X86(unpackhi_ps)(rows[i + 2], rows[i + 3]);
+    rows[i] = AWQ_X86(shuffle_ps)(a, c, 0x44), rows[i + 1] = AWQ_X86(shuffle_ps)(a, c, 0xEE);
+    rows[i + 2] = AWQ_X86(shuffle_ps)(b, d, 0x44), rows[i + 3] = AWQ_X86(shuffle_ps)(b, d, 0xEE);
+  }
+  AWQ_UNROLL for (int i = 0; i < 4; ++i) {  // then the squares themselves
 #if defined(__AVX512F__)
-  const auto quarters = [](Vec a, Vec b) -> Vec { return _mm512_shuffle_f32x4(a, b, 0x88) + _mm512_shuffle_f32x4(a, b, 0xDD); };
-  return quarters(quarters(four(0), four(4)), quarters(four(8), four(12)));
-#elif defined(__AVX2__)
-  const Vec low = four(0), high = four(4);
-  return _mm256_permute2f128_ps(low, high, 0x20) + _mm256_permute2f128_ps(low, high, 0x31);
+    const Vec a = _mm512_shuffle_f32x4(rows[i], rows[i + 4], 0x88), b = _mm512_shuffle_f32x4(rows[i], rows[i + 4], 0xDD);
+    const Vec c = _mm512_shuffle_f32x4(rows[i + 8], rows[i + 12], 0x88), d = _mm512_shuffle_f32x4(rows[i + 8], rows[i + 12], 0xDD);
+    rows[i] = _mm512_shuffle_f32x4(a, c, 0x88), rows[i + 4] = _mm512_shuffle_f32x4(b, d, 0x88);
+    rows[i + 8] = _mm512_shuffle_f32x4(a, c, 0xDD), rows[i + 12] = _mm512_shuffle_f32x4(b, d, 0xDD);
 #else
-  return Vec{sum(parts[0]), sum(parts[1]), sum(parts[2]), sum(parts[3])};
+    const Vec a = rows[i], b = rows[i + 4];
+    rows[i] = _mm256_permute2f128_ps(a, b, 0x20), rows[i + 4] = _mm256_permute2f128_ps(a, b, 0x31);
 #endif
+  }
+#else
+  const Vec a = rows[0], b = rows[1], c = rows[2], d = rows[3];
+  AWQ_UNROLL for (int i = 0; i < kLanes; ++i) rows[i] = Vec{a[i], b[i], c[i], d[i]};
+#endif
+}
+
+AWQ_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
+
+AWQ_INLINE float largest(Vec v) {
+  float peak = v[0];
+  AWQ_UNROLL for (int lane = 1; lane < kLanes; ++lane) peak = std::max<float>(peak, v[lane]);
+  return peak;
 }
 
 AWQ_INLINE Halves to_bf16(Vec v) {

@@ -1,1 +1,0 @@
-"""Continuous batching: requests join and leave between steps, and share a pool of cache pages."""

@@ -1,0 +1,1 @@
+"""A function as one fused graph: traced, saved for later processes, and recorded for replay."""

@@ -1,0 +1,119 @@
+"""All that a traced step depends on. Each request reads it afresh, which is how a changed model is noticed."""
+
+import hashlib
+import os
+import sys
+from functools import cache, cached_property
+from pathlib import Path
+from types import FunctionType, MethodType
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from accelerate_awq import custom_ops, model_patches
+from accelerate_awq.custom_ops import torch_compat
+from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.model_patches import hf_compat
+from accelerate_awq.model_patches.rotaries import is_moving
+
+_KNOWN_PACKAGES = {"torch", "transformers", "accelerate_awq", "huggingface_hub", "kernels", *sys.stdlib_module_names}
+_PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device}
+_IRRELEVANT = {name for name in vars(nn.Module()) if "hook" in name}  # a model with hooks is not traced at all
+_IRRELEVANT |= {torch_compat.CHILDREN, *hf_compat.BOOKKEEPING}
+
+
+class Fingerprint:
+    """A model's structure, settings and code as `facts`, and its tensors by name. Their values are no facts."""
+
+    def __init__(self, model: PreTrainedModel, modules: list[tuple[str, nn.Module]]) -> None:
+        kernels = device_for(model.device).kernels
+        self.facts: list[object] = [kernels.description, *kernels.by_op]
+        self.tensors: dict[str, Tensor] = {}
+        self.foreign_packages: set[str] = set()  # whose code the model runs
+        self._seen: dict[int, str] = {}
+        for path, module in modules:
+            self._read_module(path, module)
+
+    @property
+    def is_complete(self) -> bool:
+        """Code from elsewhere may read anything, and then only Dynamo's guards can tell."""
+        return not self.foreign_packages
+
+    @cached_property
+    def key(self) -> str:
+        """Means the same in another process, if `is_complete`."""
+        everything = (_our_source(), torch.__version__, transformers.__version__, self.facts)
+        return hashlib.sha256(repr(everything).encode()).hexdigest()
+
+    def _read_module(self, path: str, module: nn.Module) -> None:
+        kind = type(module)
+        self.facts += (path, kind.__module__, kind.__qualname__)
+        if self._is_new(kind, path):
+            self._read_code(kind.forward)
+            if self._is_new(source := sys.modules.get(kind.__module__), path) and source is not None:
+                # Dynamo keeps what it has compiled among a module's globals, under names with two leading underscores.
+                for name, item in list(vars(source).items()):
+                    if isinstance(item, FunctionType) and not name.startswith("__"):
+                        self._read_code(item)
+                file = getattr(source, "__file__", None)
+                self.facts.append(os.stat(file).st_mtime_ns if file and os.path.exists(file) else None)
+        self._read(path, module.config if is_moving(module) else vars(module))
+
+    def _is_new(self, item: object, path: str) -> bool:
+        return self._seen.setdefault(id(item), path) is path
+
+    def _read(self, path: str, item: object) -> None:
+        facts = self.facts
+        if isinstance(item, dict):
+            for name, value in item.items():
+                if name in _IRRELEVANT:
+                    continue
+                if type(value) in _PLAIN:
+                    facts += (name, value)
+                elif isinstance(value, Tensor) or not isinstance(value, dict) or value:
+                    facts.append(name)
+                    self._read(f"{path}/{name}", value)
+        elif isinstance(item, Tensor):
+            if type(item) not in (Tensor, nn.Parameter):
+                self.foreign_packages.add(type(item).__module__.partition(".")[0])
+            self.tensors[path] = item
+            facts += (self._seen.setdefault(id(item), path), item.shape, item.stride(), item.dtype, item.device)
+        elif isinstance(item, tuple(_PLAIN)):
+            facts.append(item)
+        elif isinstance(item, list | tuple | set):
+            self._read(path, dict(enumerate(sorted(item, key=str) if isinstance(item, set) else item)))
+        elif isinstance(item, PreTrainedConfig):
+            if self._is_new(item, path):
+                self._read(path, vars(item))
+        elif isinstance(item, FunctionType | MethodType):
+            self._read_code(item)
+        else:
+            facts.append(getattr(item, "__qualname__", type(item).__qualname__))
+
+    def _read_code(self, function: object) -> None:
+        if not isinstance(function, FunctionType | MethodType) or not hasattr(function, "__code__"):
+            self.facts += (type(function).__module__, type(function).__qualname__)
+            return
+        package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+        self.facts += (package, function.__qualname__, function.__code__.co_firstlineno)
+        if package not in _KNOWN_PACKAGES:
+            self.facts.append(function.__code__)
+            self.foreign_packages.add(package)
+
+
+def all_modules(module: nn.Module, path: str = "") -> list[tuple[str, nn.Module]]:
+    """`named_modules` with duplicates, in a fraction of its time."""
+    found = [(path, module)]
+    for name, child in getattr(module, torch_compat.CHILDREN).items():
+        if child is not None:
+            found += all_modules(child, f"{path}.{name}" if path else name)
+    return found
+
+
+@cache
+def _our_source() -> str:
+    folders = (Path(__file__).parents[1], *(Path(package.__path__[0]) for package in (custom_ops, model_patches)))
+    files = sorted({file for folder in folders for file in folder.rglob("*.py")})
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()

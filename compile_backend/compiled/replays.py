@@ -1,0 +1,79 @@
+"""Steps that are recorded once for each bucket of sizes, and then replayed."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.notices import first_line
+from accelerate_awq.custom_ops.recording import Recorder
+from accelerate_awq.custom_ops.samples import difference
+from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
+from accelerate_awq.model_patches.parallel import ranks
+
+CURE = 'mode="eager" in accelerate_awq or load, or ACCELERATE_AWQ_DISABLE_KERNELS=all'
+
+
+@dataclass
+class _Recording:
+    replay: Callable[[], None]
+    result: Tensor
+    addresses: object
+    is_checked: bool = False
+
+
+class Replays:
+    """A step's first call is direct, which tunes and checks its kernels, and it is recorded right after.
+
+    The second, which has other inputs, is both direct and replayed. If the two agree, all later calls are replays.
+    A step may run twice because it writes only what its inputs decide.
+    """
+
+    def __init__(self, device: torch.device, is_split: bool, fell_back: Callable[[str], None]) -> None:
+        self._device, self._is_split, self._fell_back = device, is_split, fell_back
+        self._is_broken = False
+        self.clear()
+
+    def __len__(self) -> int:
+        return len(self._recordings)
+
+    def clear(self) -> None:
+        self._recorder: Recorder | None = None
+        self._recordings: dict[Hashable, _Recording] = {}
+        self._results: dict[torch.Size, Tensor] = {}
+
+    def run(self, key: Hashable, addresses: object, step: Callable[[], Tensor]) -> Tensor:
+        """`step()` in float32, which the next call may overwrite. If its `addresses` have changed, so have others'."""
+        if (recording := self._recordings.get(key)) is not None and recording.addresses != addresses:
+            recording = None
+            self.clear()
+        if recording is not None and recording.is_checked:
+            recording.replay()
+            return recording.result
+        result = step().float()
+        if not self._is_broken:
+            problem = self._check(recording, result) if recording else self._record(key, addresses, step, result)
+            if problem := next(filter(None, ranks.from_all(problem)), None) if self._is_split else problem:
+                self._is_broken = True
+                self.clear()
+                self._fell_back(f"steps are called directly and not replayed, because {problem}")
+        return result
+
+    def _record(self, key: Hashable, addresses: object, step: Callable[[], Tensor], like: Tensor) -> str | None:
+        try:
+            if (result := self._results.get(like.shape)) is None:
+                result = self._results[like.shape] = torch.empty_like(like)
+            self._recorder = self._recorder or device_for(self._device).recorder(self._device)
+            self._recordings[key] = _Recording(self._recorder.record(lambda: result.copy_(step())), result, addresses)
+        except Exception as error:
+            raise_if_broken(self._device, "the recording of a step", CURE)
+            return f"recording failed with {first_line(error)}"
+        return None
+
+    def _check(self, recording: _Recording, expected: Tensor) -> str | None:
+        recording.replay()
+        problem = difference(recording.result.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0), torch.float16)
+        recording.is_checked = problem is None
+        return problem and f"a replay {problem}"

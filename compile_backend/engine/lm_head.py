@@ -1,0 +1,42 @@
+"""The output head behind its screen, for sequences that can only ever choose among the few best tokens."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from accelerate_awq.custom_ops import ops
+from accelerate_awq.custom_ops.arguments import Call
+from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.screen import Screen
+
+MIN_BYTES = 32 << 20  # a smaller head is read from the CPU's caches
+MIN_SHARE = 0.08  # of the model's bytes
+MIN_NEW_TOKENS = 4  # checking that the screen is up to date costs what two tokens save
+MAX_ROWS = 16
+MAX_TOP_K = 128  # beyond, too many rows pass the screen
+
+
+class ScreenedHead(NamedTuple):
+    """Stands for the head's `norm_linears`."""
+
+    screen: Screen
+    top_k: int
+    lowered: Tensor | None  # bool [B, 1, vocabulary]: tokens whose scores will be lowered afterwards
+
+    def __call__(self, *args: object) -> list[Tensor]:
+        head = Call("norm_linears", args)
+        norm, layer = (head.x, head.norm_weight, head.eps, head.offset), (*head.weights, *head.biases)
+        return [ops.dispatch("screened_head", *norm, *layer, *self.screen, self.lowered, self.top_k)]
+
+
+def screen_obstacle(model: PreTrainedModel, tensors: Iterable[Tensor]) -> str | None:
+    head = model.get_output_embeddings()
+    if type(head) is not nn.Linear or not head.weight.is_contiguous() or head.weight.dtype == torch.float64:
+        return "the head is no plain linear layer"
+    if "screened_head" not in (device := device_for(head.weight.device)).kernels.by_op:
+        return f"there is no kernel for it on this {device.name} device"
+    total = sum({id(tensor): tensor.nbytes for tensor in tensors}.values())
+    return "the head is too small to gain" if head.weight.nbytes < max(MIN_BYTES, MIN_SHARE * total) else None

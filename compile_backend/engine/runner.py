@@ -1,0 +1,204 @@
+"""The model over the paged KV cache: from a step's share of each sequence to logits."""
+
+import warnings
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from accelerate_awq.backend import Summary, replays_graphs, uses_inductor
+from accelerate_awq.compiled.fingerprint import Fingerprint
+from accelerate_awq.compiled.function import CompiledFunction
+from accelerate_awq.compiled.replays import Replays
+from accelerate_awq.compiled.tracing import CaptureError
+from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.notices import FallbackWarning
+from accelerate_awq.custom_ops.registry import FLOAT_TYPES
+from accelerate_awq.engine.batch import MAX_PADDED_TOKENS, BatchShape, InputBuffers
+from accelerate_awq.engine.probe import PROBE_BLOCKS, Probe, Unsupported, without_tuning
+from accelerate_awq.engine.sequence import Scheduled
+from accelerate_awq.model_patches import attention, hf_compat
+from accelerate_awq.model_patches.attention import ForwardBatch
+from accelerate_awq.model_patches.decoder import Decoder, SelectingHead
+from accelerate_awq.model_patches.kv_cache import KVCache
+from accelerate_awq.model_patches.parallel.ranks import is_split
+from accelerate_awq.model_patches.rotaries import frequencies_at
+
+Head = Callable[..., list[Tensor]]
+Step = Callable[[Head | None], Tensor]
+
+_MAX_BOUND_STEPS = 256
+_VARYING = dict.fromkeys(ForwardBatch._fields, (0,)) | {"block_table": (0, 1)}
+
+
+class Runner:
+    """For one structure of a model. Its weights are lent with `bind`, so that the model is free to drop them."""
+
+    def __init__(self, model: PreTrainedModel, mode: str, fingerprint: Fingerprint, obstacle: str | None) -> None:
+        self.decoder, self.mode, self.is_split = Decoder(model), mode, is_split(model)
+        self.obstacle: str | None = "the step is being checked"  # why steps run eagerly
+        self.own_attention: str | None = None  # why `paged_attention` cannot stand for the model's
+        self.summary: Summary | None = None
+        self.fallbacks: dict[str, None] = {}
+        self.functions: dict[Callable[..., Tensor], CompiledFunction] = {}
+        self.replays: Replays | None = None
+        self._device, self._is_direct = device_for(model.device), False
+        self._is_complete = fingerprint.is_complete
+        # All ranks must take one path through the collectives, whatever their disks hold.
+        is_saved = self._is_complete and not (self.is_split or uses_inductor(self._device, mode))
+        self._key = fingerprint.key if is_saved else None
+        self._steps: dict[BatchShape, tuple[InputBuffers, Step]] = {}
+        self._recorded_inputs: dict[BatchShape, InputBuffers] = {}
+        self._frequencies = {name: x.clone() for name, x in self._frequencies_at(0).items()}
+
+        self.bind(fingerprint.tensors)
+        probe = Probe.of(self.decoder)
+        self.vocab_size = probe.logits.shape[1]
+        self.cache = KVCache(probe.specs, PROBE_BLOCKS, model.device, self._steps.clear)
+        with without_tuning(self.decoder):
+            self._choose_attention(probe)
+        self.obstacle = obstacle
+        if obstacle is None:
+            self._compile(probe)
+        if self.obstacle is None and replays_graphs(self._device, mode):
+            self.replays = Replays(model.device, self.is_split, self._fell_back)
+        self.bind({})
+
+    @property
+    def mixes_prompts(self) -> bool:
+        """Without a kernel, each token of a mixed batch would need its own copy of its keys."""
+        has_kernel = "paged_attention" in self._device.kernels.by_op and self.decoder.dtype in FLOAT_TYPES
+        is_refused = self.summary is not None and "paged_attention" in self.summary.without_kernel
+        return has_kernel and not is_refused and self.own_attention is None
+
+    @property
+    def num_compiled(self) -> int:
+        return sum(function.num_compiled for function in self.functions.values())
+
+    @property
+    def num_loaded(self) -> int:
+        return sum(function.num_loaded for function in self.functions.values())
+
+    @property
+    def has_open_head(self) -> bool:
+        return self.summary is not None and self.summary.has_open_head and self.replays is None
+
+    def bind(self, weights: dict[str, Tensor]) -> None:
+        self._weights = weights
+        self._stand_in: tuple[PreTrainedModel, SelectingHead] | None = None
+        self._steps.clear()
+        for function in self.functions.values():  # only Dynamo's guards can tell whether the others still hold
+            function.graphs = [graph for graph in function.graphs if self._is_complete and graph.is_named]
+
+    def run(self, batch: list[Scheduled], head: Head | None = None) -> Tensor:
+        """The wanted logits in float32, until the next call. `head` may stand in for the model's."""
+        if self._frequencies:  # a prompt that is cut is still turned as a whole
+            last = max(len(item.seq.token_ids) + item.seq.position_offset for item in batch) - 1
+            for name, frequencies in self._frequencies_at(last).items():
+                self._frequencies[name].copy_(frequencies)
+        if len(batch) > 1 and not self.mixes_prompts:
+            parts = [list(part) for _, part in groupby(batch, lambda item: item.stop - item.start == 1 or item.seq)]
+            if len(parts) > 1:
+                return torch.cat([self._run(part, None).clone() for part in parts])
+        return self._run(batch, head)
+
+    def _run(self, batch: list[Scheduled], head: Head | None) -> Tensor:
+        shape = exact = BatchShape.of(batch)
+        is_decoding = shape.tokens == shape.seqs
+        is_traced = self.obstacle is None and (is_decoding or shape.tokens <= self.decoder.max_traced_prompt)
+        is_recorded = self.replays is not None and is_traced and shape.tokens <= MAX_PADDED_TOKENS
+        if is_recorded := is_recorded and (is_decoding or self.mixes_prompts):
+            shape = shape.padded(reads_whole_table=not self.mixes_prompts)
+        elif not shape.logits:
+            shape, head = shape._replace(logits=1), lambda x, *_: [x]
+        if (bound := self._steps.get(shape)) is None:
+            if len(self._steps) >= _MAX_BOUND_STEPS:
+                self._steps.clear()
+            inputs = self._recorded_inputs.get(shape) or InputBuffers(shape, self.decoder.device)
+            bound = self._steps[shape] = inputs, self._bind_step(inputs, is_traced, is_recorded)
+        bound[0].fill(batch)
+        logits = bound[1](head)
+        return logits[: exact.logits, 0] if exact.logits else logits.new_empty(0)
+
+    def _bind_step(self, inputs: InputBuffers, is_traced: bool, is_recorded: bool) -> Step:
+        forward, batch = attention.paged_forward, inputs.batch
+        if self.own_attention is not None:
+            forward = (
+                attention.gathered_decode if inputs.shape.tokens == inputs.shape.seqs else attention.gathered_prompt
+            )
+        call = self._bind_graph(forward, batch) if is_traced else None
+        if call is None:
+            return lambda _: forward(*self._arguments(batch)).float()
+        if is_recorded and (replays := self.replays) is not None:
+            self._recorded_inputs[inputs.shape] = inputs
+            addresses = hash((call.func, *(x.data_ptr() if isinstance(x, Tensor) else x for x in call.args)))
+            return lambda _: replays.run(inputs.shape, addresses, lambda: call()[0])
+        if self.has_open_head:
+            return lambda head: call(head)[0].float()
+        return lambda _: call()[0].float()
+
+    def _bind_graph(self, forward: Callable[..., Tensor], batch: ForwardBatch) -> partial | None:
+        if forward not in self.functions:
+            self.functions[forward] = CompiledFunction(forward, self.mode, self._key)
+        pools = {
+            f"cache {index} {kind}": x for index, own in enumerate(self.cache.layers) for kind, x in enumerate(own)
+        }
+        tensors = self._weights | self._frequencies | pools | batch._asdict()
+        try:
+            varying = _VARYING | dict.fromkeys(pools, (1,))
+            graph = self.functions[forward].graph_for(tensors, varying, partial(self._arguments, batch))
+        except CaptureError as error:
+            self._give_up(str(error))
+            return None
+        if graph.compiled.failure is not None:
+            self._fell_back(f"the step is called directly, because {graph.compiled.failure}")
+        self.summary = graph.compiled.summary
+        return graph.bind(tensors, self._is_direct)
+
+    def _arguments(self, batch: ForwardBatch) -> tuple[PreTrainedModel, list, attention.Pools, ForwardBatch]:
+        if self._stand_in is None:
+            model, head = self.decoder.stand_in(self._frequencies)
+            self._stand_in = model if self.own_attention else attention.with_paged_attention(model), head
+        model, head = self._stand_in
+        head.logits_indices = batch.logits_indices
+        return model, self.cache.specs, self.cache.layers, batch
+
+    def _frequencies_at(self, position: int) -> dict[str, Tensor]:
+        return frequencies_at(self.decoder.rotaries, position, self.decoder.device)
+
+    def _choose_attention(self, probe: Probe) -> None:
+        if (problem := probe.problem_with(self.run)) is None:
+            return
+        self.own_attention, self.cache.specs = f"with ours the step {problem}", list(probe.specs)
+        self.bind(self._weights)
+        if not hf_compat.takes_static_cache(model := self.decoder.model) or probe.problem_with(self.run):
+            raise Unsupported(f"{type(model).__name__} does not work with a paged cache: its step {problem}")
+
+    def _compile(self, probe: Probe) -> None:
+        def check() -> str | None:
+            self._steps.clear()
+            return probe.problem_with(self.run)
+
+        if (problem := check()) and self.num_loaded:
+            for function in self.functions.values():
+                function.discard_saved()
+            problem = check()
+        if problem and uses_inductor(self._device, self.mode):
+            self._is_direct, compiled_problem = True, problem
+            if (problem := check()) is None:
+                self._fell_back(f"the step is called directly, because in its self-check Inductor's {compiled_problem}")
+        if problem:
+            self._give_up(f"in its self-check it {problem}")
+
+    def _give_up(self, cause: str) -> None:
+        self.obstacle, self.summary = f"the step could not be compiled ({cause})", None
+        self._steps.clear()
+        warnings.warn(f"accelerate_awq runs eagerly, because {self.obstacle}", FallbackWarning, stacklevel=2)
+
+    def _fell_back(self, reason: str) -> None:
+        if reason not in self.fallbacks:
+            self.fallbacks[reason] = None
+            warnings.warn(reason, FallbackWarning, stacklevel=2)

@@ -1,0 +1,1 @@
+"""From transformers' `generate` and `generate_batch` to the engine."""

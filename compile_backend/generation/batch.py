@@ -1,0 +1,136 @@
+"""What `accelerate_awq` installs as `model.generate_batch`."""
+
+import inspect
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from huggingface_hub.utils.tqdm import tqdm
+from transformers import GenerationConfig, GenerationMixin
+from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
+
+from accelerate_awq.engine.probe import Unsupported
+from accelerate_awq.engine.sequence import Sequence
+from accelerate_awq.engine.session import Session
+from accelerate_awq.generation.config import ConfigReader
+from accelerate_awq.generation.generate import Generate
+from accelerate_awq.model_patches.parallel import ranks
+
+_DEFAULT_NEW_TOKENS = 20  # also transformers' default `max_length`
+_ARGUMENTS = {*inspect.signature(GenerationMixin.generate).parameters, "tokenizer"}
+
+
+class GenerateBatch:
+    def __init__(self, generate: Generate) -> None:
+        self._generate = generate
+
+    def __call__(
+        self,
+        inputs: Iterable[Iterable[int]],
+        generation_config: GenerationConfig | None = None,
+        continuous_batching_config: object = None,
+        record_timestamps: bool = False,
+        progress_bar: bool = False,
+        persistent_manager: bool = False,
+        warmup: bool = True,
+        **changes: Any,
+    ) -> dict[str, GenerationOutput]:
+        """As transformers' method. Settings may also be given by name, as to `generate`."""
+        generate, model = self._generate, self._generate.model
+        theirs = [name for name in changes if name not in _ARGUMENTS and not hasattr(model.generation_config, name)]
+        theirs += ["continuous_batching_config"] * (continuous_batching_config is not None)
+        if theirs := theirs + ["persistent_manager"] * persistent_manager:
+            if ranks.is_split(model):
+                raise ValueError(f"A model that is split over ranks does not take {theirs[0]}. Leave it out.")
+            generate.last_batch = f"generate_batch ran on transformers' engine, because ours does not take {theirs[0]}"
+            options = (continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup)
+            stock: Any = type(model)
+            return stock.generate_batch(model, inputs, generation_config, *options, **changes)
+
+        vocab_size = model.config.get_text_config(decoder=True).vocab_size
+        prompts = [_token_ids(given, index, vocab_size) for index, given in enumerate(inputs)]
+        reader = ConfigReader(model, generation_config, **changes)
+        with (
+            generate.engines.session() as session,
+            tqdm(total=len(prompts), unit="request", disable=not progress_bar) as bar,
+        ):
+            try:
+                seqs = _sequences(session, reader, prompts, record_timestamps)
+            except Unsupported as error:
+                generate.last_batch = f"generate_batch called generate for each prompt, because {error}"
+                return self._one_by_one(reader, prompts, bar)
+            bar.total = len(seqs)
+            try:
+                session.add(seqs.values())
+                for seq in seqs.values():
+                    session.engine.complete([seq])
+                    bar.update()
+            finally:
+                session.engine.abort(seqs.values())
+            obstacle = session.engine.runner.obstacle
+        generate.last_batch = obstacle and f"generate_batch ran eagerly, because {obstacle}"
+        return {name: _output(name, seq) for name, seq in seqs.items()}
+
+    def _one_by_one(self, reader: ConfigReader, prompts: list[list[int]], bar: tqdm) -> dict[str, GenerationOutput]:
+        outputs = {}
+        for index, prompt in enumerate(prompts):
+            started, count = time.perf_counter(), _max_new_tokens(reader.config, prompt, index, None)
+            answers = reader.generate(prompt, max_new_tokens=count)
+            for name, answer in zip(_names(index, reader.config), answers, strict=True):
+                seq = Sequence(prompt)
+                seq.token_ids.extend(answer)
+                seq.started, seq.finished = started, time.perf_counter()
+                outputs[name] = _output(name, seq)
+            bar.update()
+        return outputs
+
+
+def _token_ids(given: Iterable[int], index: int, vocab_size: int) -> list[int]:
+    prompt = [] if isinstance(given, str | int) else list(map(int, given))
+    if not prompt or min(prompt) < 0 or max(prompt) >= vocab_size:
+        raise ValueError(f"Input {index} is no list of token ids under {vocab_size}. Tokenise each prompt first.")
+    return prompt
+
+
+def _max_new_tokens(config: GenerationConfig, prompt: list[int], index: int, context: int | None) -> int:
+    is_default = config.max_length in (None, _DEFAULT_NEW_TOKENS)
+    count = config.max_new_tokens or (_DEFAULT_NEW_TOKENS if is_default else config.max_length - len(prompt))
+    if (count := count if context is None else min(count, context - len(prompt))) < 1:
+        raise ValueError(f"Input {index} has {len(prompt)} tokens, which leaves no room to answer. Shorten it.")
+    return int(count)
+
+
+def _names(index: int, config: GenerationConfig) -> list[str]:
+    return [*(f"req_{index}__child#{child}" for child in range((config.num_return_sequences or 1) - 1)), f"req_{index}"]
+
+
+def _sequences(
+    session: Session, reader: ConfigReader, prompts: list[list[int]], timestamps: bool
+) -> dict[str, Sequence]:
+    reader.check()
+    runner, seqs = session.engine.runner, {}
+    for index, prompt in enumerate(prompts):
+        count = _max_new_tokens(reader.config, prompt, index, runner.decoder.context_length)
+        for name in _names(index, reader.config):
+            sampling, stop = reader.rules_for(prompt, runner.vocab_size, max_new_tokens=count)
+            seqs[name] = Sequence(prompt, sampling, stop)
+            seqs[name].timestamps = [] if timestamps else None
+    if reader.config.do_sample:
+        if runner.is_split:
+            ranks.share_seed()
+        for seq, seed in zip(seqs.values(), torch.randint(1 << 62, (len(seqs),), device="cpu").tolist(), strict=True):
+            seq.seed = seed
+    return seqs
+
+
+def _output(name: str, seq: Sequence) -> GenerationOutput:
+    return GenerationOutput(
+        name,
+        seq.token_ids[: seq.prompt_len].tolist(),
+        seq.output_ids,
+        error=None if seq.error is None else str(seq.error),
+        status=RequestStatus.FINISHED if seq.error is None else RequestStatus.FAILED,
+        lifespan=(seq.started, seq.finished),
+        timestamps=seq.timestamps,
+    )

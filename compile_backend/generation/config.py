@@ -1,0 +1,86 @@
+"""A generation config as `generate` reads it, for prompts that do not pass through `generate`."""
+
+import copy
+from collections.abc import Hashable
+from dataclasses import replace
+from itertools import accumulate, compress
+from typing import Any
+
+import torch
+import transformers as hf
+
+from accelerate_awq.engine.probe import Unsupported
+from accelerate_awq.engine.sequence import SamplingParams, StopRules
+from accelerate_awq.generation import rules
+from accelerate_awq.model_patches.parallel import ranks
+from accelerate_awq.model_patches.stand_ins import shallow_copy
+
+_MAX_REMEMBERED = 4096
+_NOT_BY_ROW = {"num_beams": 1, "guidance_scale": 1, "token_healing": False, "penalty_alpha": 0, "dola_layers": None}
+_NOT_RULES = {"stop_strings": None, "num_return_sequences": 1, "cache_implementation": None, "use_cache": False}
+
+
+class ConfigReader:
+    """transformers prepares the processors and criteria, so a setting means here just what it means there."""
+
+    def __init__(self, model: hf.PreTrainedModel, config: hf.GenerationConfig | None = None, **changes: Any) -> None:
+        self._model, self._tokenizer = model, changes.pop("tokenizer", None)
+        self.config = copy.deepcopy(config or model.generation_config)
+        self.config.update(**model.generation_config.to_dict(), defaults_only=True, allow_custom_entries=True)
+        self._arguments = self.config.update(**changes)
+        if self.config.max_time is not None and ranks.is_split(model):
+            raise ValueError(rules.NO_MAX_TIME)
+        if self.config.stop_strings and self._tokenizer is None:
+            raise ValueError("stop_strings needs the model's tokenizer. Pass it as `tokenizer`.")
+        strings = self.config.stop_strings
+        self._stop_strings = (hf.StopStringCriteria(self._tokenizer, strings),) if strings else ()
+        self._remembered: dict[Hashable, tuple[SamplingParams, StopRules]] = {}
+
+    def check(self) -> None:
+        for name, neutral in _NOT_BY_ROW.items():
+            if getattr(self.config, name, None) not in (None, neutral):
+                raise Unsupported(f"with {name} an answer is more than one sequence")
+
+    def rules_for(self, prompt: list[int], vocab_size: int, **changes: Hashable) -> tuple[SamplingParams, StopRules]:
+        if found := self._remembered.get(key := (len(prompt), *changes.items())):
+            return found
+        model, input_ids = self._with(_NOT_RULES | changes), torch.tensor([prompt], device=self._model.device)
+        arguments = self._arguments | {"attention_mask": torch.ones_like(input_ids), "custom_generate": _prepared}
+        processors, criteria, do_sample = type(model).generate(model, input_ids, **arguments)
+        sampling = rules.sampling_params(processors, bool(do_sample), len(prompt), [0], vocab_size)
+        stop = rules.stop_rules(criteria, len(prompt))
+        found = sampling, replace(stop, criteria=stop.criteria + self._stop_strings)
+        # A processor or a criterion may hold the prompt, or a state.
+        if not (sampling.processors or stop.criteria) and len(self._remembered) < _MAX_REMEMBERED:
+            self._remembered[key] = found
+        return found
+
+    def generate(self, prompt: list[int], **changes: Hashable) -> list[list[int]]:
+        """The answers of `generate` itself, without their padding."""
+        input_ids = torch.tensor([prompt], device=self._model.device)
+        config = self._with({"return_dict_in_generate": False} | changes).generation_config
+        arguments = self._arguments | {"attention_mask": torch.ones_like(input_ids), "tokenizer": self._tokenizer}
+        answers = self._model.generate(input_ids, config, **arguments)[:, len(prompt) :].tolist()
+        ends = eos_token_ids(config)
+        return [list(compress(row, accumulate((x not in ends for x in row), min, initial=True))) for row in answers]
+
+    def _with(self, changes: dict[str, Any]) -> Any:
+        """A stand-in, as `generate` would fill whatever is None in a given config from the model's."""
+        config = copy.copy(self.config)
+        vars(config).update({"max_length": None} | changes)
+        return shallow_copy(self._model, {"generation_config": config})
+
+
+def eos_token_ids(config: hf.GenerationConfig) -> frozenset[int]:
+    return frozenset(() if config.eos_token_id is None else torch.as_tensor(config.eos_token_id).flatten().tolist())
+
+
+def _prepared(
+    model: hf.PreTrainedModel,
+    input_ids: torch.Tensor,
+    logits_processor: hf.LogitsProcessorList,
+    stopping_criteria: hf.StoppingCriteriaList,
+    generation_config: hf.GenerationConfig,
+    **_: object,
+) -> tuple[hf.LogitsProcessorList, hf.StoppingCriteriaList, bool | None]:
+    return logits_processor, stopping_criteria, generation_config.do_sample

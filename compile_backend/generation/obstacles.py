@@ -1,0 +1,50 @@
+"""Why a request or one call of `forward` must run eagerly. None means that nothing is in the way."""
+
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
+
+_STEP_ARGUMENTS = {"input_ids", "position_ids", "attention_mask", "use_cache", "return_dict", CACHE_ARGUMENT}
+_STEP_ARGUMENTS.add("tokenizer")  # for stop strings; older transformers hands it on to a forward that ignores it
+# These place a prompt's images, and say nothing more once the positions are given.
+_ABOUT_IMAGES = {"image_grid_thw", "video_grid_thw", "second_per_grid_ts", "mm_token_type_ids"}
+
+
+def in_settings(setting: Callable[[str], object], model: PreTrainedModel) -> str | None:
+    if setting("use_cache") is False:
+        return "use_cache is False"
+    if setting("disable_compile"):
+        return "disable_compile is set"
+    if (kind := setting("cache_implementation")) not in (None, "dynamic"):
+        return f"cache_implementation is {kind!r}"
+    extras = ("output_hidden_states", "output_attentions", "output_router_logits")
+    config = model.config.get_text_config(decoder=True)
+    return next((f"the model's config sets {name}" for name in extras if getattr(config, name, False)), None)
+
+
+def in_call(kwargs: Mapping[str, object]) -> str | None:
+    taken = _STEP_ARGUMENTS if kwargs.get("position_ids") is None else _STEP_ARGUMENTS | _ABOUT_IMAGES
+    for name, given in kwargs.items():
+        is_unset = given is None or given is False or (isinstance(given, dict) and not given)
+        if name not in taken and not is_unset and not (name == "logits_to_keep" and isinstance(given, int)):
+            return f"the compiled step does not take {name}"
+    if kwargs.get("input_ids") is None or getattr(kwargs.get("position_ids"), "ndim", 2) < 2:
+        return "the model is given no token ids, or positions without a batch"
+    if (mask := kwargs.get("attention_mask")) is not None and getattr(mask, "ndim", None) != 2:
+        return "the attention mask has more than two dimensions"
+    if kwargs.get(CACHE_ARGUMENT) is None or kwargs.get("use_cache") is False:
+        return "the model starts its cache afresh"
+    return None
+
+
+def in_mask(mask: Tensor, columns: int, num_logits: int, has_windows: bool) -> str | None:
+    if mask.shape[1] != columns:
+        return "the attention mask is not as long as the text"
+    if not mask[:, -num_logits:].all():
+        return "logits are wanted for padding"
+    if has_windows and (mask[:, :-1] > mask[:, 1:]).any():
+        return "the attention mask has holes, which a sliding window counts"
+    return None

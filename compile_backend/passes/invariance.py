@@ -1,0 +1,36 @@
+"""Whether a step gives a token's keys and values the same bits, whatever other tokens it has."""
+
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from accelerate_awq.custom_ops import ops
+from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.passes import matching as m
+
+# These move values, or round each once. Most others, such as silu, round a vector and a loop's remainder differently.
+_EXACT = {"embedding", "getitem", "index_select", "cat", "stack", "chunk", "split", "repeat_interleave", "clone"}
+_EXACT |= {"view", "reshape", "flatten", "unflatten", "expand", "unsqueeze", "squeeze", "transpose", "contiguous"}
+_EXACT |= {"to", "float", "type_as", "dropout", "neg", "add", "sub", "mul", "cos", "sin"}
+
+
+def is_batch_invariant(graph: Graph) -> bool:
+    attentions = graph.find_nodes(op="call_function", target=ops.paged_attention)
+    if not attentions:
+        return False
+    selections = (node for node in graph.find_nodes(op="call_method", target="index_select") if node.args[1] == 0)
+    head = max(selections, default=graph.output_node())
+    return all(_is_invariant(node) for node in graph.nodes if node < max(head, *attentions))
+
+
+def _is_invariant(node: Node) -> bool:
+    if node.target in ops.REFERENCES:
+        args = map_arg(node.args, m.value)
+        kernel = device_for(m.value(node.args[0]).device).kernels.by_op.get(m.call(node).op)
+        return kernel is not None and kernel.is_batch_invariant(*args) and kernel.accepts(*args)
+    if not node.op.startswith("call") or not (
+        isinstance(result := m.value(node), Tensor) and result.is_floating_point()
+    ):
+        return True
+    is_outer_product = m.name_of(node) == "matmul" and m.value(node.args[0]).shape[-1] == 1
+    return bool(is_outer_product or m.name_of(node) in _EXACT)

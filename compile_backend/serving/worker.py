@@ -1,0 +1,80 @@
+"""The server's use of the engine. Every rank runs the same steps, from the news that the first rank shares."""
+
+from typing import NamedTuple
+
+import torch
+
+from accelerate_awq.custom_ops.notices import long_step
+from accelerate_awq.custom_ops.packing import ceil_div
+from accelerate_awq.engine.batch import bucket
+from accelerate_awq.engine.lm_head import MAX_ROWS, MIN_NEW_TOKENS
+from accelerate_awq.engine.sampler import NonFiniteLogits
+from accelerate_awq.engine.sequence import Output, Sequence, StopRules
+from accelerate_awq.engine.session import Session
+from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
+from accelerate_awq.model_patches.parallel import ranks
+
+_CPU_CACHE_TOKENS = 32768
+_CPU_SHARE, _ACCELERATOR_SHARE = 0.25, 0.8  # of the free memory
+
+
+class News(NamedTuple):
+    arrivals: list[list[Sequence]]  # of each request
+    departures: list[int]  # their ids
+
+
+class Worker:
+    def __init__(self, session: Session) -> None:
+        self._session, self._seqs = session, dict[int, Sequence]()
+
+    def step(self, news: News | None) -> list[Output] | None:
+        """None, from the first rank, ends the work of all."""
+        engine = self._session.engine
+        if (news := ranks.first_ones(news) if engine.runner.is_split else news) is None:
+            return None
+        for seqs in news.arrivals:
+            self._seqs |= {seq.id: seq for seq in seqs}
+            self._session.add(seqs)
+        if news.departures:
+            engine.abort([self._seqs.pop(key) for key in news.departures if key in self._seqs])
+        return engine.step()
+
+
+def prepare(session: Session, max_batch: int | None, cache_tokens: int | None) -> int:
+    """Size the batch and the cache, and warm up. Returns the most tokens that a sequence may have."""
+    engine, is_cpu = session.engine, session.model.device.type == "cpu"
+    scheduler, cache, context = engine.scheduler, engine.runner.cache, engine.runner.decoder.context_length
+    scheduler.max_num_seqs = max_batch or scheduler.max_num_seqs
+    if cache_tokens is None:
+        wanted = (
+            min(scheduler.max_num_seqs * context, _CPU_CACHE_TOKENS) if is_cpu else scheduler.max_num_seqs * context
+        )
+        share = engine.limits.share(_CPU_SHARE if is_cpu else _ACCELERATOR_SHARE)
+        num_blocks = max(min(ceil_div(wanted, BLOCK_SIZE), share), 1)
+    else:
+        num_blocks = ceil_div(cache_tokens, BLOCK_SIZE)
+    if (needed := num_blocks * cache.block_bytes) > (free := engine.limits.available_bytes()):
+        raise torch.OutOfMemoryError(
+            f"A cache of {cache_tokens or BLOCK_SIZE} tokens needs {needed / 1e9:.1f} GB, and {cache.device} has "
+            f"{free / 1e9:.1f} GB free. Ask for fewer tokens."
+        )
+    engine.fix_cache(num_blocks)
+    with long_step("Warming up"):
+        _warm_up(session, context := min(context, num_blocks * BLOCK_SIZE))
+    return context
+
+
+def _warm_up(session: Session, context: int) -> None:
+    """Tune and record the step for every size of batch that differs, and for each range of prompt lengths."""
+    engine, most = session.engine, session.engine.scheduler.max_num_seqs
+    sizes = (1, 2, MAX_ROWS + 1) if engine.runner.replays is None else map(bucket, range(1, most + 1))
+    rounds = [[[0]] * rows for rows in sorted({min(size, most) for size in sizes})]
+    if session.model.device.type != "cpu":
+        lengths = sorted(set(map(bucket, range(2, min(context // 2, engine.scheduler.token_budget)))))
+        rounds += [[[index % engine.runner.vocab_size] * length] for index, length in enumerate(lengths * 2)]
+    for prompts in rounds:
+        session.add(seqs := [Sequence(prompt, stop=StopRules(MIN_NEW_TOKENS)) for prompt in prompts])
+        engine.complete(seqs)
+        for seq in seqs:
+            if seq.error is not None and not isinstance(seq.error, NonFiniteLogits):
+                raise seq.error
