@@ -20,7 +20,6 @@ def compile_once(contender: str, layers: int) -> float:
     from transformers import StaticCache
 
     from accelerate_awq.custom_ops import torch_compat
-    from accelerate_awq.decoding.programs import DECODE
     from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
     from support import fake_cuda
 
@@ -28,7 +27,7 @@ def compile_once(contender: str, layers: int) -> float:
     model = fake_cuda.meta_model("llama", layers, quantized=contender == "ours")
     start = time.perf_counter()
     if contender == "ours":
-        fake_cuda.compile_ours(model, DECODE, batch=1)
+        fake_cuda.compile_ours(model)
         return time.perf_counter() - start
 
     with FakeTensorMode(allow_non_fake_inputs=True):

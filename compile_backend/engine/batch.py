@@ -64,7 +64,9 @@ class InputBuffers:
                 memory[at : at + n * kind.itemsize].view(kind) for at, (n, kind) in zip(starts, parts, strict=False)
             ]
             found[-1] = found[-1].view(shape.seqs, shape.width)
-            return ForwardBatch(*map(torch.from_dlpack, found))  # or they would be traced as views, with varying offsets
+            return ForwardBatch(
+                *map(torch.from_dlpack, found)
+            )  # or they would be traced as views, with varying offsets
 
         self.batch = carve(self._device)
         self._arrays = [tensor.numpy() for tensor in (self.batch if self._device is self._host else carve(self._host))]

@@ -13,9 +13,9 @@ from accelerate_awq.engine.sequence import Sequence
 from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE, SPEC_OF_STOCK_LAYER, read_slots, write_slots
 
 
-def fits(cache: object, engine: Engine) -> bool:
+def fits(cache: DynamicCache, engine: Engine) -> bool:
     """Whether `cache` holds what the model's own would hold after some text."""
-    if type(cache) is not DynamicCache or cache.offloading:
+    if cache.offloading:
         return False
     layers: list[Any] = cache.layers
     pools = engine.runner.cache

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Mapping
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import DynamicCache, PreTrainedModel
 
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
+
+FOREIGN_CACHE = "the caller's cache is not a DynamicCache like the model's own"
 
 _STEP_ARGUMENTS = {"input_ids", "position_ids", "attention_mask", "use_cache", "return_dict", CACHE_ARGUMENT}
 _STEP_ARGUMENTS.add("tokenizer")  # for stop strings; older transformers hands it on to a forward that ignores it
@@ -33,10 +35,12 @@ def in_call(kwargs: Mapping[str, object]) -> str | None:
             return f"the compiled step does not take {name}"
     if kwargs.get("input_ids") is None or getattr(kwargs.get("position_ids"), "ndim", 2) < 2:
         return "the model is given no token ids, or positions without a batch"
-    if (mask := kwargs.get("attention_mask")) is not None and getattr(mask, "ndim", None) != 2:
-        return "the attention mask has more than two dimensions"
     if kwargs.get(CACHE_ARGUMENT) is None or kwargs.get("use_cache") is False:
         return "the model starts its cache afresh"
+    if type(kwargs[CACHE_ARGUMENT]) is not DynamicCache:
+        return FOREIGN_CACHE
+    if (mask := kwargs.get("attention_mask")) is not None and getattr(mask, "ndim", None) != 2:
+        return "the attention mask has more than two dimensions"
     return None
 
 

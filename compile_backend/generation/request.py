@@ -188,7 +188,7 @@ class Request:
         engine, given, input_ids = self._session.engine, call[CACHE_ARGUMENT], call["input_ids"].cpu()
         paged = next((own for own in self._caches if own.cache is given and own.is_open), None)
         if paged is None and not cache.fits(given, engine):
-            return "the caller's cache is not a DynamicCache like the model's own"
+            return obstacles.FOREIGN_CACHE
         known, (rows, count) = given.get_seq_length(), input_ids.shape
         if known and (held := len(paged.seqs if paged else given.layers[0].keys)) != rows:
             raise RuntimeError(f"The cache holds {held} rows and the input {rows}. Make them agree.")

@@ -3,6 +3,7 @@
 import copy
 import random
 from collections import Counter
+from contextlib import contextmanager
 
 import pytest
 import torch
@@ -11,16 +12,11 @@ from hypothesis import strategies as st
 from transformers import GenerationConfig
 
 from accelerate_awq import accelerate_awq, explain, quantize
-from accelerate_awq.batching import runner as running
-from accelerate_awq.batching.job import Job, Sampling
-from accelerate_awq.batching.runner import Runner
-from accelerate_awq.batching.sampling import choose
-from accelerate_awq.batching.scheduler import Scheduler
-from accelerate_awq.decoding import head
-from accelerate_awq.decoding.engine import Engine
+from accelerate_awq.engine import lm_head
+from accelerate_awq.engine.sequence import SamplingParams, Sequence, StopRules
 from support.families import FAMILIES, tiny_of
 from support.graphs import simulated_graphs
-from support.models import prompt, tiny, twin_of
+from support.models import compilations, engine_of, number_tokenizer, prompt, summary, tiny, twin_of
 
 
 def ids(length, seed=0):
@@ -37,19 +33,23 @@ def batched(model, prompts, **options):
     return [result.generated_tokens for result in results.values()]
 
 
-def scheduler_for(model, tokens=1024, rows=8):
-    return Scheduler(Runner(Engine.of(model), rows, tokens), rows)
+@pytest.fixture(scope="module")
+def small(qwen):
+    """For tests that fix the sizes of its cache and its batch."""
+    return qwen.load()
 
 
-def finish(scheduler):
-    events = []
-    while scheduler.is_busy:
-        events += scheduler.step()
-    return events
+@contextmanager
+def session_of(model, tokens=1024, rows=8):
+    with model.generate.engines.session() as session:
+        session.engine.fix_cache(tokens // 16)
+        session.engine.scheduler.max_num_seqs = rows
+        yield session
+        assert session.engine.blocks.num_free == tokens // 16
 
 
-def answer(job):
-    return job.tokens[job.prompt_length :].tolist()
+def sequence(tokens, count, sampling=SamplingParams(), seed=0):  # noqa: B008
+    return Sequence(tokens, sampling, StopRules(count), seed)
 
 
 def test_generate_batch_equals_each_prompt_alone(qwen):
@@ -61,8 +61,7 @@ def test_generate_batch_equals_each_prompt_alone(qwen):
         assert result.generated_tokens == alone(qwen.twin, tokens, 20, repetition_penalty=1.3, eos_token_id=7)
         assert (result.prompt_ids, len(result.timestamps)) == (tokens, len(result.generated_tokens))
         assert result.is_finished()
-    assert "batching     one graph over paged attention" in explain(qwen.model)
-    assert Engine.of(qwen.model).last_batch is None
+    assert qwen.model.generate.last_batch is None
 
 
 @pytest.mark.parametrize("row", ["mistral", "qwen3", "phi3", "gemma2", "cohere", "mixtral", "llama with longrope"])
@@ -72,105 +71,136 @@ def test_families_keep_their_fusions(row):
     assert batched(model, prompts, max_new_tokens=12) == [
         alone(twin_of(model), tokens, 12 if len(tokens) == 3 else count) for tokens in prompts
     ]
-    step = Engine.of(model).paged_step
-    assert step.summary.ops == Counter({op: 2 * n for op, n in FAMILIES[row][1].items()}) + Counter(["norm_linears"])
-    assert not step.summary.without_kernel
+    assert summary(model).ops == Counter({op: 2 * n for op, n in FAMILIES[row][1].items()}) + Counter(["norm_linears"])
+    assert not summary(model).without_kernel
 
 
 @settings(max_examples=12)
 @given(seed=st.integers(0, 1000), tokens=st.sampled_from([96, 160, 1024]))
-def test_requests_that_join_leave_and_share_get_their_own_answers(qwen, seed, tokens):
-    luck, scheduler, jobs = random.Random(seed), scheduler_for(qwen.model, tokens, rows=4), []
-    for _ in range(8):
-        text = ids(50, luck.randrange(2))[: luck.randint(1, 50)] + ids(luck.randint(0, 9), luck.randrange(99))
-        jobs.append(Job(text, luck.randint(1, 30), Sampling(), (), None))
-        scheduler.add(jobs[-1])
-        for _ in range(luck.randrange(6)):
-            assert not any(event.error for event in scheduler.step())
-        luck.choice(jobs).is_cancelled |= luck.random() < 0.2
-    finish(scheduler)
-    for job in jobs:
-        assert len(job.tokens) == job.max_length or job.is_cancelled
-        expected = qwen.twin(torch.tensor([job.tokens.tolist()])).logits[0, job.prompt_length - 1 : -1]
-        chosen = expected.gather(1, torch.tensor(answer(job), dtype=torch.long)[:, None])[:, 0]
+def test_requests_that_join_leave_and_share_get_their_own_answers(qwen, small, seed, tokens):
+    luck, seqs = random.Random(seed), []
+    with session_of(small, tokens, rows=4) as session:
+        for _ in range(8):
+            text = ids(50, luck.randrange(2))[: luck.randint(1, 50)] + ids(luck.randint(0, 9), luck.randrange(99))
+            seqs.append(sequence(text, luck.randint(1, 30)))
+            session.add(seqs[-1:])
+            for _ in range(luck.randrange(6)):
+                session.engine.step()
+            session.engine.abort([luck.choice(seqs)] * (luck.random() < 0.2))
+        session.engine.complete(seqs)
+    for seq in seqs:
+        assert len(seq.output_ids) == seq.stop.max_new_tokens or seq.finish_reason == "abort"
+        expected = qwen.twin(seq.as_tensor()).logits[0, seq.prompt_len - 1 : -1]
+        chosen = expected.gather(1, seq.as_tensor()[0, seq.prompt_len :, None])[:, 0]
         assert (chosen > expected.amax(1) - 1e-3).all()
-    assert scheduler.pages.free == scheduler.pages.count
-    assert Engine.of(qwen.model).paged_step.compilations <= 3
+    assert compilations(small) <= 3
 
 
-def test_a_shared_prefix_is_cached_once_and_a_full_pool_preempts(qwen, monkeypatch):
-    scheduler, prefilled, prefill = scheduler_for(qwen.model, tokens=128), [], Runner.prefill
-    monkeypatch.setattr(Runner, "prefill", lambda *a: prefilled.append(len(a[1])) or prefill(*a))
-    jobs = [Job(ids(35) + ids(5, seed), 50, Sampling(), (), None) for seed in (1, 2)]
-    for job in jobs:
-        scheduler.add(job)
-    finish(scheduler)
-    assert (prefilled[:2], [job.reused for job in jobs], scheduler.preemptions) == ([39, 7], [0, 32], 1)
-    assert [answer(job) for job in jobs] == [alone(qwen.twin, job.tokens[:40].tolist(), 50) for job in jobs]
+def test_a_shared_prefix_is_computed_once_and_a_full_pool_preempts(qwen, small):
+    seqs = [sequence(ids(35, 7) + ids(5, seed), 50) for seed in (1, 2)]
+    with session_of(small, tokens=128) as session:
+        before = session.engine.scheduler.num_preemptions
+        session.add(seqs)
+        session.engine.complete(seqs)
+    assert ([seq.num_cached for seq in seqs], engine_of(small).scheduler.num_preemptions - before) == ([0, 32], 1)
+    assert [seq.output_ids for seq in seqs] == [alone(qwen.twin, seq.token_ids[:40].tolist(), 50) for seq in seqs]
 
 
-def test_the_table_widens_in_mid_answer(qwen, monkeypatch):
-    monkeypatch.setattr(running, "_NARROWEST_TABLE", 16)
-    prompts = [ids(3), ids(12)]
-    assert batched(qwen.model, prompts, max_new_tokens=12) == [alone(qwen.twin, tokens, 12) for tokens in prompts]
+def test_one_step_takes_answers_and_slices_of_several_prompts(small, monkeypatch):
+    steps, seqs = [], [sequence(ids(length, length), 9) for length in (5, 100, 300)]
+    with session_of(small) as session:
+        run = session.engine.runner.run
+        monkeypatch.setattr(session.engine.runner, "run", lambda batch, *a: steps.append(batch) or run(batch, *a))
+        session.add(seqs[:1])
+        session.engine.step()
+        session.add(seqs[1:])
+        session.engine.complete(seqs)
+    assert [[item.stop - item.start for item in batch] for batch in steps[:4]] == [
+        [5],
+        [1, 100, 156],
+        [1, 1, 144],
+        [1] * 3,
+    ]
 
 
-def test_a_seed_gives_the_same_answer_in_any_company(qwen):
+def test_a_seed_gives_the_same_answer_in_any_company(qwen, small):
     def sampled(*others):
-        scheduler, job = scheduler_for(qwen.model), Job(ids(5), 12, Sampling(1.5, top_p=0.9), (), 3)
-        for each in (*(Job(ids(9), 6, other, (), None) for other in others), job):
-            scheduler.add(each)
-        finish(scheduler)
-        return answer(job)
+        seqs = [*(sequence(ids(9), 6, other) for other in others), sequence(ids(5), 12, wild, seed=3)]
+        with session_of(small) as session:
+            session.add(seqs)
+            session.engine.complete(seqs)
+        return seqs[-1].output_ids
 
-    assert sampled() == sampled(Sampling(), Sampling(1.5, top_p=0.9), Sampling(0.5, 5)) != alone(qwen.twin, ids(5), 12)
+    wild = SamplingParams(1.5, top_p=0.9)
+    assert sampled() == sampled(SamplingParams(), wild, SamplingParams(0.5, 5)) != alone(qwen.twin, ids(5), 12)
 
 
-def test_each_row_samples_from_its_own_distribution():
-    logits, rows = torch.tensor([2.0, 1.0, 0.0, -1.0]), 3000
-    expected = {
-        Sampling(2.0): (logits / 2).softmax(0),
-        Sampling(1.0, top_k=2): logits.where(logits > 0, -torch.inf).softmax(0),
-        Sampling(1.0, logit_bias=((3, 3.0),), frequency_penalty=0.5, presence_penalty=1.0): torch.tensor(
-            [0.0, 1.0, 0.0, 2.0]
-        ).softmax(0),
-    }
-    jobs = [Job([1], 9, sampling, (), seed) for seed in range(rows) for sampling in expected]
-    for job in jobs:
-        job.tokens.extend([0, 0])
-    picks = torch.tensor([token.id for token in choose(jobs, logits.repeat(len(jobs), 1))]).view(rows, -1)
-    for own, shares in zip(picks.T, expected.values(), strict=True):
-        torch.testing.assert_close(own.bincount(minlength=4) / rows, shares, atol=0.03, rtol=0)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"suppress_tokens": list(range(3, 300))},
+        {"begin_suppress_tokens": list(range(3, 300))},
+        {"bad_words_ids": [[token] for token in range(3, 300)]},
+        {"min_new_tokens": 5, "eos_token_id": list(range(3, 300))},
+        {"min_length": 12, "eos_token_id": list(range(3, 300))},
+        {"no_repeat_ngram_size": 1, "forced_eos_token_id": 9},
+        {"sequence_bias": [[[9], 20.0]], "repetition_penalty": 3.0},
+        {"encoder_repetition_penalty": 5.0},
+        {"stop_strings": ["1"]},
+        {"num_beams": 2},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_generate_batch_obeys_what_generate_obeys(qwen, options):
+    (tokenizer := number_tokenizer(512)).add_tokens("abcdef")  # transformers spells each token after this one
+    prompts, options = [ids(4, 1), ids(4, 2), ids(19)], options | {"tokenizer": tokenizer}
+    expected = [alone(qwen.twin, tokens, 10, **options) for tokens in prompts]
+    assert expected != [alone(qwen.twin, tokens, 10) for tokens in prompts]
+    assert batched(qwen.model, prompts, max_new_tokens=10, **options) == expected
+    assert [alone(qwen.model, tokens, 10, **options) for tokens in prompts] == expected
+    assert (qwen.model.generate.last_batch is None) == ("num_beams" not in options)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_logits_that_are_not_finite_are_an_error_of_that_request_alone(value, monkeypatch):
+    monkeypatch.setattr(lm_head, "MIN_BYTES", 0)
+    model = accelerate_awq(tiny("llama"))
+    model.model.embed_tokens.weight.data[2] = value
+    good, bad = model.generate_batch([ids(4), [5, 2]], max_new_tokens=5).values()
+    assert (good.generated_tokens, good.error) == (alone(twin_of(model), ids(4), 5), None)
+    assert (bad.generated_tokens, bad.status.name, "NaN or infinite" in bad.error) == ([], "FAILED", True)
+    for options in ({}, {"do_sample": True}, {"num_beams": 2}, {"output_scores": True}, {"use_cache": False}):
+        with pytest.raises(RuntimeError, match="NaN or infinite"):
+            alone(model, [5, 2], 5, **options)
+    assert alone(model, ids(4), 5) == good.generated_tokens
 
 
 def test_the_screened_head_changes_nothing(qwen, monkeypatch):
-    prompts, calls, call = [ids(3), ids(20)], [], head.ScreenedHead.__call__
+    prompts, calls, call = [ids(3), ids(20)], [], lm_head.ScreenedHead.__call__
     expected = batched(qwen.model, prompts, repetition_penalty=1.5)
-    monkeypatch.setattr(head, "MIN_BYTES", 0)
-    monkeypatch.setattr(head.ScreenedHead, "__call__", lambda *a: calls.append(1) or call(*a))
+    monkeypatch.setattr(lm_head, "MIN_BYTES", 0)
+    monkeypatch.setattr(lm_head.ScreenedHead, "__call__", lambda *a: calls.append(1) or call(*a))
     assert batched(qwen.model, prompts, repetition_penalty=1.5) == expected
-    assert len(calls) == 19
+    assert len(calls) == 20
 
 
-def test_a_failed_prompt_harms_no_other(qwen):
-    scheduler = scheduler_for(qwen.model)
-    good, bad = (Job(tokens, 5, Sampling(), (), None) for tokens in (ids(4), [1 << 20, 5]))
-    scheduler.add(good)
-    scheduler.add(bad)
-    assert [event.job for event in finish(scheduler) if event.error] == [bad]
-    assert answer(good) == alone(qwen.twin, ids(4), 5)
-    assert scheduler.pages.free == scheduler.pages.count
+def test_a_failed_prompt_harms_no_other(qwen, small):
+    good, bad = seqs = [sequence(tokens, 5) for tokens in (ids(4), [1 << 20, 5])]
+    with session_of(small) as session:
+        session.add(seqs)
+        session.engine.complete(seqs)
+    assert (good.output_ids, type(bad.error)) == (alone(qwen.twin, ids(4), 5), IndexError)
 
 
 def test_padded_batches_replay_recorded_graphs(qwen):
     prompts = [ids(length, length) for length in (3, 9, 20, 5, 7)]
-    with simulated_graphs() as trees:
+    with simulated_graphs() as graphs:
         model = qwen.load()
         for _ in range(2):
-            recorded = trees.recorded
+            recorded = graphs.recorded
             assert batched(model, prompts, max_new_tokens=9) == [alone(qwen.twin, tokens, 9) for tokens in prompts]
-        assert (trees.recorded, trees.unmarked) == (recorded, 0)
-        assert trees.replayed > 9
+        assert graphs.recorded == recorded
+        assert graphs.replayed > 9
 
 
 def test_what_is_not_compiled_or_not_ours_says_so(qwen, monkeypatch):
@@ -179,13 +209,14 @@ def test_what_is_not_compiled_or_not_ours_says_so(qwen, monkeypatch):
     assert 'generate_batch ran eagerly, because mode is "eager"' in explain(model)
 
     monkeypatch.setattr(type(model), "generate_batch", lambda *_, **changes: changes)
-    assert model.generate_batch([ids(4)], typical_p=0.5) == {"typical_p": 0.5}
-    assert "transformers' engine, because ours does not take typical_p" in explain(model)
+    assert model.generate_batch([ids(4)], persistent_manager=True) == {}
+    assert "transformers' engine, because ours does not take persistent_manager" in explain(model)
 
 
-def test_a_model_with_its_own_attention_is_not_paged():
-    with pytest.raises(ValueError, match="BloomForCausalLM has attention of its own"):
-        scheduler_for(accelerate_awq(tiny("bloom")))
+def test_a_model_with_its_own_attention_is_batched_too():
+    model, prompts = accelerate_awq(tiny("bloom")), [ids(3), ids(20)]
+    assert batched(model, prompts, max_new_tokens=6) == [alone(twin_of(model), tokens, 6) for tokens in prompts]
+    assert "attention is the model's own" in explain(model)
 
 
 @pytest.mark.parametrize("bad", [[], [9999], "hello"])

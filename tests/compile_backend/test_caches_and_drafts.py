@@ -6,11 +6,10 @@ import pytest
 import torch
 from transformers import DynamicCache, StaticCache
 
-from accelerate_awq import accelerate_awq, explain
-from accelerate_awq.decoding.engine import Engine
+from accelerate_awq import accelerate_awq
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from support.graphs import simulated_graphs
-from support.models import GREEDY, Sample, assert_same_generation, prompt, tally, tiny, twin_of
+from support.models import GREEDY, Sample, assert_same_generation, last_request, prompt, tally, tiny, twin_of
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +22,7 @@ def contents(cache):
 
 
 def drafts(model):
-    return Engine.of(model).last_request.drafts
+    return last_request(model).drafts
 
 
 @pytest.mark.parametrize("name", ["qwen", "windowed"])
@@ -32,7 +31,7 @@ def test_a_caller_s_cache_is_continued_on_the_graph_and_ends_as_the_twin_s(reque
     sample = request.getfixturevalue(name)
     caches = [DynamicCache(config=sample.model.config if has_config else None) for _ in range(2)]
     ids = prompt(9)
-    for added, compiled in ((prompt(0), 15), (prompt(5, seed=1), 15), (prompt(0), 16)):
+    for added, compiled in ((prompt(0), 15), (prompt(5, seed=1), 15), (prompt(0), 15)):
         ids, expected = (
             model.generate(torch.cat((ids, added), 1), **GREEDY, eos_token_id=None, **{CACHE_ARGUMENT: cache})
             for model, cache, ids in zip((sample.model, sample.twin), caches, [ids, ids], strict=True)
@@ -78,7 +77,6 @@ def test_prompt_lookup_checks_its_drafts_on_the_graph(request, name):
         assert_same_generation(sample.model, sample.twin, every_token, **options)
         assert tally(sample.model)[1] == {}
         assert drafts(sample.model) > 5
-    assert "drafts       checked in one graph; 1 compiled" in explain(sample.model)
 
 
 def test_an_assistant_drafts_on_its_own_graph(windowed):
@@ -96,8 +94,8 @@ def test_drafts_and_a_moving_rotary_are_replayed_rightly():
     rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     model = tiny("llama", rope_parameters=rope, max_position_embeddings=255)
     twin = twin_of(model)
-    with simulated_graphs() as trees:
+    with simulated_graphs() as graphs:
         assert_same_generation(accelerate_awq(model), twin, torch.arange(3, 256)[None], prompt_lookup_num_tokens=2)
         assert tally(model)[1] == {}
         assert drafts(model) > 8
-        assert trees.replayed > 8
+        assert graphs.replayed > 8

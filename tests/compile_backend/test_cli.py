@@ -6,7 +6,6 @@ import torch
 from transformers import PreTrainedModel
 
 from accelerate_awq.cli.streaming import TimedStreamer
-from accelerate_awq.decoding import request
 from support.models import number_texts, number_tokenizer, tiny
 from support.processes import run_command, run_python
 
@@ -57,13 +56,9 @@ def test_calibrating_evaluating_and_overwriting(source, tmp_path, capsys):
     assert evaluated(source) == same | {"tokens": 127}
 
 
-def chat(source, lines, monkeypatch):
-    """How many tokens each turn prefilled."""
-    prefilled, prefill = [], request.prefill
-    monkeypatch.setattr(request, "prefill", lambda *a: prefilled.append(a[2]["input_ids"].shape[1]) or prefill(*a))
+def chat(source, lines, monkeypatch, *options):
     monkeypatch.setattr("sys.stdin", io.StringIO(lines))
-    assert run_command("chat", source, "--max-new-tokens", 6, "--device", "cpu") == 0
-    return prefilled[1:]  # after the warm-up
+    assert run_command("chat", source, "--max-new-tokens", 6, "--device", "cpu", *options) == 0
 
 
 def answer_to(*turns):
@@ -71,12 +66,14 @@ def answer_to(*turns):
     return " ".join(map(str, tiny("llama").generate(ids, do_sample=False, max_new_tokens=6)[0, -6:].tolist()))
 
 
-def test_chat_prefills_only_the_new_turn(source, monkeypatch, capsys):
-    assert chat(source, "5 6 7\n\n8 9\n/reset\n5 6 7\n/exit\n4\n", monkeypatch) == [5, 5, 5]
+@pytest.mark.parametrize(("options", "known"), [((), 128), (("--no-prefix-cache",), 0)], ids=str)
+def test_chat_reuses_the_earlier_turns(source, monkeypatch, capsys, options, known):
+    long = " ".join(["5 6 7 8 9"] * 26)
+    chat(source, f"{long}\n\n8 9\n/reset\n5 6 7\n/exit\n4\n", monkeypatch, *options)
     output = capsys.readouterr()
-    first = answer_to("2 5 6 7 3")
-    assert output.out.splitlines() == [first, answer_to("2 5 6 7 3", first, "2 8 9 3"), first]
-    assert "[5 prompt tokens after 10 cached; 6 new tokens" in output.err
+    first = answer_to("2", long, "3")
+    assert output.out.splitlines() == [first, answer_to("2", long, "3", first, "2 8 9 3"), answer_to("2 5 6 7 3")]
+    assert f"[{142 - known} prompt tokens after {known} cached; 6 new tokens" in output.err
 
 
 def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(source, monkeypatch, capsys):

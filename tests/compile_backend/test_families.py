@@ -8,13 +8,13 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from accelerate_awq import accelerate_awq, explain, load, quantize
-from accelerate_awq.decoding.engine import Engine
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from accelerate_awq.model_patches.linear import ScaledActivation, awq_layers
 from support.families import FACTORS, FAMILIES, FIVE, tiny_of
 from support.models import (
     assert_same_generation,
     edit_tensors,
+    engine_of,
     prompt,
     summary,
     tally,
@@ -36,9 +36,9 @@ def test_family(tmp_path, row):
     assert_same_generation(model, twin_of(model), prompt(9))
     assert tally(model) == (15, {})
     assert sum(isinstance(module, ScaledActivation) for module in model.modules()) == 2 * has_activation_scales
-    if Engine.of(model).step.program.own_attention:  # as in older transformers
+    if engine_of(model).runner.own_attention:  # as in older transformers
         assert row == "falcon"
-        per_layer = {"rotary" if op == "rotary_attention" else op: count for op, count in per_layer.items()}
+        per_layer = {"rotary" if op == "paged_attention" else op: count for op, count in per_layer.items()}
     expected = {op: 2 * count for op, count in per_layer.items()}
     expected["norm_linears"] = expected.get("norm_linears", 0) + 1  # the head
     assert summary(model).ops == expected
@@ -106,7 +106,7 @@ def test_another_architecture_still_gets_our_layers_and_a_compiled_step(family, 
     assert_same_generation(model, twin_of(model), prompt(9, 2), attention_mask=mask)
     assert tally(model) == (15, {})
     assert summary(model).ops["linear_residual"] + summary(model).ops["awq_matmul"] >= 4
-    assert Engine.of(model).step.program.own_attention == own_attention
+    assert bool(engine_of(model).runner.own_attention) == own_attention
 
 
 def test_a_model_with_another_kind_of_cache_runs_eagerly_and_says_so():

@@ -227,7 +227,7 @@ def test_a_step_that_cannot_be_traced_warns_once_and_is_still_right():
     with pytest.warns(FallbackWarning, match="could not be compiled"):
         assert_same_generation(accelerate_awq(model), twin, prompt(4))
     assert_same_generation(model, twin, prompt(4))
-    assert "the decode step is eager, because the decode step could not be compiled" in explain(model)
+    assert "the decode step is eager, because the step could not be compiled" in explain(model)
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

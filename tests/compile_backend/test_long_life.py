@@ -2,7 +2,6 @@
 
 import gc
 from concurrent.futures import ThreadPoolExecutor
-from weakref import WeakValueDictionary
 
 import pytest
 import torch
@@ -10,9 +9,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from accelerate_awq.decoding import graph_thread, memory
+from accelerate_awq.engine import memory
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
-from support.graphs import simulated_graphs
 from support.models import GREEDY, compilations, prompt, tally
 from support.processes import run_python
 
@@ -121,10 +119,10 @@ def test_a_request_that_cannot_fit_is_refused_with_the_numbers(qwen):
 
 def test_an_answer_that_outgrows_the_memory_is_stopped(qwen, monkeypatch):
     model = qwen.load()
-    free = iter([10**9, 0, 10**9])
-    monkeypatch.setattr(memory, "_ALWAYS_FITS", 0)
-    monkeypatch.setattr(memory, "free_bytes", lambda _: next(free))
-    with pytest.raises(torch.OutOfMemoryError, match="1 x 512 tokens"):
+    monkeypatch.setattr(memory, "_INITIAL_TOKENS", 256)
+    assert qwen.continues(model)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 0)
+    with pytest.raises(torch.OutOfMemoryError, match=r"holds 256 tokens .* a text of 257 does not fit\. Use a smaller"):
         model.generate(prompt(250), eos_token_id=None, **GREEDY)
     assert qwen.continues(model)
 
@@ -136,22 +134,6 @@ def test_a_container_s_limit_counts(tmp_path, monkeypatch):
     assert memory.free_bytes(torch.device("cpu")) == 400
     (tmp_path / "memory.max").write_text("max")
     assert memory.free_bytes(torch.device("cpu")) > 1 << 20
-
-
-def test_a_deleted_model_s_graph_thread_ends(qwen, monkeypatch):
-    monkeypatch.setattr(graph_thread, "_threads", WeakValueDictionary())  # other tests' models keep theirs
-    with simulated_graphs() as trees:
-        models = [qwen.load(), qwen.load()]
-        assert all(map(qwen.continues, models))
-        [thread] = trees.threads
-        del models[0]
-        gc.collect()
-        assert qwen.continues(models[0])
-        assert trees.threads == {thread}
-    models.clear()
-    gc.collect()
-    thread.join(10)
-    assert not thread.is_alive()
 
 
 def test_forked_processes_share_the_caches_from_their_first_use():

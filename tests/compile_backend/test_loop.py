@@ -10,22 +10,21 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 from transformers.generation.streamers import BaseStreamer
 
 from accelerate_awq import accelerate_awq, explain
-from accelerate_awq.decoding import head, prefill
-from accelerate_awq.decoding.engine import Engine
+from accelerate_awq.engine import lm_head
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
-from support.models import GREEDY, assert_same_generation, prompt, tally, tiny, twin_of
+from support.models import GREEDY, assert_same_generation, engine_of, last_request, prompt, tally, tiny, twin_of
 
 QWEN = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
 
 
 @pytest.fixture(autouse=True)
 def any_head_pays(monkeypatch):
-    monkeypatch.setattr(head, "MIN_BYTES", 0)
-    monkeypatch.setattr(head, "_MIN_SHARE", 0)
+    monkeypatch.setattr(lm_head, "MIN_BYTES", 0)
+    monkeypatch.setattr(lm_head, "MIN_SHARE", 0)
 
 
 def screened(model):
-    return Engine.of(model).last_request.screened
+    return last_request(model).screened
 
 
 class Collector(BaseStreamer):
@@ -58,7 +57,7 @@ def padded(batch, length):
     ],
     ids=lambda item: str(list(item)) if isinstance(item, dict) else str(item),
 )
-@pytest.mark.parametrize(("batch", "length"), [(1, 9), (3, 250)])  # the second outgrows its cache on the way
+@pytest.mark.parametrize(("batch", "length"), [(1, 9), (3, 250)])
 def test_tokens_and_stream_equal_the_twin_s(qwen, options, is_screened, batch, length):
     streams = Collector(), Collector()
     ours, theirs = (
@@ -68,7 +67,7 @@ def test_tokens_and_stream_equal_the_twin_s(qwen, options, is_screened, batch, l
     assert torch.equal(ours, theirs)
     assert streams[0].events == streams[1].events
     assert tally(qwen.model) == (ours.shape[1] - length - 1, {})
-    assert (screened(qwen.model) > 0) == (is_screened and ours.shape[1] > length + 2)
+    assert (screened(qwen.model) > 0) == (is_screened and ours.shape[1] > length + 1)
 
 
 def test_a_seed_repeats_a_sample_with_or_without_the_screen(qwen):
@@ -77,7 +76,7 @@ def test_a_seed_repeats_a_sample_with_or_without_the_screen(qwen):
         return qwen.model.generate(prompt(9, 2), max_new_tokens=40, eos_token_id=None, **QWEN)
 
     first = sample(0)
-    assert screened(qwen.model) == 38
+    assert screened(qwen.model) == 39
     assert not torch.equal(sample(1), first)
     try:
         accelerate_awq(qwen.model, screen=False)
@@ -101,7 +100,7 @@ def test_a_head_that_is_changed_in_place_gets_a_new_screen():
     model.generate(prompt(4), **GREEDY)
     model.lm_head.weight.data.copy_(model.lm_head.weight.flip(0))
     assert torch.equal(model.generate(prompt(4), **GREEDY), twin_of(model).generate(prompt(4), **GREEDY))
-    assert screened(model) == 14
+    assert screened(model) == 15
 
 
 def test_logits_that_are_capped_after_the_head_are_not_screened():
@@ -112,17 +111,16 @@ def test_logits_that_are_capped_after_the_head_are_not_screened():
 
 
 def test_a_long_prompt_goes_through_in_chunks(qwen, monkeypatch):
-    from accelerate_awq.model_patches.linear import AwqLinear
-
-    rows, forward = [], AwqLinear.forward
-    monkeypatch.setattr(AwqLinear, "forward", lambda self, x: rows.append(x.shape[:-1].numel()) or forward(self, x))
+    qwen.model.generate(prompt(3), **GREEDY)
+    rows, run = [], (runner := engine_of(qwen.model).runner).run
+    monkeypatch.setattr(runner, "run", lambda *a: rows.append(sum(x.stop - x.start for x in a[0])) or run(*a))
     inputs = padded(2, 700)
     output = assert_same_generation(qwen.model, qwen.twin, inputs.pop("inputs"), max_new_tokens=1, **inputs)
-    assert max(rows) == prefill.CPU_CHUNK
+    assert max(rows) == 256
     assert output[CACHE_ARGUMENT].get_seq_length() == 700
 
 
-def test_a_float16_prompt_attends_in_float32(qwen):
+def test_a_long_float16_prompt(qwen):
     model = qwen.load(dtype=torch.float16)
     assert_same_generation(model, qwen.twin, prompt(300), tolerance=0.05, max_new_tokens=1)
     assert model.config._attn_implementation == "sdpa"

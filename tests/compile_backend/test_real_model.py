@@ -5,8 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from accelerate_awq import accelerate_awq, load
-from accelerate_awq.decoding.engine import Engine
-from support.models import summary, tally, twin_of
+from support.models import last_request, summary, tally, twin_of
 from support.processes import run_command
 
 pytestmark = pytest.mark.hub
@@ -37,7 +36,7 @@ def test_it_answers_through_pipeline_as_its_twin_does(folder):
         assert answers[0] == answers[1]
         assert tally(model)[0] > 3
         assert tally(model)[1] == {}
-    assert summary(model).ops == {"norm_linears": 31, "rotary_attention": 30, "linear_residual": 60, "norm_gated": 30}
+    assert summary(model).ops == {"norm_linears": 31, "paged_attention": 30, "linear_residual": 60, "norm_gated": 30}
 
 
 def test_the_command_streams_the_answer_and_then_its_speed(folder, capsys):
@@ -53,5 +52,5 @@ def test_500_greedy_tokens_are_the_same_with_and_without_the_screen(folder):
     ids = AutoTokenizer.from_pretrained(folder)("The history of the printing press", return_tensors="pt").input_ids
     options = {"do_sample": False, "max_new_tokens": 500, "min_new_tokens": 500, "repetition_penalty": 1.1}
     with_screen = model.generate(ids, **options)
-    assert Engine.of(model).last_request.screened == 497  # all but the first step on each of two sizes of cache
+    assert last_request(model).screened == 499
     assert torch.equal(accelerate_awq(model, screen=False).generate(ids, **options), with_screen)

@@ -7,11 +7,10 @@ import torch
 from transformers.models.llama import modeling_llama
 
 from accelerate_awq import accelerate_awq, explain
+from accelerate_awq.compiled import saved
+from accelerate_awq.compiled.fingerprint import Fingerprint, all_modules
 from accelerate_awq.custom_ops import caches
-from accelerate_awq.decoding import saved
-from accelerate_awq.decoding.engine import Engine
-from accelerate_awq.decoding.fingerprint import fingerprint
-from support.models import assert_same_generation, compilations, prompt, tally, tiny, twin_of
+from support.models import assert_same_generation, compilations, engine_of, prompt, tally, tiny, twin_of
 from support.processes import run_python
 
 
@@ -27,7 +26,7 @@ def entry(tmp_path, monkeypatch):
 
 def is_loaded(model, batch=1):
     assert_same_generation(model, twin_of(model), prompt(9, batch))
-    return Engine.of(model).step.loaded > 0
+    return engine_of(model).runner.num_loaded > 0
 
 
 def test_small_and_large_batches_are_each_found_whatever_was_traced_between():
@@ -35,7 +34,7 @@ def test_small_and_large_batches_are_each_found_whatever_was_traced_between():
     model = accelerate_awq(tiny("llama"))
     for batch in (2, 20, 4):  # above 16 rows torch computes a float32 layer, in a graph of its own
         is_loaded(model, batch)
-    assert (Engine.of(model).step.loaded, compilations(model)) == (1, 2)
+    assert (engine_of(model).runner.num_loaded, compilations(model)) == (1, 2)
     later = accelerate_awq(tiny("llama"))
     assert is_loaded(later, 20)
     assert compilations(later) == 1
@@ -57,21 +56,20 @@ def test_a_setting_that_changes_later_is_noticed():
     assert is_loaded(model, batch=3)
     model.model.layers[1].self_attn.scaling *= 1.01
     is_loaded(model)
-    assert Engine.of(model).step.compilations > Engine.of(model).step.loaded
+    assert compilations(model) > engine_of(model).runner.num_loaded
 
 
 def test_patched_code_is_never_served_from_disk(monkeypatch):
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
-    assert fingerprint(tiny("llama")) is None
+    assert not Fingerprint(model := tiny("llama"), all_modules(model)).is_complete
     assert not is_loaded(accelerate_awq(tiny("llama")))
 
 
 @pytest.mark.parametrize("damage", ["cut short", "wrong"])
 def test_a_damaged_entry_is_traced_again(entry, damage):
     if damage == "wrong":
-        [graph] = saved.read_graphs(entry.name)
-        graph.source = graph.source.replace("'silu'", "'gelu'")
-        saved.write_graphs(entry.name, [graph])
+        graphs = saved.read_entries(entry.name)
+        saved.write_entries(entry.name, [x | {"source": x["source"].replace("'silu'", "'gelu'")} for x in graphs])
     else:
         entry.write_bytes(entry.read_bytes()[:-20])
     assert not is_loaded(accelerate_awq(tiny("llama")))
@@ -94,8 +92,8 @@ def test_the_key_is_the_same_in_another_process_whatever_was_compiled_here(entry
     assert is_loaded(accelerate_awq(tiny("llama")))
     code = """
 from accelerate_awq import accelerate_awq
-from accelerate_awq.decoding.fingerprint import fingerprint
+from accelerate_awq.compiled.fingerprint import Fingerprint, all_modules
 from support.models import tiny
-print(fingerprint(accelerate_awq(tiny("llama")), ("the decode step", False, ()))[0])
+print(Fingerprint(model := accelerate_awq(tiny("llama")), all_modules(model)).key)
 """
-    assert run_python("-c", code).stdout.strip() == entry.name
+    assert run_python("-c", code).stdout.strip() + "-paged_forward" == entry.name

@@ -17,14 +17,14 @@ def steps():
     return json.loads(run_python("-m", "support.fake_cuda", *FAMILIES).stdout.splitlines()[-1])
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "prompt", "paged"])
+@pytest.mark.parametrize("name", [*FAMILIES, "prompts"])
 def test_one_cuda_graph_that_writes_the_cache_in_place(steps, name):
     step = steps[name]
     assert step["graphs"] == 1
-    assert (step["mutated"], step["mutated_but_not_static"]) == (4, 0)  # keys and values of two layers
+    assert step["on_the_host"] == []  # so it can be recorded
     assert step["cache_sized_buffers"] == []
     assert step["calls"].count("norm_gated") == 2
-    assert step["calls"].count("rotary" if name == "prompt" else "rotary_attention") == 2
+    assert step["calls"].count("paged_attention") == 2
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -33,11 +33,11 @@ def test_launches_in_a_layer_whatever_tuning_selects(steps, family, batch, most)
     launches = steps[family][f"layer at batch {batch}"]
     assert len(launches) <= most
     assert (launches.count("project_kernel"), launches.count("attend_kernel")) == (4, 1)
-    assert steps[family]["masks"] == 1
+    assert steps[family]["masks"] == 0
 
 
-def test_the_paged_step_launches_no_more_than_the_plain_one(steps):
-    assert steps["paged"]["calls"] == steps["llama"]["calls"]
+def test_prompts_launch_what_decoding_does(steps):
+    assert steps["prompts"]["calls"] == steps["llama"]["calls"]
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])  # .ci/targets has all of them
@@ -46,7 +46,7 @@ def test_the_kernels_compile_well(target):
     binaries = [check["figures"] for check in report["checks"]]
     assert report["passed"]
     assert {binary["kernel"].removesuffix("_kernel") for binary in binaries} == {
-        *("project", "finish", "dequantize", "expert", "attend", "combine", "norm", "rotary")
+        *("project", "finish", "dequantize", "expert", "attend", "combine", "norm", "rotary", "store")
     }
     assert any(binary["has_matrix_instructions"] for binary in binaries if binary["kernel"] == "project_kernel")
 

@@ -1,6 +1,5 @@
-"""Recording and replay, on a CPU that imitates CUDA graph trees."""
+"""Recording and replay, on a CPU that imitates CUDA graphs."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -10,46 +9,40 @@ import torch
 from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.custom_ops.devices import Device
 from accelerate_awq.custom_ops.notices import FallbackWarning
-from accelerate_awq.decoding import graph
-from accelerate_awq.decoding.engine import Engine
 from support.graphs import simulated_graphs
 from support.models import GREEDY, Sample, assert_same_generation, compilations, prompt, tally, tiny, twin_of
 
 
 @pytest.fixture(scope="module")
 def shared():
-    with simulated_graphs() as trees:
+    with simulated_graphs() as graphs:
         sample = Sample("qwen2-gemm")
         assert sample.continues(sample.model)
-        yield sample, trees
-
-
-def bucket(model):
-    return Engine.of(model).last_request.prompt_bucket
+        yield sample, graphs
 
 
 class TestOneModel:
-    def test_each_token_is_one_marked_replay(self, shared):
-        sample, trees = shared
+    def test_each_token_is_one_replay(self, shared):
+        sample, graphs = shared
         for _ in range(3):
             sample.continues(sample.model)
-        before = trees.recorded, trees.replayed
+        before = graphs.recorded, graphs.replayed
         assert sample.continues(sample.model)
-        assert (trees.recorded, trees.replayed) == (before[0], before[1] + 16)  # the prompt, and 15 steps
-        assert trees.unmarked == 0
-        assert "replayed as a simulated graph" in explain(sample.model)
+        assert (graphs.recorded, graphs.replayed) == (before[0], before[1] + 16)  # the prompt, and 15 steps
+        assert f"compiled, {graphs.recorded} recorded" in explain(sample.model)
         assert explain(sample.model).endswith("fallbacks    none")
 
-    def test_short_prompts_are_padded_to_a_bucket_and_long_ones_are_eager(self, shared):
-        sample, _ = shared
-        for length, padded in ((1, 16), (16, 16), (17, 32), (100, 128), (256, 256), (257, None), (5, 16)):
-            for seed in range(4):
-                assert_same_generation(sample.model, sample.twin, prompt(length, seed=seed), max_new_tokens=2)
-            assert bucket(sample.model) == padded
-        assert Engine.of(sample.model).prompt_step.compilations == 1
+    def test_prompts_of_any_length_are_replayed_from_a_few_recordings(self, shared):
+        sample, graphs = shared
+        for seed in range(3):
+            recorded, replayed = graphs.recorded, graphs.replayed
+            for length in range(2, 128, 5):
+                assert_same_generation(sample.model, sample.twin, prompt(length, seed=seed), max_new_tokens=1)
+        assert graphs.recorded == recorded <= 12
+        assert graphs.replayed - replayed == 2 * 26
 
     def test_twelve_buckets_compile_nothing_and_are_recorded_once(self, shared):
-        sample, trees = shared
+        sample, graphs = shared
         shapes = [(batch, length) for batch in (9, 5, 4, 3, 2, 1) for length in (250, 10)]
 
         def run_all():
@@ -63,9 +56,9 @@ class TestOneModel:
         with torch.compiler.set_stance("fail_on_recompile"):
             for _ in range(4):
                 run_all()
-            recorded = trees.recorded
+            recorded = graphs.recorded
             run_all()
-        assert trees.recorded == recorded >= 12
+        assert graphs.recorded == recorded >= 12
         assert compilations(sample.model) <= 2
 
     def test_beams_reorder_a_padded_batch(self, shared):
@@ -73,12 +66,10 @@ class TestOneModel:
         assert_same_generation(sample.model, sample.twin, prompt(9), num_beams=5)
         assert tally(sample.model) == (15, {})
 
-    def test_every_caller_s_graphs_run_on_one_thread(self, shared):
-        sample, trees = shared
+    def test_threads_share_the_recordings(self, shared):
+        sample, _ = shared
         with ThreadPoolExecutor(2) as pool:
             assert all(pool.map(lambda _: sample.continues(sample.model), range(4)))
-        assert len(trees.threads) == 1
-        assert threading.current_thread() not in trees.threads
 
     def test_an_interrupted_request_keeps_the_recordings_valid(self, shared):
         def interrupt(input_ids, scores):
@@ -86,22 +77,14 @@ class TestOneModel:
                 raise KeyboardInterrupt
             return scores
 
-        sample, trees = shared
+        sample, graphs = shared
         for _ in range(4):
             sample.continues(sample.model)
         with pytest.raises(KeyboardInterrupt):
             sample.model.generate(prompt(9), logits_processor=[interrupt], **GREEDY)
-        recorded = trees.recorded
+        recorded = graphs.recorded
         assert sample.continues(sample.model)
-        assert trees.recorded == recorded
-
-    def test_beyond_the_bound_new_shapes_are_called_directly(self, shared, monkeypatch):
-        sample, trees = shared
-        monkeypatch.setattr(graph, "MAX_RECORDINGS", 1)
-        recorded = trees.recorded
-        assert_same_generation(sample.model, sample.twin, prompt(9, batch=20))
-        assert trees.recorded == recorded
-        assert "further shapes are called directly" in explain(sample.model)
+        assert graphs.recorded == recorded
 
 
 def test_ten_models_all_stay_compiled():
@@ -112,27 +95,23 @@ def test_ten_models_all_stay_compiled():
     assert [compilations(model) for model in models] == [1] * 10
 
 
-@pytest.mark.parametrize("frozen", ["position", "position_ids", "input_ids"])
-def test_the_self_check_catches_a_frozen_input(qwen, frozen):
-    def freeze(module, args):
-        # For one token, the cache's slots and the position are one tensor.
-        names = [
-            node.name.rstrip("_").replace("_slots", "_position") for node in module.graph.find_nodes(op="placeholder")
-        ]
-        return [x.clone() if name.endswith(f"_{frozen}") else x for name, x in zip(names, args, strict=True)]
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=["tokens and slots", "lengths"])
+def test_a_replay_that_misses_an_input_is_caught(qwen, dtype):
+    def freeze(op, args):
+        return [x.clone() if getattr(x, "dtype", None) == dtype and x.ndim == 1 else x for x in args]
 
     with simulated_graphs(freeze):
         model = qwen.load()
-        with pytest.warns(FallbackWarning, match="in its self-check") as warnings:
+        with pytest.warns(FallbackWarning, match="not replayed, because a replay") as warnings:
             assert qwen.continues(model)
-        assert sum("the decode step" in str(warning.message) for warning in warnings) == 1
+        assert len(warnings) == 1
         assert qwen.continues(model)
         assert tally(model) == (15, {})
-        assert "the decode step is called directly, because in its self-check" in explain(model)
+        assert "steps are called directly and not replayed" in explain(model)
 
 
 def test_a_recording_that_fails_is_survived(qwen):
-    def refuse(module, args):
+    def refuse(op, args):
         raise RuntimeError("operation not permitted when stream is capturing")
 
     with simulated_graphs(refuse), pytest.warns(FallbackWarning, match="not permitted"):
@@ -166,11 +145,11 @@ def test_a_model_generates_greedy_through_the_triton_kernels(tmp_path, monkeypat
     # The interpreter's time goes by the number of blocks, so each takes more outputs here.
     monkeypatch.setattr(families, "tilings", lambda *job: [replace(tilings(*job)[0], outputs=512)])
     sample = Sample("qwen3-compressed-asym")
-    with simulated_graphs(device=replace(CUDA)) as trees, checking_bounds():
+    with simulated_graphs(device=replace(CUDA)) as graphs, checking_bounds():
         model = sample.load(dtype=torch.float16)
         assert sample.continues(model)
         report = explain(model)
-    assert trees.replayed >= 12
+    assert graphs.replayed >= 12
     assert "kernels      Triton" in report
-    assert all(f"tuned        {op} (" in report for op in ("norm_linears", "rotary_attention", "linear_residual"))
+    assert all(f"tuned        {op} (" in report for op in ("norm_linears", "paged_attention", "linear_residual"))
     assert report.endswith("fallbacks    none")

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from accelerate_awq import explain
-from accelerate_awq.decoding.engine import Engine
-from support.models import GREEDY, SAMPLES, Sample, assert_same_generation, prompt, tally, twin_of
+from support.models import GREEDY, SAMPLES, Sample, assert_same_generation, engine_of, prompt, tally, twin_of
 from support.processes import run_python
 from support.servers import torchrun
 
@@ -44,7 +43,6 @@ def test_once_warm_a_request_launches_no_kernel_of_ours_from_python(qwen, model,
         assert qwen.continues(model)
     monkeypatch.setattr(JITFunction, "run", None)
     assert qwen.continues(model)
-    assert Engine.of(model).last_request.prompt_bucket == 32
 
 
 def test_batches_lengths_and_threads(qwen, model):
@@ -60,7 +58,7 @@ def test_continuous_batching(qwen, model):
     prompts = [qwen.input_ids[0].tolist(), *(prompt(length)[0].tolist() for length in (1, 40, 300, 1100))]
     for _ in range(2):
         assert model.generate_batch(prompts, **GREEDY)["req_0"].generated_tokens == qwen.greedy[0].tolist()
-    assert Engine.of(model).paged_step.ledger.recordings
+    assert len(engine_of(model).runner.replays)
     assert explain(model).endswith("fallbacks    none")
 
 

@@ -1,6 +1,6 @@
 """Compile a model for a CUDA device that is not there. This patches private parts of torch: use a process of its own.
 
-As a program it prints, as JSON, what Inductor made of the decode step of each family that it is given.
+As a program it prints, as JSON, what Inductor made of the step of each family that it is given.
 """
 
 import json
@@ -24,8 +24,9 @@ from accelerate_awq.custom_ops.samples import Samples, map_tensors
 from accelerate_awq.custom_ops.triton.families import FAMILIES
 from accelerate_awq.custom_ops.triton.launching import diverting
 from accelerate_awq.custom_ops.triton.offline import stand_in_driver
-from accelerate_awq.decoding.programs import DECODE, PAGED, PROMPT
-from accelerate_awq.decoding.workspace import PagedWorkspace, Workspace
+from accelerate_awq.model_patches import attention
+from accelerate_awq.model_patches.decoder import Decoder
+from accelerate_awq.model_patches.kv_cache import AttentionSpec
 from accelerate_awq.model_patches.linear import AwqLinear
 
 CHIP = chip_named("sm_80")
@@ -43,7 +44,7 @@ SHAPE = {
     "head_dim": 128,
     "vocab_size": 32000,
 }
-wrappers, recordings = [], []
+wrappers = []
 
 
 class Compiled(BaseException):
@@ -71,11 +72,7 @@ def install():
     triton_heuristics.CachingAutotuner.precompile = lambda self, *_, **__: self._precompile_worker()
     graph.GraphLowering.save_output_code = wrappers.append
 
-    def record(function, static_input_idxs=(), **details):
-        recordings.append((set(static_input_idxs), set(details["mutated_input_idxs"])))
-        return function
-
-    compile_fx.cudagraphify = record
+    compile_fx.cudagraphify = lambda function, *_, **__: function
 
 
 def meta_model(family, layers, quantized=True):
@@ -104,7 +101,6 @@ def compile_until_it_would_run(function, arguments, compiler):
         raise Compiled
 
     wrappers.clear()
-    recordings.clear()
     torch._dynamo.reset()
     try:
         with torch.no_grad():
@@ -114,22 +110,23 @@ def compile_until_it_would_run(function, arguments, compiler):
     raise AssertionError("nothing was compiled")
 
 
-def compile_ours(model, program, batch):
+def compile_ours(model, tokens=1, seqs=1):
     """The fused graph, after Inductor has compiled it."""
+    window = getattr(model.config, "sliding_window", None) or 0
+    spec = AttentionSpec(((SHAPE["num_key_value_heads"], SHAPE["head_dim"]),) * 2, torch.float16, window)
     with FakeTensorMode(allow_non_fake_inputs=True):
         move_to_fake_cuda(model)
-        workspace = Workspace(model.config.num_hidden_layers)
-        shape = (batch, SHAPE["num_key_value_heads"], 256, SHAPE["head_dim"])
-        for layer in workspace.cache.slots:
-            layer.buffers = tuple(torch.empty(shape, dtype=torch.float16, device="cuda:0") for _ in range(2))
-        if program is PAGED:
-            buffers, workspace = [layer.buffers for layer in workspace.cache.slots], PagedWorkspace(Workspace(0), 256)
-            workspace.cache, workspace.shape = Workspace(len(buffers)).cache, (batch, 1024)
-            for layer, pool in zip(workspace.cache.slots, buffers, strict=True):
-                layer.buffers = pool
-                for buffer in pool:
-                    torch_compat.mark_step_input(buffer, varying_dims=(2,))
-        arguments = program.arguments(model, workspace, program.inputs(workspace))
+        pools = [spec.allocate(7, torch.device("cuda:0")) for _ in range(model.config.num_hidden_layers)]
+        wide = (torch.empty(size, dtype=torch.int64, device="cuda:0") for size in (tokens, tokens, tokens, seqs))
+        narrow = (torch.empty(size, dtype=torch.int32, device="cuda:0") for size in (seqs, seqs + 1, (seqs, 64)))
+        batch = attention.ForwardBatch(*wide, *narrow)
+    for tensor in batch:
+        torch_compat.mark_varying(tensor, range(tensor.ndim))
+    for pool in (pool for own in pools for pool in own):
+        torch_compat.mark_varying(pool, (1,))
+    stand_in, head = Decoder(model).stand_in({})
+    head.logits_indices = batch.logits_indices
+    arguments = attention.with_paged_attention(stand_in), [spec] * len(pools), pools, batch
     calls = []
 
     def compiler(module, inputs):
@@ -141,12 +138,12 @@ def compile_ours(model, program, batch):
 
         torch_compat.compile_with_inductor = noting
         try:
-            compile_graph(module, inputs, "reduce-overhead", OPTIONS)
+            compile_graph(module, inputs, "reduce-overhead", OPTIONS, is_step=True)
         finally:
             torch_compat.compile_with_inductor = original
 
     with torch_compat.tracing_steps():
-        compile_until_it_would_run(program.function, arguments, compiler)
+        compile_until_it_would_run(attention.paged_forward, arguments, compiler)
     return calls
 
 
@@ -169,7 +166,7 @@ def most_launches_inside(node, batch):
 
     def concrete(tensor):
         sizes = [size if isinstance(size, int) else size.node.hint for size in tensor.shape]
-        sizes[0] = batch if tensor.ndim > 2 else sizes[0]
+        sizes[0] += 0 if isinstance(tensor.shape[0], int) else batch - 1
         return torch.empty(sizes, dtype=tensor.dtype, device="meta")
 
     args = map_tensors(concrete, torch.fx.node.map_arg(node.args, lambda source: source.meta["example_value"]))
@@ -185,7 +182,7 @@ def most_launches_inside(node, batch):
 def wrapper():
     """The lines that one replay runs."""
     code = wrappers[-1]
-    return code[code.index("def partition_0") : code.index("class Runner")]
+    return code[code.index("def call(") : code.index("def get_args" if "def get_args" in code else "def benchmark")]
 
 
 def wrapper_calls():
@@ -193,20 +190,19 @@ def wrapper_calls():
     return ["inductor" if line.endswith(".run") else line.removesuffix(".default").rpartition(".")[2] for line in lines]
 
 
-def describe(family, program):
-    nodes = compile_ours(meta_model(family, 2), program, batch=1)
+def describe(family, tokens=1, seqs=1):
+    nodes = compile_ours(meta_model(family, 2), tokens, seqs)
     calls = wrapper_calls()
     found = {
-        "graphs": len(recordings),
-        "mutated": len(recordings[0][1]),
-        "mutated_but_not_static": len(recordings[0][1] - recordings[0][0]),
-        "cache_sized_buffers": re.findall(r"empty_strided_cuda\(\(\w+, 8, (s\d+), 128\)", wrapper()),
+        "graphs": len(wrappers),
+        "on_the_host": re.findall(r"\.item\(\)|empty_strided_cpu|cpp_fused", wrapper()),
+        "cache_sized_buffers": re.findall(r"empty_strided_cuda\(\(8, \w+, 16, 128\)", wrapper()),
         "masks": wrapper().count("torch.bool)"),
         "calls": calls,
     }
-    if program is DECODE:  # from one layer's attention to the next is exactly one layer
-        first, second = (index for index, call in enumerate(calls) if "rotary_attention" in call)
-        ours = iter(nodes[[node.target for node in nodes].index(ops.rotary_attention) :])
+    if tokens == seqs:  # from one layer's attention to the next is exactly one layer
+        first, second = (index for index, call in enumerate(calls) if "paged_attention" in call)
+        ours = iter(nodes[[node.target for node in nodes].index(ops.paged_attention) :])
         layer = [(call, next(ours) if call in FAMILIES else None) for call in calls[first:second]]
         for batch in (1, 4):
             inside = ([call] if node is None else most_launches_inside(node, batch) for call, node in layer)
@@ -216,5 +212,5 @@ def describe(family, program):
 
 if __name__ == "__main__":
     install()
-    results = {family: describe(family, DECODE) for family in sys.argv[1:]}
-    print(json.dumps(results | {"prompt": describe(sys.argv[1], PROMPT), "paged": describe(sys.argv[1], PAGED)}))
+    results = {family: describe(family) for family in sys.argv[1:]}
+    print(json.dumps(results | {"prompts": describe(sys.argv[1], tokens=96, seqs=4)}))

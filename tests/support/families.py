@@ -2,10 +2,10 @@
 
 from support.models import tiny
 
-FIVE = {"norm_linears": 1, "rotary_attention": 1, "linear_residual": 2, "norm_gated": 1}
-NORMED_OUTPUTS = {"norm_linears": 1, "rotary_attention": 1, "norm_gated": 1, "awq_matmul": 2, "rms_norm": 2}
-PARALLEL = {"rotary_attention": 1, "linear_residual": 1, "awq_matmul": 3}
-EXPERTS = {"norm_linears": 2, "rotary_attention": 1, "linear_residual": 1, "rms_norm": 1, "expert_matmul": 2}
+FIVE = {"norm_linears": 1, "paged_attention": 1, "linear_residual": 2, "norm_gated": 1}
+NORMED_OUTPUTS = {"norm_linears": 1, "paged_attention": 1, "norm_gated": 1, "awq_matmul": 2, "rms_norm": 2}
+PARALLEL = {"paged_attention": 1, "linear_residual": 1, "awq_matmul": 3}
+EXPERTS = {"norm_linears": 2, "paged_attention": 1, "linear_residual": 1, "rms_norm": 1, "expert_matmul": 2}
 WINDOW = {"head_dim": 32, "sliding_window": 6}
 FACTORS = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
 
@@ -36,12 +36,12 @@ FAMILIES = {
     "olmo2": ({}, NORMED_OUTPUTS | {"rms_norm": 4}),
     "granite": (
         {"residual_multiplier": 0.5},
-        {"norm_linears": 1, "rotary_attention": 1, "norm_gated": 1, "awq_matmul": 2},
+        {"norm_linears": 1, "paged_attention": 1, "norm_gated": 1, "awq_matmul": 2},
     ),
     "cohere": ({"logit_scale": 1.0}, FIVE),
-    "starcoder2": ({}, {"norm_linears": 1, "rotary_attention": 1, "linear_residual": 2, "awq_matmul": 1}),
+    "starcoder2": ({}, {"norm_linears": 1, "paged_attention": 1, "linear_residual": 2, "awq_matmul": 1}),
     "gpt_neox": ({}, PARALLEL),
-    "falcon": ({}, {"rotary_attention": 1, "awq_matmul": 4}),
+    "falcon": ({}, {"paged_attention": 1, "awq_matmul": 4}),
     "mixtral": ({"num_local_experts": 4}, EXPERTS),
     "qwen3_moe": ({"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 64}, EXPERTS),
 }

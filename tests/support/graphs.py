@@ -1,11 +1,12 @@
-"""A CPU that behaves as Inductor's CUDA graph trees do, with their traps."""
+"""A CPU that records and replays as CUDA graphs do, with their traps."""
 
-import threading
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.devices.cpu import CPU
@@ -13,58 +14,52 @@ from accelerate_awq.custom_ops.tuning import tuner
 from support.devices import registered
 
 
-class GraphTrees:
-    """For each set of sizes and addresses, the first call warms up, the second records, and later ones replay.
+class _Capture(TorchDispatchMode):
+    def __init__(self, damage):
+        super().__init__()
+        self.damage, self.launches = damage, []
 
-    A replay reads the tensors that were recorded and overwrites the same outputs. Without a mark before the call,
-    warm-up never ends. `damage(graph, args)` may return other arguments for a recording to keep.
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        args = self.damage(op, args)
+        self.launches.append((op, args, kwargs or {}, result := op(*args, **kwargs or {})))
+        return result
+
+
+class Graphs:
+    """A replay runs no Python of the step: it calls the recorded ops on the recorded tensors and numbers.
+
+    `damage(op, args)` may return other arguments for a recording to keep.
     """
 
     def __init__(self, damage=None):
-        self.damage = damage or (lambda graph, args: args)
-        self.recorded = self.replayed = self.unmarked = 0
-        self.threads = set()
-        self.capturing = self.marked = False
+        self.damage = damage or (lambda op, args: args)
+        self.recorded = self.replayed = 0
+        self.capturing = False
 
-    def is_capturing(self, device):
-        return self.capturing
+    def record(self, step):
+        with mock.patch.object(self, "capturing", True), _Capture(self.damage) as capture:
+            step()
+        self.recorded += 1
 
-    def mark(self):
-        self.marked = True
-
-    def compile(self, graph, inputs, options):
-        assert options["triton.cudagraphs"]
-        states = {}
-
-        def run(*args):
-            self.threads.add(threading.current_thread())
-            marked, self.marked = self.marked, False
-            self.unmarked += not marked
-            key = tuple(arg.data_ptr() if isinstance(arg, torch.Tensor) else arg for arg in args)
-            if key not in states or not marked:
-                states.setdefault(key, None)
-                return graph(*args)
-            if states[key] is None:
-                with mock.patch.object(self, "capturing", True):
-                    states[key] = self.damage(graph, args), graph(*args)
-                self.recorded += 1
-                return states[key][1]
-            kept, outputs = states[key]
+        def replay():
             self.replayed += 1
-            for output, fresh in zip(outputs, graph(*kept), strict=True):
-                output.copy_(fresh)
-            return outputs
+            for op, args, kwargs, result in capture.launches:
+                for kept, fresh in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
+                    if isinstance(kept, torch.Tensor) and kept.data_ptr() != fresh.data_ptr():
+                        kept.copy_(fresh)
 
-        return run
+        return replay
 
 
 @contextmanager
 def simulated_graphs(damage=None, device=CPU):
-    trees = GraphTrees(damage)
+    graphs = Graphs(damage)
+    traits = {"uses_inductor": True, "captures_graphs": True, "recorder": lambda _: graphs}
     with (
-        registered(replace(device, name="simulated", claims=CPU.claims, uses_inductor=True, captures_graphs=True)),
-        mock.patch.object(torch_compat, "compile_with_inductor", trees.compile),
-        mock.patch.object(torch.compiler, "cudagraph_mark_step_begin", trees.mark),
-        mock.patch.object(tuner, "is_capturing", trees.is_capturing),
+        registered(replace(device, name="simulated", claims=CPU.claims, **traits)),
+        mock.patch.object(torch_compat, "compile_with_inductor", lambda graph, *_: graph.forward),
+        mock.patch.object(tuner, "is_capturing", lambda _: graphs.capturing),
     ):
-        yield trees
+        yield graphs

@@ -4,14 +4,14 @@ import json
 import os
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 from accelerate_awq import explain, load
 from accelerate_awq.custom_ops.notices import FallbackWarning
-from accelerate_awq.decoding import self_check
-from accelerate_awq.decoding.engine import Engine
+from accelerate_awq.engine.runner import Runner
 from accelerate_awq.model_patches.parallel import ranks
 from support.models import GREEDY, Sample, assert_same_generation, prompt, tally, twin_of
 
@@ -31,7 +31,7 @@ def check_everything(name, folder):
     model, sample = check_sample(name, "reduce-overhead"), Sample(name)
     results = model.generate_batch([sample.input_ids[0].tolist(), [5, 6]], **GREEDY)
     assert results["req_0"].generated_tokens == sample.greedy[0].tolist()
-    assert Engine.of(model).paged_step.compilations
+    assert model.generate.last_batch is None
     torch.manual_seed(int(os.environ["RANK"]))
     for extra in ({}, {"num_beams": 2}):
         sampled = model.generate(prompt(4), do_sample=True, temperature=2.0, max_new_tokens=8, **extra).tolist()
@@ -47,12 +47,16 @@ def check_everything(name, folder):
 
 def check_doubt(name):
     """A self-check that fails on one rank sends all of them down the eager path."""
-    sample, stock = Sample(name), self_check.difference
+    sample, stock = Sample(name), Runner._bind_graph
     model = sample.load(tensor_parallel=True)
-    self_check.difference = lambda *arguments: "is wrong" if ranks.follows(model) else stock(*arguments)
-    with pytest.warns(FallbackWarning, match="wrote a cache that is wrong"):
+
+    def bind_wrongly(*arguments):
+        call = stock(*arguments)
+        return (lambda *head: [-call(*head)[0]]) if ranks.follows(model) else call
+
+    with mock.patch.object(Runner, "_bind_graph", bind_wrongly), pytest.warns(FallbackWarning, match="self-check"):
         assert sample.continues(model)
-    self_check.difference = stock
+    assert tally(model)[0] == 0
 
 
 def share_of(folder):

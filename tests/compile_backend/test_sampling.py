@@ -4,7 +4,9 @@ import pytest
 import torch
 import transformers as hf
 
-from accelerate_awq.decoding.choosing import Chooser, _process
+from accelerate_awq.engine.sampler import Sampler
+from accelerate_awq.engine.sequence import FOREVER, Bias, SamplingParams, Sequence
+from accelerate_awq.generation.rules import sampling_params
 
 VOCABULARY = 8192
 SEEN = torch.arange(0, 40, 3)[None]
@@ -19,9 +21,9 @@ SETTINGS = {
         20,
     ),
     "a minimum length": ([hf.MinNewTokensLengthLogitsProcessor(10, 9, [0, 1]), hf.TopKLogitsWarper(5)], 5),
-    "min-p and typical": ([hf.TopKLogitsWarper(50), hf.MinPLogitsWarper(0.1), hf.TypicalLogitsWarper(0.7)], 50),
+    "min-p and typical": ([hf.TopKLogitsWarper(50), hf.MinPLogitsWarper(0.1), hf.TypicalLogitsWarper(0.7)], None),
     "top-p alone": ([hf.TemperatureLogitsWarper(0.8), hf.TopPLogitsWarper(0.9)], None),
-    "a nucleus wider than the shortlist": ([hf.TemperatureLogitsWarper(1.6), hf.TopPLogitsWarper(0.9)], None),
+    "a wide nucleus": ([hf.TemperatureLogitsWarper(1.6), hf.TopPLogitsWarper(0.9)], None),
     "temperature alone": ([hf.TemperatureLogitsWarper(0.9)], None),
     "a reward": ([hf.RepetitionPenaltyLogitsProcessor(0.8), hf.TopKLogitsWarper(9)], None),
     "a custom processor": ([lambda ids, scores: scores.roll(1, 1), hf.TopKLogitsWarper(9)], None),
@@ -34,9 +36,17 @@ def logits():
     return scores
 
 
+def params(processors, do_sample=True):
+    return sampling_params(processors, do_sample, SEEN.shape[1], [0], VOCABULARY)
+
+
+def choose(seqs, scores):
+    return Sampler(seqs, torch.device("cpu")).choose(scores.expand(len(seqs), -1).clone())
+
+
 def draws(processors, scores, count):
-    chooser = Chooser(processors, samples=True)
-    return torch.cat([chooser.choose(SEEN.repeat(500, 1), scores.repeat(500, 1)) for _ in range(count // 500)])
+    seqs = [Sequence(SEEN[0].tolist(), params(processors), seed=seed) for seed in range(count)]
+    return torch.cat([choose(seqs[start : start + 500], scores) for start in range(0, count, 500)])
 
 
 def surprise(tokens, shares):
@@ -52,14 +62,12 @@ def surprise(tokens, shares):
 def test_the_distribution_is_transformers(name):
     processors, ranks = SETTINGS[name]
     shares = hf.LogitsProcessorList(processors)(SEEN, logits()).softmax(-1)[0]
-    torch.manual_seed(0)
     assert surprise(draws(processors, logits(), 4000), shares) < 2.5
-    assert Chooser(processors, samples=True).ranks == ranks
+    assert params(processors).num_deciding_logits == (ranks or FOREVER)
 
 
 def test_the_statistic_notices_a_temperature_that_is_a_little_off():
     shares = hf.TopKLogitsWarper(20)(SEEN, logits() / 0.7).softmax(-1)[0]
-    torch.manual_seed(0)
     assert surprise(draws([hf.TemperatureLogitsWarper(0.85), hf.TopKLogitsWarper(20)], logits(), 4000), shares) > 2.5
 
 
@@ -67,26 +75,35 @@ def test_the_statistic_notices_a_temperature_that_is_a_little_off():
 def test_all_that_tie_with_the_kth_stay_in(ties):
     scores = logits() - 20
     scores[0, 100], scores[0, 200 : 200 + 100 * ties : 100] = 1.0, 0.5
-    torch.manual_seed(0)
     assert len(draws([hf.TopKLogitsWarper(2)], scores, 1000).unique()) == 1 + ties
 
 
 def test_greedy_takes_the_first_of_equals():
     scores = logits().repeat(2, 1)
     scores[0, [7000, 300, 310]] = scores[1, [8191]] = 9.0
-    assert Chooser([], samples=False).choose(SEEN, scores).tolist() == [300, 8191]
+    assert choose([Sequence([1]), Sequence([1])], scores).tolist() == [300, 8191]
 
 
 @pytest.mark.parametrize("settings", [(1.3,), (0.7,), (1.3, 2)], ids=str)
-@pytest.mark.parametrize("length", [0, 12])
-def test_a_penalty_gives_transformers_scores_to_the_bit(settings, length):
+def test_a_penalty_gives_transformers_scores_to_the_bit(settings):
     processor, scores = hf.RepetitionPenaltyLogitsProcessor(*settings), logits().repeat(2, 1) - 3
     scores[0, :3] = torch.tensor([-torch.inf, torch.finfo().min, 0])
-    ids = torch.stack((torch.arange(length) % 5, torch.arange(length) * 7))
-    expected = processor(ids, scores)
-    assert torch.equal(_process(processor, ids, scores), expected)
+    ids = torch.stack((torch.arange(12) % 5, torch.arange(12) * 7))
+    expected = processor(ids, scores.clone())
+    Sampler([Sequence(row, params([processor])) for row in ids.tolist()], torch.device("cpu")).choose(scores)
+    assert torch.equal(scores, expected)
 
 
-def test_nan_is_an_error_as_in_transformers():
-    with pytest.raises(RuntimeError, match="probability tensor"):
-        draws([hf.TopKLogitsWarper(5)], logits() * torch.nan, 500)
+def test_each_row_samples_from_its_own_distribution():
+    scores, rows = torch.tensor([2.0, 1.0, 0.0, -1.0]), 3000
+    openai = SamplingParams(1.0, biases=(Bias(3, 3.0),), frequency_penalty=0.5, presence_penalty=1.0)
+    expected = {
+        SamplingParams(2.0): (scores / 2).softmax(0),
+        SamplingParams(1.0, top_k=2): scores.where(scores > 0, -torch.inf).softmax(0),
+        openai: torch.tensor([0.0, 1.0, 0.0, 2.0]).softmax(0),
+    }
+    seqs = [Sequence([1], sampling, seed=seed) for seed in range(rows) for sampling in expected]
+    for seq in seqs:
+        seq.token_ids.extend([0, 0])
+    for own, shares in zip(choose(seqs, scores).view(rows, -1).T, expected.values(), strict=True):
+        torch.testing.assert_close(own.bincount(minlength=4) / rows, shares, atol=0.03, rtol=0)
