@@ -6,6 +6,7 @@ A ratio is our rate over the peer's: the median of the rounds' ratios, with thei
 import argparse
 import json
 import statistics
+import sys
 import tempfile
 from functools import cache
 from pathlib import Path
@@ -40,6 +41,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, help="decode this many, instead of each scenario's own number")
     parser.add_argument("--llama-cpp", type=Path, metavar="FOLDER", help="with llama-bench and llama-batched-bench")
     parser.add_argument("--gptqmodel", metavar="PYTHON", help="of an environment that has gptqmodel")
+    parser.add_argument("--baseline", metavar="PYTHON", help="of an environment that has another version of ours")
     parser.add_argument("--stock", nargs="+", choices=["eager", "compiled"], default=[], help="unquantised bfloat16")
     parser.add_argument("--json", type=Path, metavar="FILE", help="every round's rates")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="a chart of the medians")
@@ -60,15 +62,18 @@ def main() -> None:
         if args.stock:
             write_unquantised(config, folder / "unquantised")
             peers |= {f"transformers, {kind}": Transformers(kind, folder / "unquantised") for kind in args.stock}
-        ours = cache(lambda kind: Transformers(kind, folder))
+        if args.baseline:
+            peers["baseline"] = Transformers("ours", folder, args.baseline)
+        ours = cache(lambda kind, python=sys.executable: Transformers(kind, folder, python))
 
         print(f"{args.shape} on {processor_name()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
         results, started = {}, set(peers.values())
         for name in args.scenarios:
             scenario = SCENARIOS[name] | ({"new": args.tokens} if args.tokens and name != "prefill" else {})
             field = {"accelerate_awq": ours("ours")} | ({"int8": ours("ours-int8")} if name == "prefill" else {})
-            started |= set(field.values())
-            results[name] = race(field | peers, scenario, args.rounds)
+            others = {"baseline, int8": ours("ours-int8", args.baseline)} if args.baseline and "int8" in field else {}
+            started |= {*field.values(), *others.values()}
+            results[name] = race(field | peers | others, scenario, args.rounds)
             report(name, results[name], list(field))
         for contender in started:
             contender.close()

@@ -28,6 +28,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("model", help="a 4-bit checkpoint")
     parser.add_argument("--llama-server", nargs=2, metavar=("PROGRAM", "GGUF"))
     parser.add_argument("--transformers", nargs=2, metavar=("PROGRAM", "ORIGINAL"), help="for `transformers serve`")
+    parser.add_argument("--baseline", metavar="PYTHON", help="of an environment that has another version of ours")
     parser.add_argument("--int8", action="store_true", help="also ours with 8-bit activations")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 4, 32])
     parser.add_argument("--prefill", type=int, default=32, help="words, to which the chat template is added")
@@ -77,6 +78,8 @@ def main() -> None:
         for level in args.concurrency:
             with ExitStack() as own:
                 peers = {"plain generate": PlainGenerate(args.model)} if level == 1 else {}
+                if args.baseline:
+                    peers["baseline"] = start(own, args.baseline, *serve[1:])
                 if args.llama_server:  # with a slot for each client
                     program, file = args.llama_server
                     context = level * (args.prefill + args.decode + 96)

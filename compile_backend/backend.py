@@ -96,6 +96,7 @@ def compile_graph(
     if (head := find_head(plain) if is_step and not inductor else None) is not None:
         make_replaceable(head)
     without_kernel = _choose_bodies(plain, direct=True)
+    without_kernel["norm_linears"] += head is not None and "norm_linears" not in device.kernels.by_op
     fused_calls = _calls(plain)
     chained = 0 if inductor else chain_kernels(plain)
     summary = Summary(

@@ -102,7 +102,8 @@ def _generation(generate: Generate, fallbacks: list[str]) -> list[tuple[str, str
 
 
 def _step(runner: Runner, fallbacks: list[str]) -> list[tuple[str, str]]:
-    assert (summary := runner.summary) is not None
+    summary = runner.summary
+    assert summary is not None
     calls = f"{summary.traced_calls} traced calls fused into {summary.fused_calls}"
     graphs = f"{runner.num_compiled} compiled"
     graphs += f", {runner.num_loaded} of them by an earlier process" * bool(runner.num_loaded)

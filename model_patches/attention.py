@@ -62,10 +62,10 @@ class _Paged(NamedTuple):
     """Stands for a layer's keys or values, so that a model fails if it does more with them than pass them on."""
 
     new: Tensor
-    layer: "_PagedLayer"
+    layer: "PagedLayer"
 
 
-class _PagedLayer(_Layer):
+class PagedLayer(_Layer):
     def __init__(self, pools: tuple[Tensor, ...], batch: ForwardBatch, specs: list[LayerSpec], index: int) -> None:
         super().__init__(pools, batch, batch.positions[:, None])
         self.specs, self.index = specs, index
@@ -158,7 +158,7 @@ def with_paged_attention(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def paged_forward(model: PreTrainedModel, specs: list[LayerSpec], pools: Pools, batch: ForwardBatch) -> Tensor:
-    cache = Cache(layers=[_PagedLayer(own, batch, specs, index) for index, own in enumerate(pools)])
+    cache = Cache(layers=[PagedLayer(own, batch, specs, index) for index, own in enumerate(pools)])
     input_ids, mask = batch.input_ids[:, None], torch.ones_like(batch.input_ids[:, None], dtype=torch.bool)
     return _forward(model, pools, cache, input_ids, batch.positions[:, None], mask)
 

@@ -180,7 +180,8 @@ def intercept_sampling(model: PreTrainedModel, sample: Callable[..., object]) ->
     """Have greedy search and sampling call `sample(stock, model, ...)`. This changes the class: pass a stand-in."""
     stock = _probed(GenerationMixin, "_sample", "generate keeps transformers' slower loop around the compiled step")
     if stock is not None and getattr(model._sample, "__func__", None) is stock:
-        model.__class__ = _with_sampling_hook(type(model), stock)
+        base: type = type(model)
+        model.__class__ = _with_sampling_hook(base, stock)
         vars(model)["our_sample"] = sample
 
 

@@ -24,7 +24,7 @@ def save_graph(key: str, graph: Graph, whole: fx.Graph) -> None:
     names = {name: _importable(item) for name, item in code.globals.items() if known.get(name) is not item}
     if None in names.values() or any(node.op in ("get_attr", "call_module") for node in whole.nodes):
         return
-    entry = {"source": code.src, "names": names, "summary": vars(graph.compiled.summary)}
+    entry: Json = {"source": code.src, "names": names, "summary": vars(graph.compiled.summary)}
     entry |= {"inputs": graph.inputs, "varying": graph.varying, "guards": graph.guards}
     write_entries(
         key, [entry, *(other for other in read_entries(key) if other["guards"] != graph.guards)][:_MAX_GRAPHS]

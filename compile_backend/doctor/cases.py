@@ -39,6 +39,8 @@ def others(samples: Samples, layer: Layer) -> Iterator[Case]:
     yield "expert_matmul", samples.expert_matmul(3, layer.hidden, 1536, layer.group_size)
     yield "rms_norm", samples.rms_norm(5, layer.hidden)
     yield "rotary", samples.rotary(2, 9, layer.heads)
+    yield "penalize", samples.penalize(3, 5000, 300)
+    yield "sample", samples.sample(12, 5000)
     options = (layer.heads, layer.softcap, layer.head_norm, layer.has_sinks, layer.sliding_window)
-    for query_lens in ([1], [1] * 4, [1, 7], [1, 150, 40]):
+    for query_lens in ([1], [1] * 4, [1, 7], [1, 70, 40]):
         yield "paged_attention", samples.paged_attention(query_lens, [700, 200, 40, 9][: len(query_lens)], *options)

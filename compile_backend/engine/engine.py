@@ -83,7 +83,7 @@ class Engine:
             return failed + self._execute(batch) if batch else failed
 
     def logits(self, seqs: list[Sequence]) -> Tensor:
-        """For a caller who chooses the tokens: compute what is new in `seqs`, and return `[seqs, num_logits, vocab]`."""
+        """For a caller who chooses the tokens: compute what is new, and return `[seqs, num_logits, vocab]`."""
         scheduler = Scheduler(self.blocks, FOREVER, self.scheduler.token_budget, self.scheduler.piece)
         parts: dict[Sequence, list[Tensor]] = {seq: [] for seq in seqs}
         with self.turn():

@@ -1,7 +1,7 @@
 """The output head behind its screen, for sequences that can only ever choose among the few best tokens."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,8 @@ MAX_ROWS = 16
 MAX_TOP_K = 128  # beyond, too many rows pass the screen
 
 
-class ScreenedHead(NamedTuple):
+@dataclass(frozen=True)
+class ScreenedHead:
     """Stands for the head's `norm_linears`."""
 
     screen: Screen

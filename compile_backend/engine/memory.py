@@ -52,8 +52,9 @@ class CacheLimits:
         )
         if needed > _SMALL_BYTES and needed > (free := self.available_bytes()):
             raise torch.OutOfMemoryError(
-                f"{rows} x {tokens} tokens need {needed / 1e9:.1f} GB for their cache and logits, and {self._cache.device} "
-                f"has {free / 1e9:.1f} GB free. Use a smaller batch, a shorter prompt or fewer new tokens."
+                f"{rows} x {tokens} tokens need {needed / 1e9:.1f} GB for their cache and logits, "
+                f"and {self._cache.device} has {free / 1e9:.1f} GB free. "
+                "Use a smaller batch, a shorter prompt or fewer new tokens."
             )
 
 

@@ -55,12 +55,12 @@ class Probe:
         if type(cache) is not DynamicCache or not cache.layers or {*map(type, cache.layers)} - {*SPEC_OF_STOCK_LAYER}:
             raise Unsupported(f"{name} keeps more than keys and values in its cache")
         specs = [SPEC_OF_STOCK_LAYER[type(layer)].of(layer) for layer in cache.layers]  # type: ignore[arg-type]
-        if None in specs or any(layer.get_seq_length() != _TOKENS for layer in cache.layers):
+        if None in specs or any(cache.get_seq_length(index) != _TOKENS for index in range(len(specs))):
             raise Unsupported(f"some layers of {name} do not cache one key for each token")
         return Probe(decoder, token_ids, outputs.logits[0].float().cpu(), [spec for spec in specs if spec])
 
     def problem_with(self, run: Callable[[list[Scheduled]], Tensor]) -> str | None:
-        """`run` gets two prompts of unequal lengths in one step, and then a token of each. All ranks get one verdict."""
+        """`run` gets two prompts of unequal lengths in one step, and then a token of each. All ranks agree."""
         long, short = Sequence(self.token_ids), Sequence(self.token_ids)
         long.block_table, short.block_table = [4], [2]
         steps = (

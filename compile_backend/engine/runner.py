@@ -1,7 +1,7 @@
 """The model over the paged KV cache: from a step's share of each sequence to logits."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -23,7 +23,7 @@ from accelerate_awq.engine.sequence import Scheduled
 from accelerate_awq.model_patches import attention, hf_compat
 from accelerate_awq.model_patches.attention import ForwardBatch
 from accelerate_awq.model_patches.decoder import Decoder, SelectingHead
-from accelerate_awq.model_patches.kv_cache import KVCache
+from accelerate_awq.model_patches.kv_cache import KVCache, LayerSpec
 from accelerate_awq.model_patches.parallel.ranks import is_split
 from accelerate_awq.model_patches.rotaries import frequencies_at
 
@@ -140,7 +140,7 @@ class Runner:
             return lambda head: call(head)[0].float()
         return lambda _: call()[0].float()
 
-    def _bind_graph(self, forward: Callable[..., Tensor], batch: ForwardBatch) -> partial | None:
+    def _bind_graph(self, forward: Callable[..., Tensor], batch: ForwardBatch) -> partial[Sequence[Tensor]] | None:
         if forward not in self.functions:
             self.functions[forward] = CompiledFunction(forward, self.mode, self._key)
         pools = {
@@ -158,7 +158,7 @@ class Runner:
         self.summary = graph.compiled.summary
         return graph.bind(tensors, self._is_direct)
 
-    def _arguments(self, batch: ForwardBatch) -> tuple[PreTrainedModel, list, attention.Pools, ForwardBatch]:
+    def _arguments(self, batch: ForwardBatch) -> tuple[PreTrainedModel, list[LayerSpec], attention.Pools, ForwardBatch]:
         if self._stand_in is None:
             model, head = self.decoder.stand_in(self._frequencies)
             self._stand_in = model if self.own_attention else attention.with_paged_attention(model), head

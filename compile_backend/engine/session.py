@@ -65,7 +65,7 @@ class EngineCache:
             session.close()
 
     def acquire(self, fingerprint: Fingerprint, obstacle: str | None) -> Engine:
-        key = [self.options.mode, obstacle, fingerprint.facts]
+        key: list[object] = [self.options.mode, obstacle, fingerprint.facts]
         with self.lock:
             found = next((engine for facts, engine in self.engines if facts == key), None)
             self.engines = [entry for entry in self.engines if entry[1] is not found][1 - _MAX_ENGINES :]

@@ -24,7 +24,8 @@ class ConfigReader:
     """transformers prepares the processors and criteria, so a setting means here just what it means there."""
 
     def __init__(self, model: hf.PreTrainedModel, config: hf.GenerationConfig | None = None, **changes: Any) -> None:
-        self._model, self._tokenizer = model, changes.pop("tokenizer", None)
+        self._model: Any = model
+        self._tokenizer = changes.pop("tokenizer", None)
         self.config = copy.deepcopy(config or model.generation_config)
         self.config.update(**model.generation_config.to_dict(), defaults_only=True, allow_custom_entries=True)
         self._arguments = self.config.update(**changes)

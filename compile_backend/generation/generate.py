@@ -47,7 +47,7 @@ class Generate:
 
 
 def warm_up(model: PreTrainedModel) -> str | None:
-    """Decode a few tokens, which builds the kernels and compiles the step. Returns why `generate` is eager, if it is."""
+    """Build the kernels and compile the step, by decoding a few tokens. Returns why `generate` is eager, if it is."""
     if (generate := Generate.of(model)) is None:
         return "accelerate_awq(model) has not been called"
     settings = vars(model.generation_config) | {"use_cache": True}

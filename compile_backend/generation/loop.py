@@ -18,7 +18,7 @@ def decode(
     streamer: BaseStreamer | None,
 ) -> Tensor:
     """`input_ids` with the answers. As in transformers, a row that has ended gets padding, if there is an end token."""
-    engine, columns, running = session.engine, [], list(seqs)
+    engine, columns, running = session.engine, list[list[int]](), list(seqs)
     is_done = torch.zeros(len(seqs), dtype=torch.bool, device=input_ids.device)
     pad = settings.eos_token_id if settings.pad_token_id is None else settings.pad_token_id
     pad_token_id = None if pad is None or not seqs[0].stop.eos_token_ids else int(torch.as_tensor(pad).flatten()[0])

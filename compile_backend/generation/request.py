@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ class Request:
         if self._obstacle is None:
             hf_compat.intercept_sampling(stand_in, self._sample)
         try:
-            result = type(model).generate(stand_in, *self._args, **self._kwargs)
+            result = cast(Any, type(model)).generate(stand_in, *self._args, **self._kwargs)
             return result
         finally:
             vars(stand_in).clear()  # it refers to itself, and would hold the request's tensors until a collection
@@ -135,7 +135,8 @@ class Request:
         model_kwargs: dict[str, Any],
     ) -> tuple[PagedCache, StoppingCriteriaList] | None:
         """If the engine can choose the tokens: the request's sequences, and the criteria that they do not cover."""
-        call, (rows, length) = model_kwargs | {"input_ids": input_ids, "logits_to_keep": 1}, input_ids.shape
+        call: dict[str, Any] = model_kwargs | {"input_ids": input_ids, "logits_to_keep": 1}
+        rows, length = input_ids.shape
         if obstacles.in_call(call) or self._engine_obstacle():
             return None
         runner, given = self._session.engine.runner, call[CACHE_ARGUMENT]

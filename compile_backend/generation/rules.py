@@ -22,7 +22,7 @@ _CUTS = {  # from last to first, as the sampler applies them
 def sampling_params(
     processors: Iterable[hf.LogitsProcessor], do_sample: bool, length: int, pads: list[int], vocab_size: int
 ) -> SamplingParams:
-    """For rows of `length` tokens that begin with `pads`. What the sampler's tensors cannot express stays a processor."""
+    """For rows of `length` tokens that begin with `pads`. What tensors cannot express stays a processor."""
     rest: list[Any] = list(processors)
     settings: dict[str, Any] = {"temperature": 1.0}
     if rest and type(rest[-1]) is hf.LogitNormalization:
@@ -41,9 +41,8 @@ def sampling_params(
         biases += [
             Bias(token, -math.inf, new_tokens) for token in token_ids.flatten().tolist() if 0 <= token < vocab_size
         ]
-    return SamplingParams(
-        **settings | ({} if do_sample else {"temperature": 0.0}), biases=tuple(biases), processors=tuple(rest)
-    )
+    settings["temperature"] *= do_sample
+    return SamplingParams(**settings, biases=tuple(biases), processors=tuple(rest))
 
 
 def stop_rules(criteria: Iterable[hf.StoppingCriteria], length: int) -> StopRules:

@@ -48,7 +48,7 @@ class Served:
                 raise Refusal(400, message, param, "context_length_exceeded")
             room = self.context - len(prompt)
             count = asking.max_tokens or (room if is_chat else min(room, _COMPLETION_TOKENS))
-            seeds = random.Random(asking.seed)
+            seeds = random.Random(None if asking.seed is None else str(asking.seed))  # an int would lose its sign
             seqs += [
                 Sequence(prompt, *self._rules(asking, prompt, count), seeds.getrandbits(62)) for _ in range(choices)
             ]
@@ -78,7 +78,9 @@ class Served:
         changes |= {"do_sample": bool(changes["temperature"]), "max_new_tokens": count}
         changes["repetition_penalty"] = asking.repetition_penalty or config.repetition_penalty
         sampling, stop = self.reader.rules_for(prompt, self.vocabulary, **changes)
-        penalties = {name: getattr(asking, name) or 0.0 for name in ("presence_penalty", "frequency_penalty")}
+        penalties: dict[str, Any] = {
+            name: getattr(asking, name) or 0.0 for name in ("presence_penalty", "frequency_penalty")
+        }
         sampling = replace(sampling, **penalties, biases=sampling.biases + biases, top_logprobs=asking.alternatives)
         ends = frozenset[int]() if asking.ignore_eos else stop.eos_token_ids | {self.tokenizer.eos_token_id}
         return sampling, replace(stop, eos_token_ids=ends)

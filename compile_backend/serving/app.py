@@ -70,10 +70,9 @@ def create_app(served: Served, service: Service, api_key: str | None) -> FastAPI
     async def health() -> Response:
         if service.failure is not None:
             service.check_room(1)
-        blocks = service.engine.blocks
-        return JSONResponse(
-            {"status": "ok", "requests": service.load, "cache_used": 1 - blocks.num_free / blocks.num_blocks}
-        )
+        blocks, preemptions = service.engine.blocks, service.engine.scheduler.num_preemptions
+        used = 1 - blocks.num_free / blocks.num_blocks
+        return JSONResponse({"status": "ok", "requests": service.load, "cache_used": used, "preemptions": preemptions})
 
     async def refuse(_: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):

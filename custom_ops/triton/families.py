@@ -125,7 +125,7 @@ class Attentions(Family):
         call = Call(self.op, args)
         size, device = attention.Sizes.of(call), call.query.device
         tokens = min(size.bucket, 64) if device.type == "cpu" else size.bucket
-        query_lens = [1] * tokens if size.is_decode else [1, tokens - 1]
+        query_lens = [1] * tokens if size.is_decode else [1, tokens - 1] if tokens <= 64 else [tokens]
         cached = max(64, min(128 if device.type == "cpu" else 1024, _MAX_PROBED_SLOTS // (tokens * size.kv_heads)))
         seq_lens = [cached - index % 23 + count for index, count in enumerate(query_lens)]
         heads = Heads(size.heads, size.kv_heads, size.head_dim, size.rotary_dim)

@@ -36,7 +36,7 @@ def test_all_layers_of_a_step_are_one_call(qwen, calls):
     assert qwen.continues(qwen.model)
     calls.clear()
     assert qwen.continues(qwen.model)
-    assert [source.count("torch.ops.") for source in calls] == [10] * 15
+    assert [source.count("torch.ops.") for source in calls] == [10] * 16
     assert "called directly, with 10 kernels in chains" in explain(qwen.model)
 
 

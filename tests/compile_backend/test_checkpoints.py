@@ -7,7 +7,7 @@ from transformers import LogitsProcessor
 from accelerate_awq import explain
 from support.models import SAMPLES, Sample, compilations, summary, tally
 
-FUSED = {"norm_linears": 2 + 1, "rotary_attention": 2, "linear_residual": 4, "norm_gated": 2}  # 2 layers and the head
+FUSED = {"norm_linears": 2 + 1, "paged_attention": 2, "linear_residual": 4, "norm_gated": 2}  # 2 layers and the head
 
 
 class Dictate(LogitsProcessor):

@@ -92,7 +92,7 @@ def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(source, monkeypatch, capsys
 
 def test_explain(qwen, capsys):
     assert run_command("explain", qwen.path) == 0
-    assert "rotary_attention x2" in capsys.readouterr().out
+    assert "paged_attention x2" in capsys.readouterr().out
 
 
 def test_mistakes_name_their_cure(source, qwen, tmp_path):

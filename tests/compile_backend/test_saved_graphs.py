@@ -10,6 +10,7 @@ from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.compiled import saved
 from accelerate_awq.compiled.fingerprint import Fingerprint, all_modules
 from accelerate_awq.custom_ops import caches
+from accelerate_awq.custom_ops.devices import device_for
 from support.models import assert_same_generation, compilations, engine_of, prompt, tally, tiny, twin_of
 from support.processes import run_python
 
@@ -17,7 +18,7 @@ from support.processes import run_python
 @pytest.fixture(autouse=True)
 def entry(tmp_path, monkeypatch):
     """An empty cache for graphs, after one model has run. The kernels stay where they are."""
-    assert not is_loaded(accelerate_awq(tiny("llama"), mode="eager"))
+    assert device_for(torch.device("cpu")).kernels.by_op
     monkeypatch.setattr(caches, "cache_folder", lambda: tmp_path)
     assert not is_loaded(accelerate_awq(tiny("llama")))
     [file] = (tmp_path / "graphs").iterdir()
@@ -29,18 +30,18 @@ def is_loaded(model, batch=1):
     return engine_of(model).runner.num_loaded > 0
 
 
-def test_small_and_large_batches_are_each_found_whatever_was_traced_between():
-    is_loaded(accelerate_awq(tiny("llama")), 2)  # torch 2.11 gives a first batch of 1 a graph of its own
+def test_small_and_large_steps_are_each_found():
     model = accelerate_awq(tiny("llama"))
-    for batch in (2, 20, 4):  # above 16 rows torch computes a float32 layer, in a graph of its own
+    for batch in (1, 20, 4):  # above 16 tokens torch computes a float32 layer, in a graph of its own
         is_loaded(model, batch)
     assert (engine_of(model).runner.num_loaded, compilations(model)) == (1, 2)
     later = accelerate_awq(tiny("llama"))
     assert is_loaded(later, 20)
-    assert compilations(later) == 1
+    assert engine_of(later).runner.num_loaded == compilations(later) == 2
 
 
 def test_other_weights_and_lengths_need_no_tracing(monkeypatch):
+    is_loaded(accelerate_awq(tiny("llama")), batch=2)
     model = accelerate_awq(tiny("llama"))
     model.lm_head.weight.data.mul_(2)
     monkeypatch.setattr(torch, "compile", None)
@@ -61,7 +62,8 @@ def test_a_setting_that_changes_later_is_noticed():
 
 def test_patched_code_is_never_served_from_disk(monkeypatch):
     monkeypatch.setattr(modeling_llama, "rotate_half", lambda x: x.flip(-1))
-    assert not Fingerprint(model := tiny("llama"), all_modules(model)).is_complete
+    stock = tiny("llama")
+    assert not Fingerprint(stock, all_modules(stock)).is_complete
     assert not is_loaded(accelerate_awq(tiny("llama")))
 
 

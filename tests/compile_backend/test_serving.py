@@ -1,6 +1,7 @@
 """The official client, and rougher ones, against the real server."""
 
 import json
+import shutil
 import signal
 import socket
 import time
@@ -10,7 +11,7 @@ from http.client import HTTPConnection
 import pytest
 import torch
 from tokenizers import ByteLevelBPETokenizer
-from transformers import PreTrainedTokenizerFast
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from accelerate_awq import quantize
 from accelerate_awq.serving.text import TextStream, spelling
@@ -224,6 +225,23 @@ def test_256_clients_at_once(server, twin):
         wait_for(server, requests=0, cache_used=0)
         sizes.append(server.family[0].memory_info().rss)
     assert sizes[-1] - sizes[0] < 16 << 20
+
+
+def test_200_clients_on_a_small_cache_get_their_solo_answers_by_the_model_s_config(folder, twin, tmp_path):
+    def complete(ids):
+        return server.client.completions.create(prompt=ids, **GREEDY | {"max_tokens": 40}).choices[0].text.strip()
+
+    config = GenerationConfig(suppress_tokens=list(range(3, 120)), bad_words_ids=[[200]], pad_token_id=0)
+    config.save_pretrained(shutil.copytree(folder, tmp_path / "model"))
+    prompts = [prompt(3 + seed % 30, seed=seed)[0].tolist() for seed in range(200)]
+    options = ("--max-batch", 16, "--cache-tokens", 256)  # 16 answers need four times as much
+    with serving(tmp_path / "model", *options) as server, ThreadPoolExecutor(200) as pool:
+        answers = list(pool.map(complete, prompts))
+        assert ask(server, "/health")[1]["preemptions"] > 10
+        assert answers == list(map(complete, prompts))
+    config.max_new_tokens = 40
+    for ids, answer in zip(prompts[:5], answers, strict=False):
+        assert answer == words(twin.generate(torch.tensor([ids]), config)[0, len(ids) :].tolist())
 
 
 def test_bench_serve(server, tmp_path, capsys):

@@ -178,7 +178,7 @@ def test_no_weight_is_held_twice(tmp_path):
     before = live_bytes()
     model = load(tmp_path, device_map="cpu")
     model.generate(prompt(40), max_new_tokens=3)
-    cache = 2 * 2 * 2 * 256 * 128 * 2
+    cache = 2 * 2 * 2 * (4096 + 16) * 128 * 2
     assert live_bytes() - before - cache < 1.05 * (tmp_path / "model.safetensors").stat().st_size
     del model
     assert live_bytes() - before < 10_000

@@ -38,6 +38,13 @@ class Graphs:
         self.recorded = self.replayed = 0
         self.capturing = False
 
+    def is_capturing(self, device):
+        return self.capturing
+
+    def compile(self, graph, inputs, options):
+        assert not options["triton.cudagraphs"]
+        return graph.forward
+
     def record(self, step):
         with mock.patch.object(self, "capturing", True), _Capture(self.damage) as capture:
             step()
@@ -59,7 +66,7 @@ def simulated_graphs(damage=None, device=CPU):
     traits = {"uses_inductor": True, "captures_graphs": True, "recorder": lambda _: graphs}
     with (
         registered(replace(device, name="simulated", claims=CPU.claims, **traits)),
-        mock.patch.object(torch_compat, "compile_with_inductor", lambda graph, *_: graph.forward),
-        mock.patch.object(tuner, "is_capturing", lambda _: graphs.capturing),
+        mock.patch.object(torch_compat, "compile_with_inductor", graphs.compile),
+        mock.patch.object(tuner, "is_capturing", graphs.is_capturing),
     ):
         yield graphs

@@ -124,8 +124,12 @@ def twin_of(model):
     return twin.dequantize() if getattr(twin, "is_quantized", False) else twin
 
 
+def unwrapped(model):
+    return getattr(model, "get_base_model", lambda: model)()
+
+
 def last_request(model):
-    return getattr(model, "get_base_model", lambda: model)().generate.last_request
+    return unwrapped(model).generate.last_request
 
 
 def tally(model):
@@ -135,7 +139,7 @@ def tally(model):
 
 def engine_of(model):
     """The one that it used last."""
-    return getattr(model, "get_base_model", lambda: model)().generate.engines.engines[-1][1]
+    return unwrapped(model).generate.engines.engines[-1][1]
 
 
 def summary(model):
@@ -143,7 +147,7 @@ def summary(model):
 
 
 def compilations(model):
-    return engine_of(model).runner.num_compiled
+    return sum(engine.runner.num_compiled for _, engine in unwrapped(model).generate.engines.engines)
 
 
 def assert_same_generation(model, twin, input_ids, tolerance=2e-3, **options):
