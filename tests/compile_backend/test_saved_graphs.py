@@ -48,7 +48,7 @@ def test_other_weights_and_lengths_need_no_tracing(monkeypatch):
     assert is_loaded(model)
     assert_same_generation(model, twin_of(model), prompt(250))
     assert tally(model) == (15, {})
-    assert "1 of them by an earlier process" in explain(model)
+    assert "2 of them by an earlier process" in explain(model)
 
 
 def test_a_setting_that_changes_later_is_noticed():

@@ -14,6 +14,7 @@ constexpr int64_t kScores = kSpan + 16;  // the extra cache line keeps rows out 
 constexpr int64_t kValues = 32;         // values held in float32 at a time
 constexpr int64_t kTileRows = 96;
 constexpr int64_t kFewTokens = 16;  // up to here a sequence is split over threads by spans, and beyond by tokens
+constexpr int64_t kAhead = 32;  // positions between a prefetch and its use
 constexpr int64_t kStoreGrain = 8192;
 
 // A query's softmax over some positions: `mixed` and `total` are both weighted by exp(score - peak).
@@ -71,54 +72,38 @@ void store_keys_and_values(const Attention& job) {
   });
 }
 
+// The keys that a span reads, then its values. Reading one fetches another further on, so that memory is never idle.
+using Head = const void*;
+
 template <Type T>
-AWQ_INLINE Vec load_channels(const void* cache, int64_t row, int64_t d, int64_t dim) {
-  return d + kLanes <= dim ? load<T>(cache, row + d) : load({const_cast<void*>(cache), T}, row + d, dim - d);
+AWQ_INLINE Vec load_channels(const Head* head, int64_t d, int64_t dim) {
+  constexpr int kSize = T == Type::f32 ? 4 : 2;
+  if (d * kSize % 64 == 0) __builtin_prefetch(static_cast<const char*>(head[kAhead]) + d * kSize, 0, 2);
+  return d + kLanes <= dim ? load<T>(*head, d) : load({const_cast<void*>(*head), T}, d, dim - d);
 }
 
-// Widens the keys at these offsets into `to` [channels, kBand].
+// Widens kLanes keys into `to` [channels, kBand].
 template <Type T>
-void load_keys(const void* cache, const int64_t* offsets, int64_t dim, float* to) {
-  for (int first = 0; first < kBand; first += kLanes) {
-    for (int64_t d = 0; d < dim; d += kLanes) {
-      Vec square[kLanes];
-      AWQ_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load_channels<T>(cache, offsets[first + i], d, dim);
-      transpose(square);
-      AWQ_UNROLL for (int i = 0; i < kLanes; ++i) write(to + (d + i) * kBand + first, square[i]);
-    }
-  }
+void load_keys(const Head* keys, int64_t dim, float* to) {
+  const auto square_at = [&](int64_t d, int64_t dim) __attribute__((always_inline)) {
+    Vec square[kLanes];
+    AWQ_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = load_channels<T>(keys + i, d, dim);
+    transpose(square);
+    AWQ_UNROLL for (int i = 0; i < kLanes; ++i) write(to + (d + i) * kBand, square[i]);
+  };
+  int64_t d = 0;
+  for (; d + kLanes <= dim; d += kLanes) square_at(d, d + kLanes);
+  if (d < dim) square_at(d, dim);
 }
 
-// Widens the values at these offsets into `to` [count, padded].
+// Widens values into `to` [count, padded].
 template <Type T>
-void load_values(const void* cache, const int64_t* offsets, int64_t count, int64_t dim, float* to) {
+void load_values(const Head* values, int64_t count, int64_t dim, float* to) {
   for (int64_t i = 0; i < count; ++i)
-    for (int64_t d = 0; d < dim; d += kLanes, to += kLanes) write(to, load_channels<T>(cache, offsets[i], d, dim));
+    for (int64_t d = 0; d < dim; d += kLanes, to += kLanes) write(to, load_channels<T>(values + i, d, dim));
 }
 
 #define AWQ_TYPED(function, of) (of.type == Type::f16 ? function<Type::f16> : of.type == Type::bf16 ? function<Type::bf16> : function<Type::f32>)
-
-void prefetch(Floats cache, const int64_t* offsets, int64_t count, int64_t dim) {
-  for (int64_t i = 0; i < count; ++i)
-    for (int64_t d = 0; d < dim; d += cache.type == Type::f32 ? 16 : 32) __builtin_prefetch((cache + (offsets[i] + d)).data, 0, 2);
-}
-
-// Calls `body<R>(first)` for `rows` rows in groups of about equal size, since a small group would wait for its sums.
-template <class Body>
-AWQ_INLINE void in_groups(int64_t rows, const Body& body) {
-  for (int64_t first = 0; first < rows;) {
-    const int64_t left = rows - first, count = left >= 2 * kGemmRows ? kGemmRows : left > kGemmRows ? (left + 1) / 2 : left;
-    switch (count) {
-      case 1: body.template operator()<1>(first); break;
-      case 2: body.template operator()<2>(first); break;
-      case 3: body.template operator()<3>(first); break;
-      case 4: body.template operator()<4>(first); break;
-      case 5: body.template operator()<5>(first); break;
-      default: body.template operator()<6>(first);
-    }
-    first += count;
-  }
-}
 
 // out [R, V vectors] = a @ b, or += with `Adds`.
 template <int R, int V, bool Adds>
@@ -190,21 +175,22 @@ class Worker {
     const int64_t low = std::max(first_visible(job_, tile.position) - start, int64_t{0});
     const int64_t high = std::min(tile.position + tile.tokens - start, kSpan);
     const int64_t begin = low / kBand * kBand, end = round_up(high, kBand);
-    int64_t offsets[kSpan];
+    Head keys[2 * kSpan + kAhead], *const values = keys + end - low;
     const int32_t* blocks = job_.block_table + tile.seq * job_.table_width;
     for (int64_t at = low; at < high;) {
-      int64_t inside = (start + at) % job_.block_size;
       const int64_t first = tile.kv_head * job_.num_slots + blocks[(start + at) / job_.block_size] * job_.block_size;
-      while (inside < job_.block_size && at < high) offsets[at++] = (first + inside++) * dim;
+      for (int64_t inside = (start + at) % job_.block_size; inside < job_.block_size && at < high; ++inside, ++at) {
+        keys[at] = (job_.key_cache + (first + inside) * dim).data;
+        values[at] = (job_.value_cache + (first + inside) * dim).data;
+      }
     }
-    std::fill(offsets + begin, offsets + low, offsets[low]);  // no slot is read that no row of the tile can see
-    std::fill(offsets + high, offsets + end, offsets[low]);
+    std::fill(keys + begin, keys + low, keys[low]);  // no slot is read that no row of the tile can see
+    std::fill(keys + high, keys + end, keys[low]);
+    std::fill_n(values + high, kAhead, keys[low]);
 
     for (int64_t at = begin; at < end; at += kBand) {
-      prefetch(job_.key_cache, offsets + at + kBand, at + kBand < end ? kBand : 0, dim);
-      AWQ_TYPED(load_keys, job_.key_cache)(job_.key_cache.data, offsets + at, dim, block_);
-      prefetch(job_.value_cache, offsets + at, kBand, dim);
-      in_groups(rows, [&]<int R>(int64_t row) {
+      for (int first = 0; first < kBand; first += kLanes) AWQ_TYPED(load_keys, job_.key_cache)(keys + at + first, dim, block_ + first);
+      in_groups<kGemmRows>(rows, [&]<int R>(int64_t row) {
         multiply<R, kGemmVectors, false>(queries_ + row * padded_, padded_, block_, kBand, dim, scores_ + row * kScores + at, kScores);
       });
     }
@@ -215,8 +201,8 @@ class Worker {
     }
     for (int64_t at = low; at < high; at += kValues) {
       const int64_t count = std::min(kValues, high - at);
-      AWQ_TYPED(load_values, job_.value_cache)(job_.value_cache.data, offsets + at, count, dim, block_);
-      in_groups(rows, [&]<int R>(int64_t row) { mix<R>(scores_ + row * kScores + at, block_, count, padded_, parts + row * size_, size_); });
+      AWQ_TYPED(load_values, job_.value_cache)(values + at, count, dim, block_);
+      in_groups<kGemmRows>(rows, [&]<int R>(int64_t row) { mix<R>(scores_ + row * kScores + at, block_, count, padded_, parts + row * size_, size_); });
     }
   }
 

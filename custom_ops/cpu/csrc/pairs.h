@@ -1,4 +1,4 @@
-// The integer product for many rows, which share the cost of unpacking the weights to 16 bits and taking off their zeros.
+// The integer product for several rows, which share the cost of unpacking the weights to 16 bits and taking off their zeros.
 //
 // Inputs are rounded to 16 bits as in integer.h, so that the inner loop is nothing but multiplications.
 #pragma once
@@ -12,64 +12,125 @@ namespace awq {
 constexpr int kSpanFloats = kLongestSpan / 2 * kTile;
 
 struct Paired {
-  int16_t* inputs;  // [spans, rows, span]; each eight in the order 0, 4, 1, 5, 2, 6, 3, 7
-  float* scales;    // [spans, rows]
-  int64_t rows, groups, group_spans, span;
+  struct alignas(64) Block {
+    int16_t inputs[8 * kBlockWords];  // each eight in the order 0, 4, 1, 5, 2, 6, 3, 7
+  };
+  Block* blocks;  // [blocks, rows]
+  float* scales;  // [spans, rows]
+  int64_t rows, groups, group_spans, span_blocks;
+  int64_t spans() const { return groups * group_spans; }
 };
 
 inline void pair_row(const float* x, const Paired& to, int64_t row) {
   const __m128i paired = _mm_setr_epi8(0, 1, 8, 9, 2, 3, 10, 11, 4, 5, 12, 13, 6, 7, 14, 15);
-  for (int64_t span = 0; span < to.groups * to.group_spans; ++span, x += to.span) {
-    const Grid grid(x, to.span);
+  for (int64_t span = 0, block = 0; span < to.spans(); ++span) {
+    const Grid grid(x, to.span_blocks * 8 * kBlockWords);
     to.scales[span * to.rows + row] = grid.scale;
-    for (int64_t i = 0; i < to.span; i += 8) {
-      const __m256i whole = grid.round(x + i);
-      const __m128i narrow = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
-      write(to.inputs + (span * to.rows + row) * to.span + i, _mm_shuffle_epi8(narrow, paired));
-    }
-  }
-}
-
-template <int R>
-void multiply_pairs(const Paired& in, int64_t at, const float* strip, const float* scales, float* out) {
-  constexpr int V = kGemmVectors;
-  const int64_t span = in.span;
-  for (int column = 0; column < kTile; column += V * kLanes) {
-    const float* weights = strip + column;
-    Words dots[R][V] = {};
-    for (const int16_t *x = in.inputs + at * span, *end = x + span; x < end; x += 2, weights += kTile)
-      AWQ_UNROLL for (int r = 0; r < R; ++r)
-        AWQ_UNROLL for (int v = 0; v < V; ++v) dots[r][v] = add_pairs(dots[r][v], read<Words>(weights + v * kLanes), x + r * span);
-    AWQ_UNROLL for (int r = 0; r < R; ++r) {
-      AWQ_UNROLL for (int v = 0; v < V; ++v)
-        add_exact_span(out + r * kTile + column + v * kLanes, (Ints)dots[r][v], read<Vec>(scales + column + v * kLanes), in.scales[at + r]);
-    }
-  }
-}
-
-// `strip` has room for kSpanFloats.
-inline void paired_rows(const Linear& layer, int64_t tile, const Paired& in, float* strip, float* out) {
-  constexpr decltype(&multiply_pairs<1>) kernels[] = {multiply_pairs<1>, multiply_pairs<2>, multiply_pairs<3>,
-                                                      multiply_pairs<4>, multiply_pairs<5>, multiply_pairs<6>};
-  const int64_t spans = in.groups * in.group_spans, count = in.span / 8, depth = spans * count;
-  std::fill_n(out, in.rows * kTile, 0.f);
-  for (int64_t span = 0; span < spans; ++span) {
-    alignas(64) float scales[kTile];
-    for (int column = 0; column < kTile; column += kLanes) {
-      const int64_t index = panel_offset(tile, column, in.groups) + span / in.group_spans * kPanel;
-      const uint32_t* words = layer.words + panel_offset(tile, column, depth) + span * count * kPanel;
-      const Raw zeros = Raw(extend_bytes(layer.zeros + index) * 0x10001);
-      write(scales + column, load(layer.scales, index));
-      __builtin_prefetch((layer.scales + (index + 4 * kPanel)).data);
-      __builtin_prefetch(layer.zeros + index + 4 * kPanel);
-      for (int64_t word = 0; word < count; ++word, words += kPanel) {
-        __builtin_prefetch(words + count * kPanel, 0, 2);
-        AWQ_UNROLL for (int pair = 0; pair < 4; ++pair)
-          write(strip + (4 * word + pair) * kTile + column, AWQ_X86(sub_epi16)(Raw(read<Words>(words) >> 4 * pair & 0x000F000F), zeros));
+    for (const int64_t end = block + to.span_blocks; block < end; ++block) {
+      AWQ_UNROLL for (int word = 0; word < kBlockWords; ++word, x += 8) {
+        const __m256i whole = grid.round(x);
+        const __m128i narrow = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+        write(to.blocks[block * to.rows + row].inputs + 8 * word, _mm_shuffle_epi8(narrow, paired));
       }
     }
-    for (int64_t row = 0; row < in.rows; row += kGemmRows)
-      kernels[std::min<int64_t>(in.rows - row, kGemmRows) - 1](in, span * in.rows + row, strip, scales, out + row * kTile);
+  }
+}
+
+// One span of one vector of outputs.
+struct Column {
+  const uint32_t* words;
+  Words zeros;  // in both halves of each lane
+  Vec scales;
+  float* out;  // in the first row
+
+  AWQ_INLINE Words codes(int64_t word, int pair) const {
+    return (Words)AWQ_X86(sub_epi16)(Raw(read<Words>(words + word * kPanel) >> 4 * pair & 0x000F000F), (Raw)zeros);
+  }
+};
+
+// `codes(word, pair, v, next)` gives the weights of `columns[v]`. `next` runs over the inputs of the next R rows.
+template <int R, int V, class Codes>
+AWQ_INLINE void multiply_pairs(const Paired& in, int64_t span, int64_t row, const Column* columns, const Codes& codes) {
+  Words dots[R][V] = {};
+  const Paired::Block* block = in.blocks + span * in.span_blocks * in.rows + row;
+  for (int64_t word = 0, end = in.span_blocks * kBlockWords; word < end; block += in.rows) {
+    for (const int16_t* x = block->inputs; x < block->inputs + 8 * kBlockWords; x += 8, ++word) {
+      AWQ_UNROLL for (int pair = 0; pair < 4; ++pair) {
+        Words weights[V];
+        AWQ_UNROLL for (int v = 0; v < V; ++v) weights[v] = codes(word, pair, v, block + R + (word % 2 * 4 + pair) * R / 8);
+        AWQ_UNROLL for (int r = 0; r < R; ++r)
+          AWQ_UNROLL for (int v = 0; v < V; ++v) dots[r][v] = add_pairs(dots[r][v], weights[v], x + 8 * kBlockWords * r + 2 * pair);
+      }
+    }
+  }
+  const float* inputs_scales = in.scales + span * in.rows + row;
+  AWQ_UNROLL for (int v = 0; v < V; ++v) {
+    const Vec scales = columns[v].scales;
+    float* out = columns[v].out + row * kTile;
+    AWQ_UNROLL for (int r = 0; r < R; ++r) {
+      AWQ_KEEP_ORDER(dots[r][v]);
+      add_exact_span(out + r * kTile, (Ints)dots[r][v], scales, inputs_scales[r]);
+    }
+  }
+}
+
+constexpr int kColumns = kTile / kLanes;
+constexpr int kPackedRows = kRegisters == 32 ? 12 : 4;
+
+// For a few rows, the weights are unpacked in registers.
+template <int R>
+void multiply_packed(const Paired& in, int64_t span, int64_t row, const Column* all) {
+  constexpr int V = kRegisters == 32 && R <= 4 ? 4 : 2;
+  for (const Column* columns = all; columns < all + kColumns; columns += V) {
+    multiply_pairs<R, V>(in, span, row, columns, [&](int64_t word, int pair, int v, const void*) __attribute__((always_inline)) {
+      if (pair == v % 4 && v * kLanes % kPanel == 0) prefetch_stream(columns[v].words + word * kPanel);
+      return columns[v].codes(word, pair);
+    });
+  }
+}
+
+// For many, they are unpacked once into a strip in the cache.
+template <int R>
+void multiply_unpacked(const Paired& in, int64_t span, int64_t row, const Column* columns, const float* strip) {
+  for (int first = 0; first < kColumns; first += kGemmVectors) {
+    multiply_pairs<R, kGemmVectors>(in, span, row, columns + first, [&](int64_t word, int pair, int v, const void* next) __attribute__((always_inline)) {
+      if (v == 0) __builtin_prefetch(next);
+      return read<Words>(strip + (4 * word + pair) * kTile + (first + v) * kLanes);
+    });
+  }
+}
+
+// Fills `out` [tiles, rows, kTile], like `integer_tiles`. `strip` has room for kSpanFloats, or is null for a few rows.
+inline void paired_tiles(const Linear& layer, int64_t tile, int64_t tiles, const Paired& in, float* strip, float* out) {
+  constexpr int kPanels = kTile / kPanel;
+  const int64_t count = in.span_blocks * kBlockWords, depth = in.spans() * count;
+  std::fill_n(out, tiles * in.rows * kTile, 0.f);
+  for (int64_t step = 0; step < tiles; ++step) {
+    for (int64_t span = 0; span < in.spans(); ++span) {
+      const int64_t group = in.group_spans == 1 ? span : span / in.group_spans;
+      Column columns[kColumns];
+      AWQ_UNROLL for (int v = 0; v < kColumns; ++v) {
+        const int64_t own = step + v * kLanes / kPanel * tiles, panel = tile * kPanels + own, lane = v * kLanes % kPanel;
+        const int64_t index = (panel * in.groups + group) * kPanel + lane, next = index + (tiles > 1 ? kPanel : kTile) * in.groups;
+        __builtin_prefetch((layer.scales + next).data);
+        __builtin_prefetch(layer.zeros + next);
+        const Words zeros = extend_bytes(layer.zeros + index);
+        columns[v] = {layer.words + (panel * depth + span * count) * kPanel + lane, zeros | zeros << 16, load(layer.scales, index),
+                      out + own / kPanels * in.rows * kTile + own % kPanels * kPanel + lane};
+      }
+      if (!strip) {
+        in_groups<kPackedRows>(in.rows, [&]<int R>(int64_t row) { multiply_packed<R>(in, span, row, columns); });
+        continue;
+      }
+      for (int v = 0; v < kColumns; ++v) {
+        const Column column = columns[v];
+        for (int64_t word = 0; word < count; ++word) {
+          __builtin_prefetch(column.words + (word + count + (span + 1 < in.spans() ? 0 : 3 * depth)) * kPanel, 0, 2);
+          AWQ_UNROLL for (int pair = 0; pair < 4; ++pair) write(strip + (4 * word + pair) * kTile + v * kLanes, column.codes(word, pair));
+        }
+      }
+      in_groups<kGemmRows>(in.rows, [&]<int R>(int64_t row) { multiply_unpacked<R>(in, span, row, columns, strip); });
+    }
   }
 }
 

@@ -11,7 +11,9 @@ namespace {
 
 constexpr int64_t kFewRows = 8;     // up to here, unpacking again for every four rows is cheaper than a strip
 constexpr int64_t kInt8Rows = 8;    // from here on the product is bound by arithmetic, so 8-bit inputs gain
-constexpr int64_t kPairedRows = 24;  // from here on, unpacking to 16 bits pays
+constexpr int64_t kPairedRows = 3;  // from here on, unpacking to 16 bits pays
+constexpr int64_t kMaxPackedRows = kRegisters == 32 ? 32 : 8;  // and beyond, doing so only once
+constexpr int64_t kStagedInputs = 4096;  // that are worth a thread
 constexpr int64_t kRunTiles = 128;  // for one row, which is bound by memory: as many tiles are read at once
 constexpr int64_t kSlabRows = 192;  // rows staged at a time, which bounds the scratch memory
 
@@ -69,7 +71,7 @@ void project_slab(const Projection& job, int64_t first_row, int64_t rows, int64_
   for (size_t result = 0; result < job.results.size(); ++result) tasks += tiles_in(width(result));
 
   // Where arithmetic is the limit, threads take tiles as they come: cores differ, and one may be shared with other work.
-  const bool is_claimed = rows > kFewRows;
+  const bool is_claimed = rows > kFewRows && run == 1;
   std::atomic<int64_t> unclaimed = 0;
   parallel(tasks, 1, [&](int64_t begin, int64_t end) {
     const int64_t most = std::min(end - begin, run), size = rows * kTile;
@@ -140,7 +142,7 @@ void project_in_floats(const Projection& job) {
 #if AWQ_HAS_INTEGER_PRODUCT
 template <class Round>
 void stage_rows(const Projection& job, int64_t first, int64_t rows, const Round& round) {
-  parallel(rows, kFewRows, [&](int64_t begin, int64_t end) {
+  parallel(rows, kStagedInputs / job.inputs + 1, [&](int64_t begin, int64_t end) {
     const Scratch x(row_stride(job));
     for (int64_t row = begin; row < end; ++row) {
       stage_row(job, first + row, x.get());
@@ -169,13 +171,16 @@ void project_in_integers(const Projection& job) {
 void project_in_pairs(const Projection& job) {
   const int64_t groups = groups_in(job), span = span_of(job), width = groups * padded_group(job);
   const int64_t slab = even_slab(job.rows, kSlabRows, kGemmRows);
-  const std::unique_ptr<int16_t[]> inputs(new int16_t[slab * width]);
+  const std::unique_ptr<Paired::Block[]> blocks(new Paired::Block[slab * width / kGroupMultiple]);
   const Scratch scales(slab * width / span);
   for (int64_t first = 0; first < job.rows; first += slab) {
-    const Paired in{inputs.get(), scales.get(), std::min(slab, job.rows - first), groups, padded_group(job) / span, span};
+    const Paired in{blocks.get(), scales.get(), std::min(slab, job.rows - first), groups, padded_group(job) / span, span / kGroupMultiple};
+    const bool is_unpacked = in.rows > kMaxPackedRows;
     stage_rows(job, first, in.rows, [&](const float* x, int64_t row) { pair_row(x, in, row); });
-    project_slab(job, first, in.rows, 1, kSpanFloats,
-                 [&](const Linear& layer, int64_t tile, int64_t, float* room, float* out) { paired_rows(layer, tile, in, room, out); });
+    project_slab(job, first, in.rows, is_unpacked ? 1 : kRunTiles / in.rows, is_unpacked * kSpanFloats,
+                 [&](const Linear& layer, int64_t tile, int64_t tiles, float* room, float* out) {
+                   paired_tiles(layer, tile, tiles, in, is_unpacked ? room : nullptr, out);
+                 });
   }
 }
 #endif

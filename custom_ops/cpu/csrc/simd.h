@@ -119,6 +119,21 @@ AWQ_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 
 constexpr int kGemmRows = 6, kGemmVectors = kRegisters / 8, kBand = kGemmVectors * kLanes;
 
+template <int R, class Body>
+AWQ_INLINE void with_rows(int64_t count, int64_t first, const Body& body) {
+  if (count == R) body.template operator()<R>(first);
+  else if constexpr (R > 1) with_rows<R - 1>(count, first, body);
+}
+
+// Calls `body<R>(first)` for `rows` rows in groups of about equal size, since a small group would wait for its sums.
+template <int Most, class Body>
+AWQ_INLINE void in_groups(int64_t rows, const Body& body) {
+  for (int64_t first = 0, count; first < rows; first += count) {
+    const int64_t left = rows - first;
+    with_rows<Most>(count = left >= 2 * Most ? Most : left > Most ? (left + 1) / 2 : left, first, body);
+  }
+}
+
 // sums += a [R, depth] @ b [depth, V vectors]. Each sum takes its terms in order, whatever R and V are.
 template <int R, int V>
 AWQ_INLINE void gemm_block(const float* a, int64_t a_stride, const float* b, int64_t b_stride, int64_t depth, Vec (&sums)[R][V]) {
@@ -130,7 +145,9 @@ AWQ_INLINE void gemm_block(const float* a, int64_t a_stride, const float* b, int
 // Adds each lane's two 16-bit codes times the two `inputs`. A sum may wrap around: only the final one has to fit.
 AWQ_INLINE Words add_pairs(Words sums, Words codes, const int16_t* inputs) {
 #if defined(__AVX512VNNI__)
-  return (Words)_mm512_dpwssd_epi32((Raw)sums, (Raw)codes, _mm512_set1_epi32(read<int32_t>(inputs)));
+  // Given the intrinsic, GCC keeps each sum twice, once in each vector type, and runs out of registers.
+  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(_mm512_set1_epi32(read<int32_t>(inputs))));
+  return sums;
 #elif defined(__AVXVNNI__)
   return (Words)_mm256_dpwssd_avx_epi32((Raw)sums, (Raw)codes, _mm256_set1_epi32(read<int32_t>(inputs)));
 #elif defined(__AVX2__)
