@@ -90,6 +90,9 @@ class Sequence:
         self.screen: Screen | None = None
 
         self.block_table: list[int] = []
+        self.window_table: list[int] = []  # the same for layers with a window; blocks left behind are the null block
+        self.state_slots = (0, 0)  # of its recurrent state: the one that the next step reads, and that it writes
+        self.keeps_windows = False  # whether its caller may go back further than a draft
         self.num_computed = 0  # tokens whose keys and values are in the blocks
         self.num_cached = 0  # prompt tokens that were found there
         self.salt: bytes | None = None  # sequences with the same may share blocks
