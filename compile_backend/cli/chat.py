@@ -9,12 +9,14 @@ import typer
 
 from accelerate_awq.cli import options
 from accelerate_awq.cli.streaming import TimedStreamer
+from accelerate_awq.generation.chat_template import ChatTemplate
 from accelerate_awq.generation.generate import warm_up
 
 
 class Conversation:
     def __init__(self, model: Any, tokenizer: Any, system: str | None, settings: dict[str, Any]) -> None:
         self._model, self._tokenizer, self._settings = model, tokenizer, settings
+        self._template = ChatTemplate(tokenizer)
         self._opening = [] if system is None else [{"role": "system", "content": system}]
         self.reset()
 
@@ -24,7 +26,7 @@ class Conversation:
     def answer(self, text: str) -> str:
         """Stream the answer, which Ctrl-C cuts short. Returns a line about its speed."""
         messages = [*self._messages, {"role": "user", "content": text}]
-        ids = self._tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        ids = self._template.token_ids(messages)
         prompt, streamer = torch.tensor([ids], device=self._model.device), TimedStreamer(self._tokenizer)
         settings = self._settings | {"attention_mask": torch.ones_like(prompt), "streamer": streamer, "num_beams": 1}
         try:

@@ -5,9 +5,11 @@ from typing import Annotated, Any
 
 import torch
 import typer
+from transformers import BatchEncoding
 
 from accelerate_awq.cli import options
 from accelerate_awq.cli.streaming import TimedStreamer
+from accelerate_awq.generation.chat_template import ChatTemplate
 from accelerate_awq.generation.generate import warm_up
 
 
@@ -36,8 +38,8 @@ def generate(
 
     inputs: Any
     if tokenizer.chat_template and not raw:
-        messages = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+        ids = ChatTemplate(tokenizer).token_ids([{"role": "user", "content": prompt}])
+        inputs = BatchEncoding({"input_ids": [ids], "attention_mask": [[1] * len(ids)]}, tensor_type="pt")
     else:
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
 
