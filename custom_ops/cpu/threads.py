@@ -20,7 +20,10 @@ _SOFT_PAUSE = 1
 def _pause() -> Any:
     """libgomp's function that dismisses the calling thread's team, if torch uses libgomp."""
     try:
-        return ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD).omp_pause_resource_all
+        library = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD)
+        # conda links that name to LLVM's or Intel's library. Its pause is for all threads, and fails if it is repeated,
+        # which as a pending call would raise an error somewhere in the main thread.
+        return None if hasattr(library, "kmp_get_blocktime") else library.omp_pause_resource_all
     except (OSError, AttributeError):
         return None
 
