@@ -64,6 +64,9 @@ def _weights(model: PreTrainedModel) -> list[tuple[str, str]]:
         f"layout {kinds([layer.layout for layer in layers])}, saved as {kinds([x.stored_as.name for x in layers])}"
     )
     rows += [("held-out", quantizer.quality)] if isinstance(quantizer, Quantizer) and quantizer.quality else []
+    if wide := [path for path, layer in awq_layers(model).items() if layer.geometry.bits == 8]:
+        rows.append(("8 bits", f"{listed(wide)}, each as two halves of 4 bits"))
+    rows += quantizer.notes if isinstance(quantizer, Quantizer) else ()
     return [("weights", packed), *rows, ("unquantised", listed(list(dense_layers(model))) or "no linear layer")]
 
 

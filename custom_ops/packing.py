@@ -45,10 +45,15 @@ class QuantizedWeight:
     scales: Tensor  # any float type, [G, N]
     group_size: int
     order: Tensor | None = None  # int32 [K]: the input that each row of codes belongs to, if not its own
+    inputs: int | None = None  # how many the layer has, if `order` repeats some: the weights of their rows add up
 
     @property
     def in_features(self) -> int:
         return len(self.scales) * self.group_size
+
+    @property
+    def num_inputs(self) -> int:
+        return self.inputs or self.in_features
 
     @property
     def out_features(self) -> int:
@@ -68,4 +73,6 @@ class QuantizedWeight:
         """float32 `[N, K]`, the orientation of `nn.Linear.weight`."""
         groups = self.codes().unflatten(0, (-1, self.group_size)).float()
         weight = ((groups - self.zeros[:, None]) * self.scales[:, None].float()).flatten(0, 1)
-        return (weight if self.order is None else weight[self.order.argsort()]).T
+        if self.order is not None:
+            weight = weight.new_zeros(self.num_inputs, self.out_features).index_add_(0, self.order, weight)
+        return weight.T

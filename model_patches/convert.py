@@ -12,18 +12,26 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.packing import QuantizedWeight
-from accelerate_awq.model_patches.errors import CheckpointError
+from accelerate_awq.model_patches.errors import CheckpointError, MissingWeights
 from accelerate_awq.model_patches.formats import GEMM
 from accelerate_awq.model_patches.loading import configs
 from accelerate_awq.model_patches.loading.files import Stored, read_headers, weight_files
+from accelerate_awq.model_patches.loading.gemm_config import config_for, float_layers, warn_of_group_size
 from accelerate_awq.model_patches.loading.plan import CODE_TENSORS, LayerPlan, Plan, plan_loading
-from accelerate_awq.model_patches.loading.pretrained import auto_class, check_folder
-from accelerate_awq.model_patches.loading.settings import quantization_settings, read_config, read_json
+from accelerate_awq.model_patches.loading.pretrained import auto_classes, check_folder
+from accelerate_awq.model_patches.loading.settings import (
+    WEIGHT_ENDINGS,
+    quantization_settings,
+    read_config,
+    read_json,
+    readable,
+)
+from accelerate_awq.model_patches.loading.spare import CACHE_SCALE
 
 _REWRITTEN = ("config.json", "quant_config.json", "quantize_config.json", "recipe.yaml")
-_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
 
 
 @dataclass
@@ -31,14 +39,19 @@ class Conversion:
     origin: str
     layers: int
     group_size: int
-    rounded: dict[str, float] = field(default_factory=dict)  # tensors that float16 changed, and by what share at most
+    rounded: dict[str, float] = field(default_factory=dict)  # tensors that 16 bits changed, and by what share at most
+    dropped: list[str] = field(default_factory=list)  # tensors that generating text does not need
 
 
-def convert_folder(source: Path, destination: Path) -> Conversion:
-    plan, stored = _plan(source)
+def convert_folder(source: Path, destination: Path, trust_remote_code: bool = False) -> Conversion:
+    model, plan = _plan(source, trust_remote_code)
     origin = ", ".join(sorted({layer.format.name for layer in plan.layers.values()}))
     result = Conversion(origin, len(plan.layers), _common_group(plan))
-    owned = {part.key for layer in plan.layers.values() for part in layer.tensors.values()}
+    warn_of_group_size(result.group_size)
+    result.dropped = _unconvertible(plan, result)
+    stored = {part.key: part for part in plan.found.values()}
+    owned = {part.key for layer in (*plan.layers.values(), *plan.unpacked.values()) for part in layer.tensors.values()}
+    owned.update(result.dropped)
     layers_in = defaultdict(list)
     for layer in plan.layers.values():
         layers_in[_codes(layer).file].append(layer)
@@ -50,6 +63,8 @@ def convert_folder(source: Path, destination: Path) -> Conversion:
         tensors = {key: _read(part) for key, part in stored.items() if part.file == file and key not in owned}
         for layer in layers_in[file]:
             tensors |= _as_gemm(layer, result)
+        for layer in plan.unpacked.values():
+            tensors |= _as_floats(layer, model.dtype, result) if _codes(layer).file == file else {}
         name = f"model-{number:05}-of-{len(files):05}.safetensors" if len(files) > 1 else "model.safetensors"
         save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, destination / name, {"format": "pt"})
         places |= dict.fromkeys(tensors, name)
@@ -58,30 +73,65 @@ def convert_folder(source: Path, destination: Path) -> Conversion:
         index = {"metadata": {"total_size": size}, "weight_map": places}
         (destination / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
-    dense = [part.key.removesuffix(".weight") for part in plan.dense]
-    settings = configs.AwqConfig(group_size=result.group_size, modules_to_not_convert=dense or None).to_dict()
-    config = read_json(source / "config.json") | {"quantization_config": settings}
+    settings = _settings(model, plan, result)
+    config = read_json(source / "config.json") | {"quantization_config": settings.to_dict()}
+    for part in (config, config.get("text_config", {})) if settings.lm_head else ():
+        part["tie_word_embeddings"] = False
     config.get("text_config", {}).pop("quantization_config", None)
     config.pop("transformers_weights", None)  # it names the source's file
     (destination / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-    for file in source.iterdir():
-        if file.is_file() and file.name not in _REWRITTEN and not file.name.endswith(_WEIGHTS):
-            shutil.copyfile(file, destination / file.name)
+    with readable(str(source)) as folder:
+        for file in Path(folder).iterdir():
+            if file.is_file() and file.name not in _REWRITTEN and not file.name.endswith(WEIGHT_ENDINGS):
+                shutil.copyfile(file, destination / file.name)
     return result
 
 
-def _plan(source: Path) -> tuple[Plan, dict[str, Stored]]:
+def _plan(source: Path, trust_remote_code: bool) -> tuple[PreTrainedModel, Plan]:
     check_folder(str(source))
-    config = read_config(str(source), {})
+    config = read_config(str(source), {}, trust_remote_code)
     settings = quantization_settings(str(source), config, {}) or getattr(config, "quantization_config", None)
     if (ours := configs.read_settings(settings)) is None:
         setting = configs.foreign_setting(settings)
         cure = f"Its config has {setting}." if setting else "For an unquantised model, use `accelerate-awq quantize`."
         raise CheckpointError(f"{source} is no plain 4-bit AWQ, compressed-tensors or GPTQ checkpoint. {cure}")
-    with torch.device("meta"):
-        model = auto_class(config).from_config(config)
     stored = read_headers(weight_files(source) or _shards_without_index(source))
-    return plan_loading(model, stored, configs.schemes(ours)), stored
+    faults = []
+    for auto_class in auto_classes(config):
+        with torch.device("meta"):
+            model = auto_class.from_config(config, trust_remote_code=trust_remote_code)
+        try:
+            return model, plan_loading(model, stored, ours)
+        except MissingWeights as error:
+            faults.append(error)
+    raise faults[0]
+
+
+def _unconvertible(plan: Plan, result: Conversion) -> list[str]:
+    """Scales for a rounded cache, which `gemm` cannot announce, and draft blocks that are packed in another way."""
+    keys = [plan.found[name].key for name in plan.spare]
+    is_same = {(layer.format, layer.geometry.group_size) for layer in plan.layers.values()} == {
+        (GEMM, result.group_size)
+    }
+    if not is_same and any(key.endswith(CODE_TENSORS) for key in keys):
+        return keys
+    return list(filter(CACHE_SCALE.search, keys))
+
+
+def _settings(model: PreTrainedModel, plan: Plan, result: Conversion) -> configs.AwqConfig:
+    def in_files(path: str) -> str:
+        names = (f"{path}.{leaf}" for leaf in ("weight", *CODE_TENSORS, "down_proj"))
+        return next((plan.found[name].key.rpartition(".")[0] for name in names if name in plan.found), path)
+
+    dense = [path for path in float_layers(model) if path not in plan.layers]
+    spare = [part for name in plan.spare if (part := plan.found[name]).key not in result.dropped]
+    drafts = [
+        part.key.removesuffix(".weight") for part in spare if part.key.endswith(".weight") and len(part.shape) == 2
+    ]
+    packed = [part.key.rpartition(".")[0] for part in plan.found.values() if part.key.endswith(CODE_TENSORS)]
+    has_packed_head = any(model.get_submodule(path) is model.get_output_embeddings() for path in plan.layers)
+    spellings = [(dense, list(plan.layers)), ([*map(in_files, dense), *drafts], packed)]
+    return config_for(result.group_size, spellings, has_packed_head)
 
 
 def _shards_without_index(source: Path) -> list[Path]:
@@ -106,11 +156,13 @@ def _common_group(plan: Plan) -> int:
 
 
 def _as_gemm(layer: LayerPlan, result: Conversion) -> dict[str, Tensor]:
-    path = _codes(layer).key.rpartition(".")[0]
-    given = {name: _read(part) for name, part in layer.tensors.items()}
-    weight = layer.read(path, given)
+    path, weight, bias = _read_layer(layer)
     if weight.order is not None:
-        raise CheckpointError(f"{path} has reordered groups (desc_act), which gemm cannot hold. Load it as it is.")
+        size = layer.geometry
+        trait = "a short last group" if size.inputs % size.group_size else "reordered groups (desc_act or actorder)"
+        raise CheckpointError(
+            f"{path} has {'8 bits' if size.bits == 8 else trait}, which gemm cannot hold. Load it as it is."
+        )
     if not GEMM.fits(layer.geometry):
         raise CheckpointError(
             f"{path} has {weight.out_features} outputs, and gemm needs a multiple of 8. Load it as it is."
@@ -120,16 +172,35 @@ def _as_gemm(layer: LayerPlan, result: Conversion) -> dict[str, Tensor]:
             part.repeat_interleave(weight.group_size // result.group_size, 0) for part in (weight.zeros, weight.scales)
         )
         weight = QuantizedWeight(weight.words, next(parts), next(parts), result.group_size)
-    tensors = GEMM.write(weight) | {name: given[name] for name in given.keys() & {"bias"}}
+    tensors = GEMM.write(weight) | ({} if bias is None else {"bias": bias})
     for name, exact in tensors.items():
         if exact.is_floating_point():
             tensors[name] = exact.half()
-            error = float((tensors[name].float() - exact.float()).abs().max() / exact.abs().max().clamp(min=1e-30))
-            if not math.isfinite(error):
+            if not math.isfinite(error := _error(tensors[name], exact)):
                 raise CheckpointError(f"{path}.{name} has values beyond float16, which gemm needs. Load it as it is.")
             if error:
                 result.rounded[f"{path}.{name}"] = error
     return {f"{path}.{name}": tensor for name, tensor in tensors.items()}
+
+
+def _as_floats(layer: LayerPlan, dtype: torch.dtype, result: Conversion) -> dict[str, Tensor]:
+    path, weight, _ = _read_layer(layer)
+    rounded = (exact := weight.dequantize()).to(dtype)
+    if error := _error(rounded, exact):
+        result.rounded[f"{path}.weight"] = error
+    return {f"{path}.weight": rounded}
+
+
+def _read_layer(layer: LayerPlan) -> tuple[str, QuantizedWeight, Tensor | None]:
+    path = _codes(layer).key.rpartition(".")[0]
+    weight, bias = layer.read(path, {name: _read(part) for name, part in layer.tensors.items()})
+    if bias is not None and layer.has_extra_bias:
+        raise CheckpointError(f"{path} has a bias that config.json does not announce. Load it as it is.")
+    return path, weight, bias
+
+
+def _error(rounded: Tensor, exact: Tensor) -> float:
+    return float((rounded.float() - exact.float()).abs().max() / exact.float().abs().max().clamp(min=1e-30))
 
 
 def _codes(layer: LayerPlan) -> Stored:

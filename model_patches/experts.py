@@ -1,12 +1,12 @@
 """A mixture of experts in 4 bits.
 
-transformers fuses a block's experts into two 3-D parameters, and checkpoints hold three layers for each expert.
+transformers fuses a block's experts into 3-D parameters, and checkpoints hold separate layers for each expert.
 `SeparateExperts` is the checkpoints' form, in which experts are loaded, quantised and saved. `AwqExperts` runs them.
 """
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -18,85 +18,87 @@ from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.linear import AwqLinear
 from accelerate_awq.model_patches.packed import PackedModule
-from accelerate_awq.model_patches.stand_ins import shallow_copy
+from accelerate_awq.model_patches.stock_experts import StockExperts
 
-Names = tuple[str, str, str]  # of an expert's gate, up and down layers
+Layer = tuple[QuantizedWeight, Tensor | None]  # with its bias
 
 _MAX_ROWS_PER_EXPERT = 4  # beyond, a GPU gains more from a matmul for each expert than it loses by waiting for the host
 
 
 class Expert(nn.Module):
-    def __init__(self, names: Names, layers: Iterable[nn.Module], activation: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, stock: StockExperts, layers: Iterable[nn.Linear]) -> None:
         super().__init__()
-        self.names = names
-        vars(self)["activation"] = activation  # shared, so not a child
-        for name, layer in zip(names, layers, strict=True):
+        self.stock = stock
+        for name, layer in zip(stock.names, layers, strict=True):
             self.add_module(name, layer)
 
     @property
-    def layers(self) -> list[Any]:
-        return [getattr(self, name) for name in self.names]
+    def layers(self) -> list[nn.Linear]:
+        return [getattr(self, name) for name in self.stock.names]
 
     def forward(self, x: Tensor) -> Tensor:
-        gate, up, down = self.layers
-        result: Tensor = down(vars(self)["activation"](gate(x)) * up(x))
-        return result
+        *firsts, down = self.layers
+        return down(self.stock.activate(self.stock.join([layer(x) for layer in firsts], -1)))
 
 
 class SeparateExperts(nn.ModuleList):
-    def __init__(self, experts: Iterable[Expert], stock: nn.Module) -> None:
-        """`stock` is transformers' module without its weights, which `fused` fills again."""
-        super().__init__(experts)
-        vars(self)["stock"] = stock
-        self.train(stock.training)
+    def __init__(self, stock: StockExperts, experts: Iterable[Iterable[nn.Linear]]) -> None:
+        super().__init__(Expert(stock, layers) for layers in experts)
+        self.stock = stock
+        self.train(stock.shell.training)
 
-    @staticmethod
-    def of(fused: Any, names: Names) -> "SeparateExperts":
-        """Linear layers that share `fused`'s memory."""
+    @property
+    def layers(self) -> list[list[nn.Linear]]:
+        return [cast(Expert, expert).layers for expert in self]
 
-        def linear(weight: Tensor) -> nn.Linear:
-            layer = nn.Linear(weight.shape[1], weight.shape[0], bias=False, device="meta")
-            layer.weight = nn.Parameter(weight.detach())
-            return layer
+    def forward(self, x: Tensor, *routing: Tensor) -> Tensor:
+        return _routed(self._each, len(self), self.stock.top_k, x, *routing)
 
-        weights = zip(*fused.gate_up_proj.chunk(2, dim=1), fused.down_proj, strict=True)
-        return SeparateExperts((Expert(names, map(linear, own), fused.act_fn) for own in weights), _with(fused, {}))
-
-    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
-        return _one_by_one(lambda index, rows: self[index](rows), x, chosen, shares)
+    def _each(self, x: Tensor, chosen: Tensor) -> Tensor:
+        return _one_by_one(lambda index, rows: self[index](rows), x, chosen)
 
     def fused(self, dtype: torch.dtype) -> nn.Module:
-        weights = [[layer.weight.to(dtype) for layer in _as_expert(expert).layers] for expert in self]
-        gate, up, down = map(torch.stack, zip(*weights, strict=True))
-        return _with(vars(self)["stock"], {"gate_up_proj": torch.cat((gate, up), dim=1), "down_proj": down})
+        return self.stock.filled(self.layers, dtype).train(self.training)
 
     def packed(self) -> nn.Module:
         """As `AwqExperts`, if all experts are alike and in memory; otherwise as they are."""
-        layers = [layer for expert in self for layer in _as_expert(expert).layers]
-        if not all(isinstance(x, AwqLinear) and x.order is None and not hf_compat.dispatch_hook(x) for x in layers):
+        layers = [layer for own in self.layers for layer in own]
+        if not all(isinstance(layer, AwqLinear) and not hf_compat.dispatch_hook(layer) for layer in layers):
             return self
-        kinds = [(x.group_size, x.scales.dtype, x.stored_as, x.words.device) for x in layers]
-        return AwqExperts(self) if len({*kinds[::3], *kinds[1::3]}) == len({*kinds[2::3]}) == 1 else self
+        return AwqExperts(self) if len({tuple(map(_kind, own)) for own in _packed_layers(self)}) == 1 else self
 
 
 class ExpertStack(PackedModule):
     """One layer of every expert. Its owner saves and loads it."""
 
-    def __init__(self, weights: Sequence[QuantizedWeight]) -> None:
-        super().__init__(weights[0].in_features, weights[0].out_features, weights[0].group_size)
-        layout = device_for(weights[0].words.device).current_layout
+    bias: Tensor | None
+    order: Tensor | None
+
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        weights, first = [weight for weight, _ in layers], layers[0][0]
+        super().__init__(first.num_inputs, first.out_features, first.group_size)
+        layout = device_for(first.words.device).current_layout
         self.keep(_stacked(weights, layout), layout)
+        natural = torch.arange(first.in_features, dtype=torch.int32, device=first.words.device)
+        self.register_buffer("order", _stacked_or_none([weight.order for weight in weights], natural))
+        self.register_buffer("bias", _stacked_or_none([bias for _, bias in layers], first.scales[0] * 0))
 
     def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
+        if self.order is not None:
+            x = x.expand(*chosen.shape, -1).gather(-1, self.order[chosen].long())
         result: Tensor = ops.expert_matmul(x, chosen, self.words, self.scales, self.zeros, *self._sizes())
-        return result
+        return result if self.bias is None else (result + self.bias[chosen]).to(result.dtype)
 
     def one(self, index: int, x: Tensor) -> Tensor:
-        result: Tensor = ops.awq_matmul(x, *self._packed(index), None, *self._sizes())
+        x = x if self.order is None else x.index_select(-1, self.order[index])
+        bias = None if self.bias is None else self.bias[index]
+        result: Tensor = ops.awq_matmul(x, *self._packed(index), bias, *self._sizes())
         return result
 
-    def unpack(self, index: int) -> QuantizedWeight:
-        return layout_named(self.layout).unpack(self._packed(index), self.group_size, self.out_features)
+    def unpack(self, index: int) -> Layer:
+        weight = layout_named(self.layout).unpack(self._packed(index), self.group_size, self.out_features)
+        order, bias = (None if stack is None else stack[index].clone() for stack in (self.order, self.bias))
+        return replace(weight, order=order, inputs=self.in_features), bias
 
     def _packed(self, index: int) -> Packed:
         return Packed(self.words[index], self.scales[index], self.zeros[index])
@@ -105,16 +107,16 @@ class ExpertStack(PackedModule):
         return self.op_layout, self.group_size, self.out_features
 
     def in_layout(self, layout: Layout) -> Packed:
-        return _stacked(map(self.unpack, range(len(self.words))), layout)
+        return _stacked((self.unpack(index)[0] for index in range(len(self.words))), layout)
 
 
 class AwqExperts(torch_compat.Hooked):
+    """Gate and up are one stack, `gate_up`, unless they differ in kind or in the order of their inputs."""
+
     def __init__(self, separate: SeparateExperts) -> None:
         super().__init__()
-        first, stock = _as_expert(separate[0]), vars(separate)["stock"]
-        vars(self)["stock"] = stock
-        self.names, self.act_fn = first.names, stock.act_fn
-        self.stored_as = [layer.stored_as for layer in first.layers]
+        self.stock = separate.stock
+        self.stored_as = [layer.stored_as for layer in _packed_layers(separate)[0]]
         self._stack(separate)
         self.train(separate.training)
 
@@ -122,40 +124,63 @@ class AwqExperts(torch_compat.Hooked):
     def max_grouped_rows(self) -> int:
         return _MAX_ROWS_PER_EXPERT * len(self.down.words)
 
-    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *routing: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
+        return _routed(self._each, len(self.down.words), self.stock.top_k, x, *routing)
+
+    def separate(self) -> SeparateExperts:
+        def expert(index: int) -> list[AwqLinear]:
+            firsts = [stack.unpack(index) for stack in self._firsts()]
+            layers = [*(self._halves(firsts[0]) if len(firsts) == 1 else firsts), self.down.unpack(index)]
+            return [AwqLinear(*layer, stored) for layer, stored in zip(layers, self.stored_as, strict=True)]
+
+        return SeparateExperts(self.stock, map(expert, range(len(self.down.words)))).train(self.training)
+
+    def _firsts(self) -> list[ExpertStack]:
+        return [self.gate_up] if self.up is None else [self.gate_up, self.up]
+
+    def _each(self, x: Tensor, chosen: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
-            self.gate_up.bind()
-            self.down.bind()
+            for stack in (*self._firsts(), self.down):
+                stack.bind()
             has_kernel = "expert_matmul" in device_for(x.device).kernels.by_op
             is_few = x.is_cpu or chosen.numel() <= self.max_grouped_rows
             if x.requires_grad or not (has_kernel and is_few):
-                return _one_by_one(self._one, x, chosen, shares)
-        results = self.down(self._gated(self.gate_up(x[:, None], chosen)), chosen)
-        mixed: Tensor = (results.float() * shares[..., None]).sum(1).to(x.dtype)
-        return mixed
-
-    def separate(self) -> SeparateExperts:
-        def expert(index: int) -> Expert:
-            weights = (*_halves(self.gate_up.unpack(index)), self.down.unpack(index))
-            layers = (AwqLinear(weight, None, stored) for weight, stored in zip(weights, self.stored_as, strict=True))
-            return Expert(self.names, layers, self.act_fn)
-
-        return SeparateExperts(map(expert, range(len(self.down.words))), vars(self)["stock"])
-
-    def _stack(self, separate: SeparateExperts) -> None:
-        weights = [[layer.unpack() for layer in _as_expert(expert).layers] for expert in separate]
-        self.gate_up = ExpertStack([_joined(gate, up) for gate, up, _ in weights])
-        self.down = ExpertStack([down for *_, down in weights])
-
-    def _gated(self, both: Tensor) -> Tensor:
-        gate, up = both.chunk(2, dim=-1)
-        gated: Tensor = self.act_fn(gate) * up
-        return gated
+                return _one_by_one(self._one, x, chosen)
+        return self.down(self._activated([stack(x, chosen) for stack in self._firsts()]), chosen)
 
     def _one(self, index: int, rows: Tensor) -> Tensor:
-        return self.down.one(index, self._gated(self.gate_up.one(index, rows)))
+        return self.down.one(index, self._activated([stack.one(index, rows) for stack in self._firsts()]))
+
+    def _activated(self, parts: list[Tensor]) -> Tensor:
+        return self.stock.activate(parts[0] if len(parts) == 1 else self.stock.join(parts, -1))
+
+    def _stack(self, separate: SeparateExperts) -> None:
+        experts = _packed_layers(separate)
+        layers = [[(layer.unpack(), layer.bias) for layer in own] for own in experts]
+        if all(_can_join(own[0], own[-2]) for own in experts):
+            self.gate_up, self.up = ExpertStack([self._joined(own[:-1]) for own in layers]), None
+        else:
+            self.gate_up, self.up = ExpertStack([own[0] for own in layers]), ExpertStack([own[1] for own in layers])
+        self.down = ExpertStack([own[-1] for own in layers])
+
+    def _joined(self, layers: Sequence[Layer]) -> Layer:
+        weights, biases = zip(*layers, strict=True)
+        words, scales, zeros = (self.stock.join([getattr(w, name) for w in weights], 1) for name in Packed._fields)
+        bias = None if biases[0] is None else self.stock.join(biases, 0)
+        return replace(weights[0], words=words, scales=scales, zeros=zeros), bias
+
+    def _halves(self, layer: Layer) -> list[Layer]:
+        weight, bias = layer
+        parts = zip(*(self.stock.split(getattr(weight, name), 1) for name in Packed._fields), strict=True)
+        return [
+            (
+                replace(weight, words=w, scales=s, zeros=z),
+                None if bias is None else self.stock.split(bias, 0)[i].clone(),
+            )
+            for i, (w, s, z) in enumerate(parts)
+        ]
 
     def saved_state(self) -> dict[str, Tensor]:
         return self.separate().state_dict()
@@ -168,38 +193,58 @@ class AwqExperts(torch_compat.Hooked):
         return missing, unexpected, []
 
 
+def separate_experts(model: nn.Module, blocks: dict[str, StockExperts]) -> None:
+    for path, stock in blocks.items():
+        model.set_submodule(path, SeparateExperts(stock, stock.layers(model.get_submodule(path))))
+
+
 def pack_experts(model: nn.Module) -> None:
     for path in [path for path, module in model.named_modules() if isinstance(module, SeparateExperts)]:
-        separate: Any = model.get_submodule(path)
-        model.set_submodule(path, separate.packed())
+        model.set_submodule(path, cast(SeparateExperts, model.get_submodule(path)).packed())
 
 
-def _one_by_one(expert: Callable[[int, Tensor], Tensor], x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+def _routed(
+    each: Callable[[Tensor, Tensor], Tensor], experts: int, top_k: int | None, x: Tensor, *routing: Tensor
+) -> Tensor:
+    """What the stock block returns. `each` takes `[T, 1 or k, K]` and the chosen experts, and gives `[T, k, N]`."""
+    if top_k is None:
+        chosen, shares = routing
+        return (each(x[:, None], chosen).float() * shares[..., None]).sum(1).to(x.dtype)
+    # Every expert gets every token times its share. That is zero where it was not chosen, and so is its result.
+    rows = x.unflatten(0, (experts, -1)).transpose(0, 1)
+    chosen = rows.abs().amax(-1).topk(top_k).indices
+    places = chosen[..., None].expand(-1, -1, x.shape[-1])
+    return torch.zeros_like(rows).scatter(1, places, each(rows.gather(1, places), chosen)).transpose(0, 1).flatten(0, 1)
+
+
+def _one_by_one(expert: Callable[[int, Tensor], Tensor], x: Tensor, chosen: Tensor) -> Tensor:
     """Waits for the device once, to learn how many rows each expert has."""
     picks, pairs = chosen.flatten().sort(stable=True)
-    groups = enumerate((pairs // chosen.shape[1]).split(picks.bincount().tolist()))
-    results = torch.cat([expert(index, x[tokens]).to(x.device) for index, tokens in groups if len(tokens)])
-    return (results[pairs.argsort()].unflatten(0, chosen.shape).float() * shares[..., None]).sum(1).to(x.dtype)
+    rows, own_rows = x.flatten(0, 1), pairs // (chosen.shape[1] // x.shape[1])
+    groups = enumerate(own_rows.split(picks.bincount().tolist()))
+    results = torch.cat([expert(index, rows[own]).to(x.device) for index, own in groups if len(own)])
+    return results[pairs.argsort()].unflatten(0, chosen.shape)
 
 
-def _as_expert(module: Any) -> Expert:
-    expert: Expert = module
-    return expert
+def _packed_layers(separate: SeparateExperts) -> list[list[AwqLinear]]:
+    return cast(list[list[AwqLinear]], separate.layers)
 
 
-def _with(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
-    return shallow_copy(module, {torch_compat.PARAMETERS: {name: nn.Parameter(w) for name, w in weights.items()}})
+def _kind(layer: AwqLinear) -> tuple[object, ...]:
+    return layer.geometry, layer.scales.dtype, layer.stored_as, layer.words.device
+
+
+def _can_join(gate: AwqLinear, up: AwqLinear) -> bool:
+    if _kind(gate) != _kind(up) or (gate.bias is None) != (up.bias is None):
+        return False
+    return gate.order is up.order if gate.order is None or up.order is None else torch.equal(gate.order, up.order)
 
 
 def _stacked(weights: Iterable[QuantizedWeight], layout: Layout) -> Packed:
     return Packed(*map(torch.stack, zip(*map(layout.pack, weights), strict=True)))
 
 
-def _joined(first: QuantizedWeight, second: QuantizedWeight) -> QuantizedWeight:
-    parts: Any = {name: torch.cat((getattr(first, name), getattr(second, name)), dim=1) for name in Packed._fields}
-    return replace(first, **parts)
-
-
-def _halves(weight: QuantizedWeight) -> list[QuantizedWeight]:
-    chunks: Any = {name: getattr(weight, name).chunk(2, dim=1) for name in Packed._fields}
-    return [replace(weight, **{name: parts[half] for name, parts in chunks.items()}) for half in range(2)]
+def _stacked_or_none(tensors: Sequence[Tensor | None], neutral: Tensor) -> Tensor | None:
+    if all(tensor is None for tensor in tensors):
+        return None
+    return torch.stack([neutral if tensor is None else tensor for tensor in tensors])

@@ -1,5 +1,6 @@
 """Every use of a private or version-dependent part of transformers."""
 
+import contextlib
 import copy
 import inspect
 import re
@@ -7,13 +8,13 @@ import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cache
+from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, __version__
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.generation.utils import GenerationMixin
 from transformers.quantizers import HfQuantizer
 
@@ -38,6 +39,11 @@ BOOKKEEPING = {
 BOOKKEEPING |= {"_output_capturing_hooks_installed", "_compiled_call", "_last_compile_config", "_cache"}
 """Attributes of models and configs that change nothing about a step."""
 
+_CONVERSION_NAMES = {
+    "conversion_mapping": ("get_model_conversion_mapping",),
+    "core_model_loading": ("WeightConverter", "WeightRenaming", "rename_source_key"),
+}
+
 moved: dict[str, str] = {}
 """For each private name that was looked for in vain, what is done instead."""
 
@@ -51,6 +57,9 @@ class HookedQuantizer(HfQuantizer):
 
     @abstractmethod
     def unpack(self, model: PreTrainedModel, dtype: torch.dtype | None) -> PreTrainedModel: ...
+
+    def _convert_model_for_quantization(self, model: PreTrainedModel) -> None:
+        """transformers would put slow experts of its own in the place of Llama 4's."""
 
     def _process_model_before_weight_loading(self, model: PreTrainedModel, **kwargs: Any) -> None:
         self.before_loading(model, kwargs.get("checkpoint_files"))
@@ -68,54 +77,85 @@ def dispatch_hook(module: nn.Module) -> Any:
     return vars(module).get("_hf_hook")
 
 
+def _conversions() -> SimpleNamespace | None:
+    """What transformers renames a checkpoint's tensors with."""
+    found = SimpleNamespace()
+    for module, names in _CONVERSION_NAMES.items():
+        source = None
+        with contextlib.suppress(ImportError):
+            source = import_module(f"transformers.{module}")
+        for name in names:
+            if (item := _probed(source, name, "a checkpoint's tensors must have their names in the model")) is None:
+                return None
+            setattr(found, name, item)
+    return found
+
+
+def _rules(model: PreTrainedModel) -> tuple[list[Any], list[Any]]:
+    """Those that only rename, and those that merge or split."""
+    if (stock := _conversions()) is None:
+        return [], []
+    rules = without_expert_merging(stock.get_model_conversion_mapping(model))
+    renamings = [rule for rule in rules if isinstance(rule, stock.WeightRenaming)]
+    return renamings, [rule for rule in rules if isinstance(rule, stock.WeightConverter)]
+
+
 def rename_keys(model: PreTrainedModel, keys: Iterable[str], known: dict[str, Any]) -> dict[str, tuple[str, bool]]:
     """For each key of a checkpoint: its name in the model, and whether it is merged with others or split on the way.
 
     `known` holds the names that the model has, which decide whether the base model's prefix is added or dropped.
     """
-    rules = without_expert_merging(get_model_conversion_mapping(model))
-    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    stock, rules, prefix = _conversions(), _rules(model), model.base_model_prefix
     renamed = {}
     for key in keys:
-        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, known)
+        if stock is None:
+            name, pattern = next(filter(known.get, (key.removeprefix(f"{prefix}."), f"{prefix}.{key}")), key), None
+        else:
+            name, pattern = stock.rename_source_key(key, *rules, prefix, known)
         renamed[key] = (key, False) if name not in known and key in known else (name, pattern is not None)
     return renamed
+
+
+def saved_paths(model: PreTrainedModel, paths: Iterable[str]) -> list[str]:
+    """What `save_pretrained` calls these modules."""
+    rules = getattr(model, "_weight_conversions", None)
+    if (stock := _conversions()) is None:
+        return list(paths)
+    if rules is None:
+        rules = stock.get_model_conversion_mapping(model, add_legacy=False)
+        rules = [rule for rule in rules if type(rule).__name__ != "PrefixChange"]
+    names = [f"{path}.weight" for path in paths]
+    for back in (rule.reverse_transform() for rule in rules[::-1] if isinstance(rule, stock.WeightRenaming)):
+        names = [back.rename_source_key(name)[0] for name in names]
+    return [name.rpartition(".")[0] for name in names]
 
 
 def without_expert_merging(rules: list[Any]) -> list[Any]:
     """Older rules that merge the experts' `weight` match `weight_packed` too. These match only what they mean."""
     for rule in rules:
         patterns = getattr(rule, "_original_source_patterns", rule.source_patterns)
-        if isinstance(rule, WeightConverter) and all(pattern.endswith(".weight") for pattern in patterns):
+        if getattr(rule, "operations", None) and all(pattern.endswith(".weight") for pattern in patterns):
             rule.compiled_sources = re.compile(f"(?:{rule.compiled_sources.pattern})$")
     return rules
 
 
-def fused_experts(model: nn.Module) -> dict[str, Any]:
-    """The blocks of experts that each compute `down(act(gate(x)) * up(x))`, with no bias."""
-
-    def is_plain(module: Any) -> bool:
-        gating = getattr(getattr(type(module), "_apply_gate", None), "__name__", None)
-        layout = getattr(module, "is_concatenated", True) and not getattr(module, "is_transposed", True)
-        tensors = module._parameters.keys() == {"gate_up_proj", "down_proj"} and module._modules.keys() <= {"act_fn"}
-        return bool(gating == "_default_apply_gate" and layout and tensors and hasattr(module, "act_fn"))
-
-    return {path: module for path, module in model.named_modules() if is_plain(module)}
+def has_gate_function(experts: nn.Module) -> bool:
+    return _probed(experts, "_apply_gate", "experts cannot be kept in 4 bits") is not None
 
 
-def expert_names(model: PreTrainedModel) -> tuple[str, str, str]:
+def apply_gate(experts: Any, gate_up: Tensor) -> Tensor:
+    return experts._apply_gate(gate_up)
+
+
+def expert_names(model: PreTrainedModel) -> tuple[str, ...]:
     """What the family's checkpoints call an expert's gate, up and down layers."""
-    patterns = [pattern for rule in get_model_conversion_mapping(model) for pattern in rule.source_patterns]
-    return (
-        ("w1", "w3", "w2") if any(".w3" in pattern for pattern in patterns) else ("gate_proj", "up_proj", "down_proj")
-    )
+    is_numbered = any(".w3" in pattern for rules in _rules(model) for rule in rules for pattern in rule.source_patterns)
+    return ("w1", "w3", "w2") if is_numbered else ("gate_proj", "up_proj", "down_proj")
 
 
 def split_targets(model: PreTrainedModel) -> list[str]:
     """Endings of the names of the parameters that come from splitting one tensor of the checkpoint."""
-    converters = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightConverter)]
-    return [target for rule in converters for target in rule.target_patterns[1:]]
+    return [target for rule in _rules(model)[1] for target in rule.target_patterns[1:]]
 
 
 def may_be_missing(model: PreTrainedModel, name: str) -> bool:
@@ -129,6 +169,19 @@ def may_be_unexpected(model: PreTrainedModel, name: str) -> bool:
     if model.get_output_embeddings() is None:  # only the base model was asked for
         patterns.append(r"^(lm_head|embed_out)\.")
     return any(re.search(pattern, name) for pattern in patterns)
+
+
+def pass_over(model: PreTrainedModel, names: Iterable[str]) -> None:
+    """Keep `from_pretrained` from reporting these tensors as unexpected."""
+    ignored = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    model._keys_to_ignore_on_load_unexpected = {*ignored, *(f"^{re.escape(name)}$" for name in names)}
+
+
+def loaded_parameter(values: Tensor) -> nn.Parameter:
+    """With the mark by which transformers knows that it came from the files."""
+    parameter = nn.Parameter(values)
+    vars(parameter)["_is_hf_initialized"] = True
+    return parameter
 
 
 def came_from_files(model: PreTrainedModel) -> bool:

@@ -9,9 +9,11 @@ from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.layouts import Layout, Packed, layout_named
 from accelerate_awq.custom_ops.packing import QuantizedWeight
+from accelerate_awq.custom_ops.torch_compat import PARAMETERS
 from accelerate_awq.model_patches.formats import GEMM, Format, Geometry
 from accelerate_awq.model_patches.frozen import FrozenWeight
 from accelerate_awq.model_patches.packed import PackedModule
+from accelerate_awq.model_patches.stand_ins import shallow_copy
 
 
 class AwqLinear(PackedModule, nn.Linear):
@@ -25,14 +27,15 @@ class AwqLinear(PackedModule, nn.Linear):
     order: Tensor | None
 
     def __init__(self, weight: QuantizedWeight, bias: Tensor | None, stored_as: Format = GEMM) -> None:
-        super().__init__(weight.in_features, weight.out_features, weight.group_size)
+        super().__init__(weight.num_inputs, weight.out_features, weight.group_size)
         self.stored_as = stored_as
         self._pack(weight)
         self.register_buffer("bias", bias)
 
     @property
     def geometry(self) -> Geometry:
-        return Geometry(self.in_features, self.out_features, self.group_size)
+        rows = self.in_features if self.order is None else len(self.order)
+        return Geometry.of(self.in_features, self.out_features, self.group_size, rows)
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -53,7 +56,8 @@ class AwqLinear(PackedModule, nn.Linear):
 
     def unpack(self) -> QuantizedWeight:
         packed = Packed(self.words, self.scales, self.zeros)
-        return replace(layout_named(self.layout).unpack(packed, self.group_size, self.out_features), order=self.order)
+        weight = layout_named(self.layout).unpack(packed, self.group_size, self.out_features)
+        return replace(weight, order=self.order, inputs=self.in_features)
 
     def dequantized(self, dtype: torch.dtype) -> nn.Linear:
         dense = nn.Linear(self.in_features, self.out_features, self.bias is not None, device="meta")
@@ -82,7 +86,8 @@ class AwqLinear(PackedModule, nn.Linear):
         return {name: stored(tensor) for name, tensor in tensors.items()}
 
     def load_state(self, given: dict[str, Tensor]) -> tuple[list[str], list[str], list[str]]:
-        shapes = {name: expected.shape for name, expected in self.stored_as.expected(self.geometry).items()}
+        expected = self.stored_as.expected(self.geometry)
+        shapes = {name: part.shape for name, part in expected.items() if name in given or not part.is_optional}
         if self.bias is not None:
             shapes["bias"] = (self.out_features,)
         missing = [name for name in shapes if name not in given]
@@ -110,6 +115,18 @@ class ScaledActivation(nn.Module):
         return scaled.to(x.dtype)
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Of the subclasses with their own `forward`, Falcon's only multiplies, and Llama 4's router does more."""
+    if not isinstance(module, nn.Linear) or type(module).forward is nn.Linear.forward:
+        return isinstance(module, nn.Linear)
+    weight, x = torch.arange(160.0, dtype=torch.float32, device="cpu").sin().view(10, 16).split((8, 2))
+    try:
+        result = type(module).forward(shallow_copy(module, {PARAMETERS: {"weight": weight, "bias": None}}), x)
+        return bool(torch.allclose(result, x @ weight.T, atol=0.1))
+    except Exception:  # whatever else it does, it does not fit these sizes
+        return False
+
+
 def is_exact_in_half(tensor: Tensor) -> bool:
     return tensor.dtype == torch.float16 or tensor.is_meta or torch.equal(tensor.half().to(tensor.dtype), tensor)
 
@@ -118,7 +135,7 @@ def awq_layers(model: nn.Module) -> dict[str, AwqLinear]:
     return {name: module for name, module in model.named_modules() if isinstance(module, AwqLinear)}
 
 
-def dense_layers(model: nn.Module) -> dict[str, nn.Linear]:
+def dense_layers(model: nn.Module, prefix: str = "") -> dict[str, nn.Linear]:
     """The unquantised linear layers."""
-    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    linears = {name: module for name, module in model.named_modules(prefix=prefix) if isinstance(module, nn.Linear)}
     return {name: linear for name, linear in linears.items() if not isinstance(linear, AwqLinear)}

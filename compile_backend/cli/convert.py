@@ -30,9 +30,11 @@ def convert(
             result = convert_folder(folder, scratch)
     how = "not exactly" if result.rounded else "exactly"
     print(f"Wrote {destination}: {result.layers} layers from {result.origin}, group size {result.group_size}, {how}")
+    if result.dropped:
+        print(f"Warning: left out {listed(result.dropped)}, which generating does not need.", file=sys.stderr)
     if result.rounded:
         print(
-            f"Warning: gemm keeps scales and biases in float16, which changed {listed(list(result.rounded))} "
+            f"Warning: rounding to 16 bits changed {listed(list(result.rounded))} "
             f"by up to {max(result.rounded.values()):.1e} of their largest value.",
             file=sys.stderr,
         )

@@ -1,7 +1,8 @@
 """Quantisation settings in all their spellings, and what they say about the tensors."""
 
 import copy
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,12 @@ _AWQ_FORMATS: dict[str, tuple[Format, ...]] = {
     "llm-awq": (formats.GEMV, formats.GEMM),  # its export script labels every layout alike
 }
 _RUN_TIME_EXTRAS = ("rotation", "activation", "adapter")  # of GPTQModel
+_BITS = (4, 8)
+_AUTO_ROUND_PACKINGS = {
+    **dict.fromkeys(("auto", "auto_round:auto_gptq", "auto_round:gptq"), "gptq"),
+    **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
+    **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "gemm"),
+}
 
 
 @dataclass(frozen=True)
@@ -26,10 +33,14 @@ class Scheme:
 
     format: Format
     group_size: int
+    bits: int = 4
 
 
 # transformers compares the *names* of config classes when the caller passes one too, so ours keep the stock names.
 class AwqConfig(stock.AwqConfig):
+    lm_head = False  # whether it is quantised
+    dynamic: dict[str, dict[str, Any]] | None = None
+
     def to_dict(self) -> dict[str, Any]:
         """The keys that AutoAWQ writes, which every reader knows."""
         version = _text(self.format)
@@ -40,6 +51,7 @@ class AwqConfig(stock.AwqConfig):
             "zero_point": self.zero_point,
             "modules_to_not_convert": self.modules_to_not_convert,
             **({"version": "gemv", "backend": version} if version == "llm-awq" else {"version": version}),
+            **{name: given for name in ("lm_head", "dynamic") if (given := getattr(self, name))},
         }
 
 
@@ -78,7 +90,7 @@ Config = AwqConfig | CompressedTensorsConfig | GPTQConfig
 
 def read_awq(settings: dict[str, Any]) -> AwqConfig | None:
     """Our config for `settings`, or None if the layout is not one that we read."""
-    _refuse(_gptqmodel_extra(settings))
+    _refuse(_gptqmodel_extra(settings, (4,)))
     bits = settings.get("bits", settings.get("w_bit", 4))
     if _whole(bits) != 4:
         raise CheckpointError(
@@ -88,16 +100,18 @@ def read_awq(settings: dict[str, Any]) -> AwqConfig | None:
     size = _group_size(settings.get("group_size", settings.get("q_group_size", 128)))
     if (version := _awq_version(settings)) not in _AWQ_FORMATS:
         return None
-    return AwqConfig(
+    config = AwqConfig(
         group_size=size,
         zero_point=_text(settings.get("zero_point", True)) != "false",
         modules_to_not_convert=settings.get("modules_to_not_convert"),
         format=version,
     )
+    config.lm_head, config.dynamic = _text(settings.get("lm_head")) == "true", settings.get("dynamic")
+    return config
 
 
 def read_compressed(settings: dict[str, Any]) -> CompressedTensorsConfig | None:
-    """Our config for `settings`, or None if the model is anything but W4A16."""
+    """Our config for `settings`, or None if the model is anything but W4A16, with or without 8-bit layers."""
     settings = settings.get("quantization_config", settings)
     if _beyond_w4a16(settings):
         return None
@@ -106,18 +120,27 @@ def read_compressed(settings: dict[str, Any]) -> CompressedTensorsConfig | None:
 
 
 def read_gptq(settings: dict[str, Any]) -> GPTQConfig | None:
-    """Our config for `settings`, or None if the model is anything but 4-bit GPTQ."""
+    """Our config for `settings`, or None if the model is anything but 4-bit GPTQ, with or without 8-bit layers."""
     if _beyond_gptq(settings):
         _refuse(_first_set(settings, _RUN_TIME_EXTRAS))
         return None
-    _refuse(_gptqmodel_extra(settings))
+    _refuse(_gptqmodel_extra(settings, _BITS))
     return GPTQConfig(settings)
+
+
+def read_auto_round(settings: dict[str, Any]) -> Config | None:
+    """AutoRound's tensors are those of GPTQ or AWQ, and so is our config for them."""
+    if _beyond_auto_round(settings):
+        return None
+    usual, packing = _in_gptqmodel_s_words(settings), _AUTO_ROUND_PACKINGS[_packing(settings)]
+    return read_awq(usual) if packing == "gemm" else read_gptq(usual | {"checkpoint_format": packing})
 
 
 READERS: dict[str, Callable[[dict[str, Any]], Config | None]] = {
     "awq": read_awq,
     "compressed-tensors": read_compressed,
     "gptq": read_gptq,
+    "auto-round": read_auto_round,
 }
 
 
@@ -133,6 +156,8 @@ def foreign_setting(settings: Any) -> str | None:
     method = _text(settings.get("quant_method")) if isinstance(settings, dict) else None
     if method == "compressed-tensors":
         return _beyond_w4a16(settings.get("quantization_config", settings))
+    if method == "auto-round":
+        return _beyond_auto_round(settings) or _beyond_gptq(_in_gptqmodel_s_words(settings))
     if method == "awq":
         return None if _awq_version(settings) in _AWQ_FORMATS else _named("version", _awq_version(settings))
     return _beyond_gptq(settings) if method == "gptq" else method and _named("quant_method", method)
@@ -141,18 +166,35 @@ def foreign_setting(settings: Any) -> str | None:
 def schemes(config: Config) -> list[Scheme]:
     if isinstance(config, GPTQConfig):
         layout = _gptq_format(config.settings) or formats.GPTQ
-        return [Scheme(layout, _group_size(config.settings.get("group_size", 128)))]
+        return [Scheme(layout, _group_size(size), _whole(bits) or 4) for bits, size in _sizes(config.settings)]
     if isinstance(config, AwqConfig):
         # Only gemv_fast has an int16 qweight, so it is recognised under any label.
         allowed = (*_AWQ_FORMATS[_text(config.format)], formats.GEMV_FAST, formats.LLM_AWQ)
-        return [Scheme(layout, config.group_size) for layout in allowed]
+        return [Scheme(layout, _group_size(size)) for _, size in _sizes(config.to_dict()) for layout in allowed]
     found = []
     for group in config.settings["config_groups"].values():
         weights = group["weights"]
         symmetric = _text(weights.get("symmetric", True)) == "true"
         layouts = (formats.SYMMETRIC,) * symmetric + (formats.ASYMMETRIC, formats.ASYMMETRIC_SIGNED)
-        found += [Scheme(layout, _group_size(weights.get("group_size") or -1)) for layout in layouts]
+        size, bits = _group_size(weights.get("group_size") or -1), _whole(weights["num_bits"]) or 4
+        found += [Scheme(layout, size, bits) for layout in layouts]
     return found
+
+
+def has_cache_scales(config: Config) -> bool:
+    return isinstance(config, CompressedTensorsConfig) and bool(_first_set(config.settings, ("kv_cache_scheme",)))
+
+
+def note_changes(config: Config, unpacked: Sequence[str]) -> None:
+    """Make `config` true of the loaded model, which has no scales for its cache, and these layers as floats."""
+    if isinstance(config, AwqConfig):
+        config.modules_to_not_convert = [*(config.modules_to_not_convert or ()), *unpacked] or None
+    elif isinstance(config, CompressedTensorsConfig):
+        config.settings |= {"kv_cache_scheme": None} if has_cache_scales(config) else {}
+        config.settings |= {"ignore": [*(config.settings.get("ignore") or ()), *unpacked]} if unpacked else {}
+    elif unpacked:
+        skipped: dict[str, object] = {f"-:{re.escape(path)}$": {} for path in unpacked}
+        config.settings["dynamic"] = skipped | (config.settings.get("dynamic") or {})  # the first match counts
 
 
 def _refuse(setting: str | None) -> None:
@@ -164,17 +206,18 @@ def _refuse(setting: str | None) -> None:
         )
 
 
-def _gptqmodel_extra(settings: dict[str, Any]) -> str | None:
-    """GPTQModel writes these for AWQ as for GPTQ. A `dynamic` rule may skip layers, or say what the tensors show."""
-    if _text(settings.get("pack_dtype") or "int32") != "int32":
-        return _named("pack_dtype", settings["pack_dtype"])
-    same = {"bits": 4, "group_size": _whole(settings.get("group_size", 128))}
-    for pattern, rule in (settings.get("dynamic") or {}).items():
-        if not pattern.startswith("-:"):
-            changed = (_named(name, rule[name]) for name in same if _whole(rule.get(name, same[name])) != same[name])
-            if found := next(changed, None) or _first_set(rule, _RUN_TIME_EXTRAS):
-                return f"a rule in dynamic with {found}"
-    return _first_set(settings, (*_RUN_TIME_EXTRAS, "is_marlin_format"))
+def _gptqmodel_extra(settings: dict[str, Any], known_bits: tuple[int, ...]) -> str | None:
+    """GPTQModel writes these for AWQ as for GPTQ."""
+
+    def extra(given: dict[str, Any]) -> str | None:
+        if _text(given.get("pack_dtype") or "int32") != "int32":
+            return _named("pack_dtype", given["pack_dtype"])
+        return _first_set(given, (*_RUN_TIME_EXTRAS, "is_marlin_format"))
+
+    for rule in _rules(settings):
+        if found := extra(rule) if _whole(rule.get("bits", 4)) in known_bits else _named("bits", rule["bits"]):
+            return f"a rule in dynamic with {found}"
+    return extra(settings)
 
 
 def _compressed_extra(settings: dict[str, Any]) -> str | None:
@@ -203,19 +246,62 @@ def _beyond_w4a16(settings: dict[str, Any]) -> str | None:
             return extra
         found += [
             ("format", group.get("format") or settings.get("format"), ("pack-quantized",)),
-            ("num_bits", _whole(weights.get("num_bits")), ("4",)),
+            ("num_bits", _whole(weights.get("num_bits")), ("4", "8")),
             ("type", weights.get("type", "int"), ("int",)),
             ("strategy", weights.get("strategy"), ("group", "channel", "none")),
-            ("actorder", weights.get("actorder"), ("none", "false", "weight", "static")),
+            ("actorder", weights.get("actorder"), ("none", "false", "weight", "static", "true", "group", "dynamic")),
         ]
-    unknown = (_named(name, value) for name, value, known in found if _text(value) not in known)
-    return next(unknown, None) or _first_set(settings, ("kv_cache_scheme",))
+    found.append(("num_bits", min(_whole(group["weights"].get("num_bits")) or 0 for group in groups.values()), ("4",)))
+    return next((_named(name, value) for name, value, known in found if _text(value) not in known), None)
 
 
 def _beyond_gptq(settings: dict[str, Any]) -> str | None:
-    if _whole(settings.get("bits")) != 4:
+    if _whole(settings.get("bits")) not in _BITS or all(_whole(bits) != 4 for bits, _ in _sizes(settings)):
         return _named("bits", settings.get("bits"))
     return None if _gptq_format(settings) else _named("format", settings.get("checkpoint_format") or settings["format"])
+
+
+def _beyond_auto_round(settings: dict[str, Any]) -> str | None:
+    if _packing(settings) not in _AUTO_ROUND_PACKINGS:
+        return _named("packing_format", _packing(settings))
+    for layer in (settings, *(settings.get("extra_config") or {}).values()):
+        if (_whole(layer.get("act_bits")) or 16) < 16:
+            return _named("act_bits", layer["act_bits"])
+        if (bits := _whole(layer.get("bits")) or 4) < 16:
+            if bits not in _BITS:
+                return _named("bits", bits)
+            if _text(layer.get("data_type") or "int") not in ("int", "int_sym", "int_asym"):
+                return _named("data_type", layer["data_type"])
+        if rotation := _first_set(layer, ("rotation_config", "spinquant_config", "hadamard_config")):
+            return rotation
+    return None
+
+
+def _packing(settings: dict[str, Any]) -> str:
+    return _text(settings.get("packing_format") or settings.get("backend") or "auto")
+
+
+def _in_gptqmodel_s_words(settings: dict[str, Any]) -> dict[str, Any]:
+    """AutoRound's `extra_config` has a layer's name or a pattern for a key, and 16 bits for what it leaves out."""
+    shared = ("bits", "group_size", "sym")
+    dynamic: dict[str, object] = {}
+    for name, layer in (settings.get("extra_config") or {}).items():
+        pattern = f"{re.escape(name)}$" if re.fullmatch(r"[\w.]+", name) else f".*(?:{name})"
+        rule = {key: layer[key] for key in shared if key in layer}
+        dynamic |= {f"+:{pattern}": rule} if (_whole(layer.get("bits")) or 4) < 16 else {f"-:{pattern}": {}}
+    usual = {key: settings[key] for key in shared if key in settings} | {"quant_method": "gptq", "desc_act": False}
+    return usual | {"dynamic": dynamic or None, "lm_head": "+:lm_head$" in dynamic}
+
+
+def _rules(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """GPTQModel's `dynamic` rules, but for those that skip layers. The tensors show which one a layer follows."""
+    return [rule for pattern, rule in (settings.get("dynamic") or {}).items() if not pattern.startswith("-:")]
+
+
+def _sizes(settings: dict[str, Any]) -> Iterator[tuple[object, object]]:
+    """The bits and the group size of ordinary layers, and then those of each rule."""
+    for rule in ({}, *_rules(settings)):
+        yield rule.get("bits", settings.get("bits")), rule.get("group_size", settings.get("group_size", 128))
 
 
 def _first_set(settings: dict[str, Any], names: tuple[str, ...]) -> str | None:

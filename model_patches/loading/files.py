@@ -2,18 +2,20 @@
 
 import contextlib
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
+from transformers import PreTrainedConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from accelerate_awq.custom_ops.notices import first_line
 from accelerate_awq.model_patches.errors import CheckpointError
-from accelerate_awq.model_patches.loading.settings import read_json
+from accelerate_awq.model_patches.loading.settings import optional_file, read_json
 
 _ENTRY_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)  # the first one counts
 _MODEL_FILES = (
@@ -63,15 +65,34 @@ def read_headers(files: Iterable[str | Path]) -> dict[str, Stored]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that `from_pretrained` would read in `folder` by default."""
+    """The files that `from_pretrained` would read in `folder` by default, or else those of AutoGPTQ."""
     named = read_json(config).get("transformers_weights") if (config := folder / "config.json").is_file() else None
-    entry = next(filter(Path.is_file, map(folder.joinpath, [named] if named else _ENTRY_FILES)), None)
+    names = [named] if named else chain(_ENTRY_FILES, _old_names(str(folder), {}))
+    entry = next(filter(Path.is_file, map(folder.joinpath, names)), None)
     if entry is None or not entry.name.endswith(".index.json"):
         return [entry] if entry else []
     try:
         return list(map(Path, get_checkpoint_shard_files(str(folder), str(entry))[0]))
     except (KeyError, AttributeError, TypeError, ValueError) as error:
         raise CheckpointError(f"{entry} is no index of shards ({first_line(error)}). Download it again.") from error
+
+
+def old_weights_name(name: str, config: PreTrainedConfig, hub: dict[str, Any]) -> str | None:
+    """What AutoGPTQ called the weights, if there are none that `from_pretrained` would find."""
+    if getattr(config, "transformers_weights", None):
+        return None
+    old = next((file for file in _old_names(name, hub) if optional_file(name, file, hub)), None)
+    return None if old is None or any(optional_file(name, file, hub) for file in _ENTRY_FILES) else old
+
+
+def _old_names(name: str, hub: dict[str, Any]) -> Iterator[str]:
+    if (file := optional_file(name, "quantize_config.json", hub)) is not None:
+        settings = read_json(file)
+        usual = f"gptq_model-{settings.get('bits')}bit-{settings.get('group_size')}g"
+        for base in dict.fromkeys((Path(str(settings.get("model_file_base_name") or usual)).name, usual)):
+            yield from (f"{base}.safetensors", f"{base}.safetensors.index.json") * (base != "model")
+    if len(local := list(Path(name, hub.get("subfolder") or "").glob("gptq_model-*.safetensors"))) == 1:
+        yield local[0].name
 
 
 def holds_model(folder: Path) -> bool:

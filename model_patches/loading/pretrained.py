@@ -1,6 +1,7 @@
 """`from_pretrained` with the cases that it gets wrong in silence: old AWQ folders, and weights left random."""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -18,16 +19,18 @@ from transformers.utils import cached_file
 
 from accelerate_awq.custom_ops.notices import first_line
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.errors import CheckpointError
-from accelerate_awq.model_patches.loading.files import read_headers, weight_files
+from accelerate_awq.model_patches.errors import CheckpointError, MissingWeights
+from accelerate_awq.model_patches.loading.files import old_weights_name, read_headers, weight_files
 from accelerate_awq.model_patches.loading.plan import CODE_TENSORS, listed
 from accelerate_awq.model_patches.loading.registry import reading_gptq
 from accelerate_awq.model_patches.loading.settings import (
     check_json_files,
+    marked_files,
     naming_unknown_values,
     optional_file,
     quantization_settings,
     read_config,
+    read_generation_config,
     read_json,
 )
 
@@ -44,16 +47,40 @@ def load_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> Pre
     config = options.get("config")
     if config is None and optional_file(name, "config.json", hub) is not None:
         config = read_config(name, hub, options.get("trust_remote_code"))
-    if isinstance(config, PreTrainedConfig) and (settings := quantization_settings(name, config, hub)) is not None:
-        options = _with_settings(config, settings, options)
+    if isinstance(config, PreTrainedConfig):
+        changes = {
+            "quantization_config": quantization_settings(name, config, hub),
+            "transformers_weights": old_weights_name(name, config, hub),
+        }
+        is_marked = "config" not in options and marked_files(Path(name, options.get("subfolder") or ""))
+        if is_marked and "generation_config" not in options:
+            options = options | {"generation_config": read_generation_config(name, hub)}
+        if is_marked or any(changes.values()):
+            options = _with_changes(config, {key: value for key, value in changes.items() if value}, options)
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if accelerator is not None and not options.keys() & {"device_map", "tp_plan", "distributed_config"}:
         options = options | {"device_map": accelerator.type}
 
+    first, *others = auto_classes(config)
+    try:
+        return _filled(first, name, config, options)
+    except MissingWeights as error:
+        if not others:
+            raise
+        missing = error.with_traceback(None)  # which frees that model
+    try:
+        model = _filled(others[0], name, config, options)
+    except CheckpointError:
+        raise missing from None
+    warnings.warn(f"Only the text half of the model was loaded. {missing}", stacklevel=3)
+    return model
+
+
+def _filled(auto_class: Any, name: str, config: PreTrainedConfig | None, options: dict[str, Any]) -> PreTrainedModel:
     with reading_gptq(), naming_unknown_values(name, config):
-        model, report = auto_class(config).from_pretrained(name, **options | {"output_loading_info": True})
+        model, report = auto_class.from_pretrained(name, **options | {"output_loading_info": True})
     if random := sorted(report["missing_keys"]):
-        raise CheckpointError(
+        raise MissingWeights(
             f"{name} has no values for {listed(random)}, which would be left random. If the checkpoint is quantised, "
             "its config.json needs a quantization_config; otherwise download it again."
         )
@@ -128,15 +155,20 @@ def check_folder(name: str, subfolder: str | None = None, needs_config: bool = T
         raise CheckpointError(f"{folder} is not a folder. Name a checkpoint's folder, or a model on the hub.")
 
 
-def auto_class(config: Any) -> Any:
-    sees_images = (
-        type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-    )
-    return AutoModelForImageTextToText if sees_images else AutoModelForCausalLM
+def auto_classes(config: Any) -> list[Any]:
+    """The class that loads all of a model, and then one that loads only its text half, if there is one."""
+    kind, named = type(config), getattr(config, "architectures", None) or ()
+    if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return [AutoModelForCausalLM]
+    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        return [AutoModelForImageTextToText]
+    causal: Any = MODEL_FOR_CAUSAL_LM_MAPPING[kind]
+    is_all = causal.config_class is kind or causal.__name__ in named
+    return [AutoModelForCausalLM] if is_all else [AutoModelForImageTextToText, AutoModelForCausalLM]
 
 
-def _with_settings(config: PreTrainedConfig, settings: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
+def _with_changes(config: PreTrainedConfig, changes: dict[str, Any], options: dict[str, Any]) -> dict[str, Any]:
     # from_pretrained applies overrides such as `sliding_window=` only to a config that it reads itself.
     overrides = {key: options[key] for key in options.keys() & config.to_dict().keys() - {"dtype"}}
-    config = type(config).from_dict(config.to_dict() | overrides | {"quantization_config": settings})
+    config = type(config).from_dict(config.to_dict() | overrides | changes)
     return {key: value for key, value in options.items() if key not in overrides} | {"config": config}

@@ -1,20 +1,24 @@
 """The `HfQuantizer` that loads 4-bit checkpoints."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
+from torch import nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.errors import CheckpointError
 from accelerate_awq.model_patches.experts import AwqExperts, SeparateExperts, pack_experts
 from accelerate_awq.model_patches.formats import GEMM
-from accelerate_awq.model_patches.linear import ScaledActivation, awq_layers, dense_layers, is_exact_in_half
+from accelerate_awq.model_patches.linear import ScaledActivation, awq_layers, is_exact_in_half
 from accelerate_awq.model_patches.loading import configs
 from accelerate_awq.model_patches.loading.files import read_headers
+from accelerate_awq.model_patches.loading.gemm_config import gemm_config, warn_of_group_size
 from accelerate_awq.model_patches.loading.pages import mapped_checkpoints, release_pages
-from accelerate_awq.model_patches.loading.plan import plan_loading
+from accelerate_awq.model_patches.loading.plan import listed, plan_loading
 from accelerate_awq.model_patches.loading.stored import StoredLinear, loading_shards, placeholder
+from accelerate_awq.model_patches.loading.unpacking import Unpacking
 
 
 class Quantizer(hf_compat.HookedQuantizer):
@@ -22,11 +26,22 @@ class Quantizer(hf_compat.HookedQuantizer):
     quantization_config: Any
     origin = ""  # where the 4-bit weights came from, for the report
     quality = ""  # how close they are to the float ones, if that was measured
+    notes: tuple[tuple[str, str], ...] = ()  # what does not run as the files have it, as rows of the report
+    _transposed: frozenset[str] = frozenset()  # the layers that were GPT-2's `Conv1D`
 
     def before_loading(self, model: PreTrainedModel, files: list[str] | None) -> None:
         if not files:
             raise CheckpointError("A 4-bit model is read from files: pass a folder or a hub name, not a state_dict.")
-        plan = plan_loading(model, read_headers(files), configs.schemes(self.quantization_config))
+        plan = plan_loading(model, read_headers(files), self.quantization_config)
+        hf_compat.pass_over(model, plan.spare)
+        self._unpacking: Unpacking | None = Unpacking(model, plan)
+        self._transposed = frozenset(path for path in plan.layers if isinstance(model.get_submodule(path), Conv1D))
+        self._biasless = [path for path, layer in plan.layers.items() if layer.has_extra_bias]
+        self._unpacked = list(plan.unpacked)
+        if plan.unpacked:
+            self.notes += (("unpacked", f"{listed(self._unpacked)}, since only linear layers stay packed"),)
+        if configs.has_cache_scales(self.quantization_config):
+            self.notes += (("KV cache", "unrounded: the checkpoint's kv_cache_scheme is not applied"),)
         for path, layer in plan.layers.items():
             model.set_submodule(path, StoredLinear(path, layer))
         for path, scales in plan.activation_scales.items():
@@ -35,12 +50,17 @@ class Quantizer(hf_compat.HookedQuantizer):
         self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
 
     def after_loading(self, model: PreTrainedModel) -> None:
+        assert self._unpacking is not None
+        self._unpacking.finish(model)
+        self._unpacking = None
+        configs.note_changes(self.quantization_config, hf_compat.saved_paths(model, self._unpacked))
         mapped = mapped_checkpoints()
         if (shards := loading_shards.get()) is not None:
             shards.plan(model)
         # One at a time, so that each layer's stored form is freed before the next is repacked.
         for path in [path for path, module in model.named_modules() if isinstance(module, StoredLinear)]:
             stored: Any = model.get_submodule(path)
+            del stored.weight
             if not stored.is_offloaded:
                 model.set_submodule(
                     path, with_hook_of(stored, shards.repacked(stored) if shards else stored.repacked())
@@ -53,15 +73,31 @@ class Quantizer(hf_compat.HookedQuantizer):
         for name, parameter in model.named_parameters():  # older transformers casts no tensor that it renamed
             parameter.data = parameter.data.to(self._dtypes.get(name, parameter.dtype))
         if not any(isinstance(module, StoredLinear) for module in model.modules()):
+            self._fuse_float_experts(model)
             self._prefer_gemm(model)
         pack_experts(model)
 
     def update_weight_conversions(self, weight_conversions: list[Any], *_: Any, **__: Any) -> list[Any]:
         return hf_compat.without_expert_merging(weight_conversions)
 
+    def get_state_dict_and_metadata(self, model: PreTrainedModel, *_: Any, **__: Any) -> tuple[None, dict[str, str]]:
+        """Called on saving."""
+        if isinstance(self.quantization_config, configs.AwqConfig):
+            warn_of_group_size(self.quantization_config.group_size)
+        return None, {}
+
+    def _fuse_float_experts(self, model: PreTrainedModel) -> None:
+        for path, module in list(model.named_modules()):
+            is_float = isinstance(module, SeparateExperts) and not awq_layers(module)
+            if is_float and not any(map(hf_compat.dispatch_hook, module.modules())):
+                model.set_submodule(path, cast(SeparateExperts, module).fused(model.dtype))
+
     def _prefer_gemm(self, model: PreTrainedModel) -> None:
         """From here on the model describes and saves itself as `gemm`, if that loses nothing."""
-        layers = awq_layers(model).values()
+        by_path = awq_layers(model)
+        if any(by_path[path].bias is not None for path in self._biasless):
+            return  # only GPTQ's readers take a bias that the model does not expect
+        layers = by_path.values()
         sizes = {layer.group_size for layer in layers}
         whole_rows = all(layer.group_size == layer.in_features for layer in layers)
         if (len(sizes) == 1 or whole_rows) and all(
@@ -83,9 +119,11 @@ class Quantizer(hf_compat.HookedQuantizer):
                 separate = module.separate() if isinstance(module, AwqExperts) else module
                 model.set_submodule(path, with_hook_of(module, separate.fused(model.dtype)))
         for path, layer in awq_layers(model).items():
-            model.set_submodule(path, with_hook_of(layer, layer.dequantized(model.dtype)))
+            dense = layer.dequantized(model.dtype)
+            model.set_submodule(path, with_hook_of(layer, _as_conv1d(dense) if path in self._transposed else dense))
         # After `save_pretrained` the config holds its dtype as a name.
-        return model if dtype is None else model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+        dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+        return model if dtype in (None, model.dtype) else model.to(dtype)
 
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return True
@@ -100,13 +138,14 @@ class Quantizer(hf_compat.HookedQuantizer):
         return True
 
 
-def gemm_config(model: PreTrainedModel, group_size: int) -> configs.AwqConfig:
-    head = model.get_output_embeddings()
-    dense = [path for path, linear in dense_layers(model).items() if linear is not head]
-    return configs.AwqConfig(group_size=group_size, modules_to_not_convert=dense or None)
+def _as_conv1d(linear: nn.Linear) -> Conv1D:
+    with torch.device("meta"):
+        layer = Conv1D(linear.out_features, linear.in_features)
+    layer.weight, layer.bias = nn.Parameter(linear.weight.T.contiguous()), linear.bias
+    return layer.train(linear.training)
 
 
-def with_hook_of(old: torch.nn.Module, new: torch.nn.Module) -> torch.nn.Module:
+def with_hook_of(old: nn.Module, new: nn.Module) -> nn.Module:
     """`new`, which gets its inputs moved to the device as a `device_map` had arranged for `old`."""
     if hook := hf_compat.dispatch_hook(old):
         from accelerate.hooks import add_hook_to_module

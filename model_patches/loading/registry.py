@@ -21,8 +21,10 @@ def register() -> None:
 
 @contextmanager
 def reading_gptq() -> Iterator[None]:
-    """GPTQ has a living loader in transformers, so ours reads it only in this block and thread."""
-    _take_over("gptq", _read_gptq)
+    """GPTQ and AutoRound have living loaders in transformers, so ours reads them only in this block and thread."""
+    register()
+    _take_over("gptq", _read_in_block)
+    _take_over("auto-round", _read_in_block)
     token = _wants_gptq.set(True)
     try:
         yield
@@ -30,8 +32,8 @@ def reading_gptq() -> Iterator[None]:
         _wants_gptq.reset(token)
 
 
-def _read_gptq(settings: dict[str, Any]) -> configs.Config | None:
-    return configs.read_gptq(settings) if _wants_gptq.get() else None
+def _read_in_block(settings: dict[str, Any]) -> configs.Config | None:
+    return configs.read_settings(settings) if _wants_gptq.get() else None
 
 
 @contextmanager

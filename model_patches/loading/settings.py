@@ -1,19 +1,21 @@
 """A checkpoint's JSON files, as old tools wrote them and as people edit them."""
 
-import codecs
 import json
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig
-from transformers.utils import cached_file
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, cached_file
 
 from accelerate_awq.model_patches.errors import CheckpointError
 
+WEIGHT_ENDINGS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".index.json")
 # transformers reads these itself, and takes a damaged generation_config.json for a missing one.
-_READ_BY_TRANSFORMERS = ("config.json", "generation_config.json", "model.safetensors.index.json")
+_READ_BY_TRANSFORMERS = ("config.json", "generation_config.json", SAFE_WEIGHTS_INDEX_NAME)
 _SIDE_FILES = {"quant_config.json": "awq", "quantize_config.json": "gptq"}
 
 
@@ -30,23 +32,57 @@ def read_json(file: Path) -> dict[str, Any]:
 def check_json_files(folder: Path) -> None:
     for file in filter(Path.is_file, map(folder.joinpath, _READ_BY_TRANSFORMERS)):
         read_json(file)
-        start = file.read_bytes()[:4]
-        if start.startswith(codecs.BOM_UTF8) or b"\0" in start:
-            raise CheckpointError(
-                f"{file} starts with a byte-order mark or is UTF-16, which transformers cannot read. "
-                "Save it as UTF-8 without a byte-order mark."
-            )
+    if (index := folder / SAFE_WEIGHTS_INDEX_NAME) in marked_files(folder):
+        raise CheckpointError(
+            f"{index} starts with a byte-order mark or is UTF-16, which transformers cannot read. "
+            "Save it as UTF-8 without a byte-order mark."
+        )
+
+
+def encoding_of(file: Path) -> str:
+    """UTF-8, 16 or 32, with or without a byte-order mark."""
+    with file.open("rb") as stream:
+        return json.detect_encoding(stream.read(4))
+
+
+def marked_files(folder: Path) -> list[Path]:
+    """The JSON files that transformers cannot read, because an editor on Windows has saved them."""
+    return [file for file in folder.glob("*.json") if file.is_file() and encoding_of(file) != "utf-8"]
+
+
+@contextmanager
+def readable(name: str, subfolder: str | None = None) -> Iterator[str]:
+    """`name`, or if it has marked files, a copy in plain UTF-8 of all but its weights."""
+    if not (marked := marked_files(folder := Path(name, subfolder or ""))):
+        yield name
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        (copy := Path(scratch, subfolder or "")).mkdir(parents=True, exist_ok=True)
+        for file in folder.iterdir():
+            if file in marked:
+                (copy / file.name).write_text(file.read_text(encoding_of(file)), "utf-8")
+            elif file.is_file() and not file.name.endswith(WEIGHT_ENDINGS):
+                shutil.copyfile(file, copy / file.name)
+        yield scratch
 
 
 def read_config(name: str, hub: dict[str, Any], trust_remote_code: bool | None = None) -> PreTrainedConfig:
     try:
-        config: PreTrainedConfig = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code, **hub)
+        with readable(name, hub.get("subfolder")) as place:
+            config: PreTrainedConfig = AutoConfig.from_pretrained(place, trust_remote_code=trust_remote_code, **hub)
     except (OSError, ValueError, ImportError):
         raise
     except Exception as error:  # its checks of each field's type have exceptions of their own
         cause = " ".join(str(error).split())
         raise CheckpointError(f"The config.json of {name} is not valid: {cause}. Correct that value.") from error
+    config.name_or_path = name
     return config
+
+
+def read_generation_config(name: str, hub: dict[str, Any]) -> GenerationConfig:
+    if (file := optional_file(name, "generation_config.json", hub)) is not None:
+        return GenerationConfig.from_dict(read_json(file))
+    return GenerationConfig.from_model_config(read_json(Path(name, hub.get("subfolder") or "", "config.json")))
 
 
 @contextmanager

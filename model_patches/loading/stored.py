@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.packing import QuantizedWeight
+from accelerate_awq.custom_ops.torch_compat import PARAMETERS
 from accelerate_awq.model_patches.linear import AwqLinear
 from accelerate_awq.model_patches.loading.files import Stored
 from accelerate_awq.model_patches.loading.plan import LayerPlan
@@ -19,6 +20,18 @@ def placeholder(stored: Stored) -> Tensor:
     return torch.empty(stored.shape, dtype=dtype, device="meta")
 
 
+def receive(module: nn.Module, tensors: dict[str, Stored], shape: tuple[int, ...]) -> None:
+    """Give `module` the stored tensors as parameters. Its `weight` is none: it is there for initialisers to find."""
+    getattr(module, PARAMETERS).pop("weight", None)
+    vars(module)["weight"] = torch.empty(shape, device="meta")
+    for name, stored in tensors.items():
+        module.register_parameter(name, nn.Parameter(placeholder(stored), requires_grad=False))
+
+
+def received(module: nn.Module, path: str, plan: LayerPlan) -> tuple[QuantizedWeight, Tensor | None]:
+    return plan.read(path, {name: getattr(module, name).detach() for name in plan.tensors})
+
+
 class StoredLinear(nn.Module):
     """Receives a layer's tensors from transformers. They are parameters, because accelerate offloads no buffers.
 
@@ -28,8 +41,7 @@ class StoredLinear(nn.Module):
     def __init__(self, path: str, plan: LayerPlan) -> None:
         super().__init__()
         self.path, self.plan = path, plan
-        for name, stored in plan.tensors.items():
-            self.register_parameter(name, nn.Parameter(placeholder(stored), requires_grad=False))
+        receive(self, plan.tensors, (plan.geometry.outputs, plan.geometry.inputs))
 
     @property
     def is_offloaded(self) -> bool:
@@ -41,8 +53,7 @@ class StoredLinear(nn.Module):
 
     def read(self) -> tuple[QuantizedWeight, Tensor | None]:
         """The weight and the bias."""
-        tensors = {name: tensor.detach() for name, tensor in self.named_parameters()}
-        return self.plan.read(self.path, tensors), tensors.get("bias")
+        return received(self, self.path, self.plan)
 
     def repacked(self) -> AwqLinear:
         return AwqLinear(*self.read(), self.plan.format).train(self.training)

@@ -63,10 +63,11 @@ class Shards:
         ):
             return "they hold unquantised weights that span all heads or channels"
         last = block.get_submodule(rows[0])
-        if hasattr(last, "g_idx") and bool((last.g_idx.diff() < 0).any()):
+        if any(name.endswith("g_idx") and bool((g_idx.diff() < 0).any()) for name, g_idx in last.named_parameters()):
             return "desc_act mixes their inputs across groups"
+        if (size := last.plan.geometry).bits != 4 or size.inputs % size.group_size:
+            return "their last layer has 8 bits or a short group"
 
-        size = last.plan.geometry
         widths = {name: block.get_submodule(name).plan.geometry.outputs for name in styles if name not in rows}
         atoms = min(size.inputs, *widths.values()) // head  # key heads, or an MLP's channels
         pieces = math.gcd(atoms, size.inputs // size.group_size, size.inputs // math.gcd(size.inputs, 8))

@@ -13,9 +13,11 @@ from accelerate_awq.custom_ops.notices import long_step
 from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.custom_ops.torch_compat import PARAMETERS
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.experts import SeparateExperts, pack_experts
-from accelerate_awq.model_patches.linear import AwqLinear
-from accelerate_awq.model_patches.loading.quantizer import Quantizer, gemm_config
+from accelerate_awq.model_patches.experts import SeparateExperts, pack_experts, separate_experts
+from accelerate_awq.model_patches.linear import AwqLinear, dense_layers, is_plain_linear
+from accelerate_awq.model_patches.loading.gemm_config import float_layers, gemm_config, warn_of_group_size
+from accelerate_awq.model_patches.loading.plan import listed
+from accelerate_awq.model_patches.loading.quantizer import Quantizer
 from accelerate_awq.model_patches.quantize import corpus
 from accelerate_awq.model_patches.quantize.awq import calibrate
 from accelerate_awq.model_patches.quantize.blocks import decoder_blocks
@@ -23,6 +25,7 @@ from accelerate_awq.model_patches.quantize.progress import Progress
 from accelerate_awq.model_patches.quantize.quality import Quality, compare
 from accelerate_awq.model_patches.quantize.rounding import round_to_nearest
 from accelerate_awq.model_patches.stand_ins import with_changes
+from accelerate_awq.model_patches.stock_experts import stock_experts
 
 METHODS = ("awq", "rtn")
 GROUP_SIZES = (128, 64, 32)
@@ -58,13 +61,16 @@ def quantize_model(model: PreTrainedModel, tokenizer: Any, settings: Settings, p
 
     original = _snapshot(model)
     with torch.inference_mode(False):
-        replacements, parameters, group_size = _quantized(_with_separate_experts(model), tokenizer, settings, progress)
+        replacements, parameters, group_size = _quantized(model, tokenizer, settings, progress)
     for path, module in replacements.items():
         model.set_submodule(path, module)
     for name, weight in parameters.items():
         owner, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(owner), leaf, weight)
     quantizer = Quantizer(gemm_config(model, group_size))
+    if left := [path for path in float_layers(model) if "Experts" in type(model.get_submodule(path)).__name__]:
+        reason = "they are of a kind that cannot be packed, or no group size fits them"
+        warnings.warn(f"The experts in {listed(left)} stay unquantised: {reason}.", stacklevel=3)
     pack_experts(model)
     quantizer.origin = settings.method
     model.config.quantization_config = quantizer.quantization_config
@@ -99,18 +105,19 @@ def _snapshot(model: PreTrainedModel) -> PreTrainedModel:
     return with_changes(model, lambda module: {PARAMETERS: dict(getattr(module, PARAMETERS))})
 
 
-def _with_separate_experts(model: PreTrainedModel) -> PreTrainedModel:
-    draft = _snapshot(model)
-    for path, experts in hf_compat.fused_experts(model).items():
-        draft.set_submodule(path, SeparateExperts.of(experts, hf_compat.expert_names(model)))
-    return draft
-
-
 def _quantized(
-    draft: PreTrainedModel, tokenizer: Any, settings: Settings, progress: Progress
+    model: PreTrainedModel, tokenizer: Any, settings: Settings, progress: Progress
 ) -> tuple[dict[str, nn.Module], dict[str, nn.Parameter], int]:
     """The modules and parameters that change, with blocks of experts ahead of their layers, and the group size."""
+    draft, blocks = _snapshot(model), stock_experts(model)
+    separate_experts(draft, blocks)
     linears, group_size = _chosen_layers(draft, settings.group_size)
+    for path in blocks:  # a block is packed whole or not at all
+        own = dense_layers(draft.get_submodule(path), path)
+        if not own.keys() <= linears.keys():
+            draft.set_submodule(path, model.get_submodule(path))
+            linears = {name: linear for name, linear in linears.items() if name not in own}
+    warn_of_group_size(group_size)
     sizes = {path: linear.in_features if group_size == -1 else group_size for path, linear in linears.items()}
     if settings.method == "awq":
         windows = corpus.calibration_windows(tokenizer, settings.calibration, longest_window(draft, 1 << 30))
@@ -133,8 +140,8 @@ def _chosen_layers(model: PreTrainedModel, group_size: int | None) -> tuple[dict
         path: module
         for prefix, block in decoder_blocks(model).items()
         for path, module in block.named_modules(prefix=prefix)
-        if isinstance(module, nn.Linear) and module.out_features % 8 == 0
-        if path.rpartition(".")[2] not in ("gate", "router")  # a rounded router picks other experts
+        if isinstance(module, nn.Linear) and is_plain_linear(module) and module.out_features % 8 == 0
+        if not path.endswith(".gate") and "router" not in path.split(".")  # a rounded router picks other experts
     }
     if group_size is None:
         group_size = max(GROUP_SIZES, key=lambda size: sum(x.in_features % size == 0 for x in linears.values()))

@@ -50,8 +50,8 @@ def calibrate(
                 raise ValueError(f"{path} cannot be calibrated: {error}. {cure}") from error
             progress.write(saved := search.tensors())
 
-        parts = {name: {part: saved.pop(f"{name}:{part}") for part in _PARTS} for name in own}
-        found = {name: QuantizedWeight(**parts[name], group_size=size) for name, size in own.items()}
+        words, zeros, scales = ({name: saved.pop(f"{name}:{part}") for name in own} for part in _PARTS)
+        found = {name: QuantizedWeight(words[name], zeros[name], scales[name], size) for name, size in own.items()}
         if not is_new:
             _, exact = run_block(block, calls, exact, [], device)
             for name, weight in (saved | {f"{n}.weight": layer.dequantize() for n, layer in found.items()}).items():

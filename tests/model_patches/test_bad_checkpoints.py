@@ -180,9 +180,11 @@ def transform(location):
                 ({"activation": {"mode": "w4afp8"}}, "has activation,"),
                 ({"adapter": {"name": "lora", "rank": 8}}, "has adapter,"),
                 ({"pack_dtype": "int16"}, "pack_dtype='int16'"),
-                ({"dynamic": {"+:.*up_proj": {"bits": 8}}}, "dynamic with bits=8"),
+                ({"dynamic": {"+:.*up_proj": {"bits": 3}}}, "dynamic with bits=3"),
+                ({"dynamic": {"+:.*up_proj": {"pack_dtype": "int8"}}}, "dynamic with pack_dtype='int8'"),
             ]
         ),
+        ("qwen2-gemm", {"dynamic": {"+:.*up_proj": {"bits": 8}}}, "dynamic with bits=8"),
         ("llama-gptq", {"is_marlin_format": True}, "is_marlin_format"),
         ("llama-gptq", {"bits": 8, "rotation": "random"}, "rotation='random'"),
         ("llama-compressed-sym", transform("input"), "transform_config"),
@@ -217,10 +219,10 @@ def test_one_that_does_not_is_accepted(tmp_path, name, change):
 def test_a_setting_that_needs_another_package_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.utils.quantization_config.is_compressed_tensors_available", lambda: False)
     with edit_config(folder := Sample("llama-compressed-sym").copy_to(tmp_path)) as config:
-        config["quantization_config"]["kv_cache_scheme"] = {"num_bits": 8}
-    with pytest.raises(ImportError, match=r"with kv_cache_scheme.*install"):
+        config["quantization_config"]["config_groups"]["group_0"]["input_activations"] = {"num_bits": 8}
+    with pytest.raises(ImportError, match=r"with input_activations.*install"):
         load(folder)
-    assert "has kv_cache_scheme" in run_command("convert", folder, tmp_path / "gemm")
+    assert "has input_activations" in run_command("convert", folder, tmp_path / "gemm")
 
 
 def test_4_bit_weights_with_no_settings_at_all(tmp_path):

@@ -10,12 +10,14 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from accelerate_awq import explain, quantize
 from accelerate_awq.custom_ops.caches import cache_folder
 from accelerate_awq.model_patches import quantize as quantizing
+from accelerate_awq.model_patches.experts import separate_experts
 from accelerate_awq.model_patches.linear import awq_layers
 from accelerate_awq.model_patches.quantize import awq, corpus
 from accelerate_awq.model_patches.quantize.blocks import decoder_blocks, record_calls, wide_copy
 from accelerate_awq.model_patches.quantize.folds import find_stages
 from accelerate_awq.model_patches.quantize.hessian import Aim, Hessian
 from accelerate_awq.model_patches.quantize.progress import Progress
+from accelerate_awq.model_patches.stock_experts import stock_experts
 from support.families import FAMILIES, tiny_of
 from support.models import number_texts, number_tokenizer, prompt, tiny, tiny_vision_model
 
@@ -77,7 +79,8 @@ PRODUCERS = {
 @pytest.mark.parametrize("row", PRODUCERS)
 @torch.no_grad()
 def test_folds_are_found_and_leave_the_float_output_unchanged(row):
-    model = quantizing._with_separate_experts(tiny_of(row))
+    model = tiny_of(row)
+    separate_experts(model, stock_experts(model))
     [(states, calls)] = record_calls(model, [prompt(32)[0]], CPU)
     block = wide_copy(next(iter(decoder_blocks(model).values())), CPU)
     layers = [path for path, module in block.named_modules() if isinstance(module, torch.nn.Linear)]

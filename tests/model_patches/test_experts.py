@@ -77,10 +77,10 @@ def test_a_missing_expert_is_named(saved):
         load(folder)
 
 
-def test_experts_of_another_kind_are_refused_and_not_left_random(tmp_path):
+def test_experts_under_other_names_are_refused_and_not_left_random(tmp_path):
     quantize(tiny("gpt_oss", num_local_experts=4, head_dim=32), method="rtn").save_pretrained(tmp_path)
     with edit_tensors(tmp_path) as tensors:
-        tensors["model.layers.0.mlp.experts.0.down_proj.qweight"] = tensors.pop("model.layers.0.mlp.experts.down_proj")
+        tensors |= {key.replace(".experts.", ".experts.list."): tensors.pop(key) for key in list(tensors)}
     with pytest.raises(CheckpointError, match="quantised experts"):
         load(tmp_path)
 

@@ -23,10 +23,10 @@ def test_what_is_written_reads_back(layout, group, groups, outputs):
     size = Geometry(group * groups, outputs, group)
     if not layout.fits(size):
         size = Geometry(64 * 3 * group, 8 * outputs, group)
-    weight = Samples("cpu", torch.float32, "rows").weight(*size)
+    weight = Samples("cpu", torch.float32, "rows").weight(*size[:3])
     tensors = layout.write(weight)
     assert {name: tuple(t.shape) for name, t in tensors.items()} == {
-        n: e.shape for n, e in layout.expected(size).items()
+        n: e.shape for n, e in layout.expected(size).items() if n != "weight_g_idx"
     }
     again = layout.read(tensors, size)
     assert torch.equal(again.codes(), weight.codes())

@@ -154,10 +154,9 @@ def test_other_quantised_models_go_to_the_stock_loaders():
     group = settings["config_groups"]["group_0"]
     others = [
         {"config_groups": {"group_0": group | {"weights": group["weights"] | change}}}
-        for change in ({"num_bits": 8}, {"type": "float"}, {"actorder": "group"})
+        for change in ({"num_bits": 8}, {"type": "float"}, {"strategy": "block"})
     ]
     others += [{"config_groups": {"group_0": group | {"input_activations": group["weights"]}}}]
-    others += [{"kv_cache_scheme": {"num_bits": 8}}]
     for change in others:
         result = outcome(settings | change)
         assert "compressed-tensors" in result if isinstance(result, str) else "CompressedTensors" in result.__name__

@@ -16,6 +16,7 @@ from accelerate_awq.model_patches.errors import CheckpointError
 from accelerate_awq.model_patches.linear import awq_layers
 from accelerate_awq.model_patches.loading import configs
 from support.models import GPTQ_SAMPLES, GREEDY, Sample, edit_config, edit_tensors, number_tokenizer, tally, twin_of
+from support.processes import run_command
 
 
 def opened(folder):
@@ -132,11 +133,13 @@ def test_capitals_that_from_pretrained_skips_are_not_run_as_random_weights(tmp_p
 
 @pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_byte_order_mark_is_named(tmp_path, qwen, file, encoding):
+def test_a_byte_order_mark_changes_nothing(tmp_path, qwen, file, encoding):
     path = qwen.copy_to(tmp_path) / file
     path.write_text(path.read_text(), encoding=encoding)
-    with pytest.raises(CheckpointError, match=rf"{file} starts with a byte-order mark"):
-        load(path.parent)
+    assert run_command("convert", path.parent, tmp_path / "gemm") == 0
+    for model in (opened(path.parent), AutoModelForCausalLM.from_pretrained(tmp_path / "gemm", dtype=torch.float32)):
+        assert qwen.error(model) < 0.002
+        assert model.generation_config.to_diff_dict() == qwen.model.generation_config.to_diff_dict()
 
 
 def test_a_size_in_quotes_is_named(tmp_path, qwen):
