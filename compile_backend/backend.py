@@ -144,7 +144,7 @@ def _choose_bodies(graph: fx.Graph, direct: bool) -> Counter[str]:
         differentiable = node.target in (ops.awq_matmul, ops.rotary)
         if kernel is None:
             without_kernel[_name(node)] += 1
-            is_simple = differentiable or node.target in (ops.expert_matmul, ops.paged_attention)
+            is_simple = differentiable or node.target is ops.expert_matmul or torch_compat.mutates(node.target)
             node.target = node.target if is_simple else ops.REFERENCES[node.target]
         elif direct and not (differentiable and any(getattr(x, "requires_grad", False) for x in arguments)):
             node.target = kernel

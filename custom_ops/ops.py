@@ -51,6 +51,8 @@ norm_linears = _define(reference.norm_linears, lambda a: [_with_width(a.x, width
 norm_gated = _define(reference.norm_gated, lambda a: _with_width(a.x, sum(a.out_features) // 2))
 linear_residual = _define(reference.linear_residual, lambda a: _like(a.residual))
 paged_attention = _define(reference.paged_attention, lambda a: _like(a.query), mutates=("key_cache", "value_cache"))
+causal_conv = _define(reference.causal_conv, lambda a: _like(a.x), mutates=("states",))
+gated_delta_rule = _define(reference.gated_delta_rule, lambda a: _like(a.value), mutates=("states",))
 screened_head = _define(reference.screened_head, lambda a: _with_width(a.x, len(a.weight)).float())
 
 penalize = _define(reference.penalize, lambda a: None, mutates=("logits",))

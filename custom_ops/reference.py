@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accelerate_awq.custom_ops.layouts import DENSE, Packed, layout_named
+from accelerate_awq.custom_ops.recurrent import causal_conv as causal_conv
+from accelerate_awq.custom_ops.recurrent import gated_delta_rule as gated_delta_rule
 from accelerate_awq.custom_ops.registry import device_for
 
 _ops = torch.ops.accelerate_awq

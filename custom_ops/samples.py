@@ -172,6 +172,31 @@ class Samples:
             *(heads.width**-0.5, softcap, sliding_window, chunk_size),
         )
 
+    def causal_conv(self, query_lens: Sequence[int], channels: int, taps: int, bias: bool = True) -> Arguments:
+        """One with a bias has an activation too."""
+        states = self.floats(2 * len(query_lens) + 1, taps, channels)
+        layer = (self.floats(channels, taps), self.floats(channels) if bias else None)
+        return self.floats(sum(query_lens), channels), *layer, states, *self._state_slots(query_lens), bias
+
+    def gated_delta_rule(
+        self,
+        query_lens: Sequence[int],
+        heads: Heads,
+        value_dim: int,
+        beta: bool = True,
+        decays: tuple[bool, bool] = (False, False),
+    ) -> Arguments:
+        """`decays` says whether each row of a state has its own, and each column. One with `beta` norms its keys."""
+        tokens, count, size = sum(query_lens), heads.queries, heads.queries * heads.width * value_dim
+        return (
+            *(self.floats(tokens, heads.keys, heads.width) for _ in range(2)),
+            self.floats(tokens, count, value_dim),
+            -self.floats(tokens, count, heads.width ** decays[0], value_dim ** decays[1]).float().square(),
+            self.floats(tokens, count).sigmoid() if beta else None,
+            self.floats(2 * len(query_lens) + 1, size).float(),
+            *(*self._state_slots(query_lens), beta, heads.width**-0.5),
+        )
+
     def penalize(self, rows: int, vocab_size: int, length: int) -> Arguments:
         seq_lens, prompt_lens = (self._integers(length + 1, rows) for _ in range(2))
         return (
@@ -194,6 +219,12 @@ class Samples:
         )
         logits = self.floats(rows, vocab_size).float() * 2
         return logits, *settings, self._integers(2**63 - 1, rows), self._integers(1000, rows)
+
+    def _state_slots(self, query_lens: Sequence[int]) -> tuple[Tensor, ...]:
+        """The second sequence is new."""
+        slots = torch.randperm(2 * len(query_lens), generator=self._generator).view(-1, 2) + 1
+        slots[1:2, 0] = 0
+        return tuple(x.to(self.device, torch.int32) for x in (slots, torch.tensor([0, *query_lens]).cumsum(0)))
 
     def _integers(self, stop: int, *shape: int) -> Tensor:
         return torch.randint(stop, shape, generator=self._generator).to(self.device)

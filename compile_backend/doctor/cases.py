@@ -39,6 +39,8 @@ def others(samples: Samples, layer: Layer) -> Iterator[Case]:
     yield "expert_matmul", samples.expert_matmul(3, layer.hidden, 1536, layer.group_size)
     yield "rms_norm", samples.rms_norm(5, layer.hidden)
     yield "rotary", samples.rotary(2, 9, layer.heads)
+    yield "causal_conv", samples.causal_conv([1, 9, 2], layer.hidden, 4)
+    yield "gated_delta_rule", samples.gated_delta_rule([1, 9, 2], layer.heads, 128)
     yield "penalize", samples.penalize(3, 5000, 300)
     yield "sample", samples.sample(12, 5000)
     options = (layer.heads, layer.softcap, layer.head_norm, layer.has_sinks, layer.sliding_window)

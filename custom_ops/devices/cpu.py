@@ -49,6 +49,8 @@ _ACCEPTS: dict[str, Callable[[Call], bool]] = {
     "norm_gated": lambda a: _can_gate(a.x, a.weights, a.layout, a.out_features),
     "linear_residual": lambda a: _can_project(a.x, [a.weight], a.layout),
     "paged_attention": lambda a: _is_float(a.query),
+    "causal_conv": lambda a: _is_float(a.x) and a.states.is_contiguous(),
+    "gated_delta_rule": lambda a: _is_float(a.query) and a.states.is_contiguous(),
     "screened_head": lambda a: _can_project(a.x, [a.weight], DENSE),
     "penalize": lambda a: a.logits.dtype == torch.float32 and a.logits.is_contiguous(),
     "sample": lambda a: a.logits.dtype == torch.float32,

@@ -13,6 +13,7 @@ from accelerate_awq.custom_ops.registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.samples import Arguments, Heads, Samples, tensors_in
 from accelerate_awq.custom_ops.triton import attention, experts, projection
 from accelerate_awq.custom_ops.triton.norm import rms_norm
+from accelerate_awq.custom_ops.triton.recurrent import Convolutions, DeltaRules
 from accelerate_awq.custom_ops.triton.rotary import rotary
 from accelerate_awq.custom_ops.triton.tilings import row_limit, tilings
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
@@ -181,6 +182,8 @@ FAMILIES: dict[str, Family] = {
         *map(Projections, ("awq_matmul", "norm_linears", "norm_gated", "linear_residual")),
         Experts("expert_matmul"),
         Attentions("paged_attention"),
+        Convolutions("causal_conv"),
+        DeltaRules("gated_delta_rule"),
         Rowwise(rms_norm, "width {}", lambda x, *_: (x.shape[-1],)),
         Rowwise(rotary, "{}/{} heads of {}", lambda q, k, cos, _: (q.shape[1], *k.shape[1::2], cos.shape[-1])),
     )

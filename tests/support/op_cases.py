@@ -25,6 +25,8 @@ def example(op, device, layout, dtype=torch.float32):
         "decode_attention": (2, heads, 40, 20),
         "rotary_attention": (2, heads, 40, 20),
         "paged_attention": ([1, 5], [40, 21], heads),
+        "causal_conv": ([1, 5], 40, 4),
+        "gated_delta_rule": ([1, 5], heads, 24),
         "penalize": (3, 50, 20),
         "sample": (8, 50),
     }
