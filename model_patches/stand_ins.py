@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from types import MethodType
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from torch import nn
 
@@ -13,11 +13,12 @@ Module = TypeVar("Module", bound=nn.Module)
 
 def shallow_copy(module: Module, attributes: Mapping[str, object] | None = None) -> Module:
     """Another module object with the same children, tensors and hooks, but for these `attributes`."""
-    twin = object.__new__(type(module))
+    attributes = dict(attributes or {})
+    twin: Module = object.__new__(cast(type, attributes.pop("__class__", type(module))))
     for name, value in vars(module).items():
         is_own_method = isinstance(value, MethodType) and value.__self__ is module
         vars(twin)[name] = MethodType(value.__func__, twin) if is_own_method else value
-    vars(twin).update(attributes or {})
+    vars(twin).update(attributes)
     return twin
 
 

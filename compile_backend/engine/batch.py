@@ -1,6 +1,7 @@
 """From what the scheduler has chosen to the tensors that a step reads."""
 
 from itertools import accumulate
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,8 @@ import torch
 
 from accelerate_awq.custom_ops.packing import ceil_div, round_up
 from accelerate_awq.engine.sequence import Scheduled
-from accelerate_awq.model_patches.attention import ForwardBatch
-from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE, NULL_BLOCK
+from accelerate_awq.model_patches.forward_batch import ForwardBatch
+from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE, NULL_BLOCK, KVCache
 
 MAX_PADDED_TOKENS = 1024  # a step with more is not bound by its launches
 _MIN_WIDTH = 2  # Dynamo may take a size of 1 for a constant
@@ -51,25 +52,33 @@ class BatchShape(NamedTuple):
 class InputBuffers:
     """A `ForwardBatch` of one shape, at fixed addresses. All its tensors reach the device in one copy."""
 
-    def __init__(self, shape: BatchShape, device: torch.device) -> None:
-        self.shape = shape
-        wide, narrow = [shape.tokens] * 3 + [shape.logits], [shape.seqs, shape.seqs + 1, shape.seqs * shape.width]
-        parts = [(count, torch.int64) for count in wide] + [(count, torch.int32) for count in narrow]
-        starts = list(accumulate((round_up(count * dtype.itemsize, 16) for count, dtype in parts), initial=0))
+    def __init__(self, shape: BatchShape, cache: KVCache) -> None:
+        self.shape, table = shape, (shape.seqs, shape.width)
+        wide = dict.fromkeys(("input_ids", "positions", "slot_mapping"), shape.tokens) | {
+            "logits_indices": shape.logits
+        }
+        narrow = {"seq_lens": (shape.seqs,), "query_start_loc": (shape.seqs + 1,), "block_table": table}
+        if cache.window.members:
+            wide["window_slot_mapping"], narrow["window_block_table"] = shape.tokens, table
+        if cache.states.members:
+            narrow["state_indices"] = (shape.seqs, 2)
+        parts: list[tuple[str, tuple[int, ...], torch.dtype]]
+        parts = [(name, (count,), torch.int64) for name, count in wide.items()]
+        parts += [(name, size, torch.int32) for name, size in narrow.items()]
+        starts = list(accumulate((round_up(prod(size) * kind.itemsize, 16) for _, size, kind in parts), initial=0))
         self._host = torch.zeros(starts[-1], dtype=torch.uint8)
-        self._device = self._host.to(device)
+        self._device = self._host.to(cache.device)
 
-        def carve(memory: torch.Tensor) -> ForwardBatch:
-            found = [
-                memory[at : at + n * kind.itemsize].view(kind) for at, (n, kind) in zip(starts, parts, strict=False)
-            ]
-            found[-1] = found[-1].view(shape.seqs, shape.width)
-            return ForwardBatch(
-                *map(torch.from_dlpack, found)
-            )  # or they would be traced as views, with varying offsets
+        def carve(memory: torch.Tensor) -> dict[str, torch.Tensor]:
+            return {  # without dlpack they would be traced as views, with varying offsets
+                name: torch.from_dlpack(memory[at : at + prod(size) * kind.itemsize].view(kind).view(size))
+                for at, (name, size, kind) in zip(starts, parts, strict=False)
+            }
 
-        self.batch = carve(self._device)
-        self._arrays = [tensor.numpy() for tensor in (self.batch if self._device is self._host else carve(self._host))]
+        self.batch = ForwardBatch(**(tensors := carve(self._device)))
+        arrays = {name: x.numpy() for name, x in (tensors if self._device is self._host else carve(self._host)).items()}
+        self._arrays = [arrays.pop(name) for name in ForwardBatch._fields[:7]]
+        self._of_other_pools = arrays
 
     def fill(self, batch: list[Scheduled]) -> None:
         """What pads the shape is sequences of token 0 in the null block."""
@@ -96,5 +105,20 @@ class InputBuffers:
         for array, values in columns:
             array[:] = values + [0] * (len(array) - len(values))
         seq_lens[:], query_start_loc[:] = np.array(lengths), starts
+        if self._of_other_pools:
+            self._fill_other_pools(batch, self._of_other_pools)
         if self._device is not self._host:
             self._device.copy_(self._host)
+
+    def _fill_other_pools(self, batch: list[Scheduled], arrays: dict[str, np.ndarray]) -> None:
+        for array in arrays.values():
+            array.fill(NULL_BLOCK)
+        if "state_indices" in arrays:
+            arrays["state_indices"][: len(batch)] = [item.seq.state_slots for item in batch]
+        if "window_block_table" in arrays:
+            slots = []
+            for row, (seq, start, stop, _) in enumerate(batch):
+                table = seq.window_table[: self.shape.width]
+                arrays["window_block_table"][row, : len(table)] = table
+                slots += [table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(start, stop)]
+            arrays["window_slot_mapping"][: len(slots)] = slots

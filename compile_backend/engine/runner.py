@@ -21,9 +21,9 @@ from accelerate_awq.engine.batch import MAX_PADDED_TOKENS, BatchShape, InputBuff
 from accelerate_awq.engine.probe import PROBE_BLOCKS, Probe, Unsupported, without_tuning
 from accelerate_awq.engine.sequence import Scheduled
 from accelerate_awq.model_patches import attention, hf_compat
-from accelerate_awq.model_patches.attention import ForwardBatch
 from accelerate_awq.model_patches.decoder import Decoder, SelectingHead
-from accelerate_awq.model_patches.kv_cache import KVCache, LayerSpec
+from accelerate_awq.model_patches.forward_batch import ForwardBatch
+from accelerate_awq.model_patches.kv_cache import KVCache, LayerSpec, Pools
 from accelerate_awq.model_patches.parallel.ranks import is_split
 from accelerate_awq.model_patches.rotaries import frequencies_at
 
@@ -31,7 +31,7 @@ Head = Callable[..., list[Tensor]]
 Step = Callable[[Head | None], Tensor]
 
 _MAX_BOUND_STEPS = 256
-_VARYING = dict.fromkeys(ForwardBatch._fields, (0,)) | {"block_table": (0, 1)}
+_VARYING = dict.fromkeys(ForwardBatch._fields, (0,)) | dict.fromkeys(("block_table", "window_block_table"), (0, 1))
 
 
 class Runner:
@@ -117,7 +117,7 @@ class Runner:
         if (bound := self._steps.get(shape)) is None:
             if len(self._steps) >= _MAX_BOUND_STEPS:
                 self._steps.clear()
-            inputs = self._recorded_inputs.get(shape) or InputBuffers(shape, self.decoder.device)
+            inputs = self._recorded_inputs.get(shape) or InputBuffers(shape, self.cache)
             bound = self._steps[shape] = inputs, self._bind_step(inputs, is_traced, is_recorded)
         bound[0].fill(batch)
         logits = bound[1](head)
@@ -143,12 +143,11 @@ class Runner:
     def _bind_graph(self, forward: Callable[..., Tensor], batch: ForwardBatch) -> partial[Sequence[Tensor]] | None:
         if forward not in self.functions:
             self.functions[forward] = CompiledFunction(forward, self.mode, self._key)
-        pools = {
-            f"cache {index} {kind}": x for index, own in enumerate(self.cache.layers) for kind, x in enumerate(own)
-        }
-        tensors = self._weights | self._frequencies | pools | batch._asdict()
+        pools, growing = self.cache.named_tensors()
+        inputs = {name: x for name, x in batch._asdict().items() if x is not None}
+        tensors = self._weights | self._frequencies | pools | inputs
         try:
-            varying = _VARYING | dict.fromkeys(pools, (1,))
+            varying = {name: _VARYING[name] for name in inputs} | growing
             graph = self.functions[forward].graph_for(tensors, varying, partial(self._arguments, batch))
         except CaptureError as error:
             self._give_up(str(error))
@@ -158,7 +157,7 @@ class Runner:
         self.summary = graph.compiled.summary
         return graph.bind(tensors, self._is_direct)
 
-    def _arguments(self, batch: ForwardBatch) -> tuple[PreTrainedModel, list[LayerSpec], attention.Pools, ForwardBatch]:
+    def _arguments(self, batch: ForwardBatch) -> tuple[PreTrainedModel, list[LayerSpec], Pools, ForwardBatch]:
         if self._stand_in is None:
             model, head = self.decoder.stand_in(self._frequencies)
             self._stand_in = model if self.own_attention else attention.with_paged_attention(model), head
@@ -174,7 +173,8 @@ class Runner:
             return
         self.own_attention, self.cache.specs = f"with ours the step {problem}", list(probe.specs)
         self.bind(self._weights)
-        if not hf_compat.takes_static_cache(model := self.decoder.model) or probe.problem_with(self.run):
+        model = self.decoder.model
+        if not (self.cache.can_roll_back and hf_compat.takes_static_cache(model)) or probe.problem_with(self.run):
             raise Unsupported(f"{type(model).__name__} does not work with a paged cache: its step {problem}")
 
     def _compile(self, probe: Probe) -> None:

@@ -57,7 +57,7 @@ class Scheduler:
 
     def out_of_memory(self, tokens: int) -> torch.OutOfMemoryError:
         cache = self.blocks.cache
-        size = f"{self.blocks.num_blocks * BLOCK_SIZE} tokens ({cache.num_blocks * cache.block_bytes / 1e9:.1f} GB)"
+        size = f"{self.blocks.num_blocks * BLOCK_SIZE} tokens ({cache.nbytes / 1e9:.1f} GB)"
         problem = f"The KV cache holds {size} and cannot grow on {cache.device}, so a text of {tokens} does not fit."
         return torch.OutOfMemoryError(f"{problem} Use a smaller batch, a shorter prompt or fewer new tokens.")
 
@@ -68,7 +68,7 @@ class Scheduler:
 
     def _make_room(self, seq: Sequence) -> bool:
         while seq in self.running:
-            if self.blocks.allocate(seq):
+            if self.blocks.allocate(seq, self.token_budget):
                 return True
             if (newest := next(reversed(self.running))).target_len < FOREVER:  # its caller waits for all its rows
                 self._fail(newest)
@@ -88,7 +88,7 @@ class Scheduler:
         prefix = self.blocks.cached_prefix(seq, self.piece)
         if _is_being_computed(seq, len(prefix), batch):
             return None
-        if not self.blocks.admit(seq, prefix, spare=0 if is_paced else len(batch)):
+        if not self.blocks.admit(seq, prefix, 0 if is_paced else len(batch), self.token_budget):
             if is_paced or not batch:
                 self._fail(seq)
             return None

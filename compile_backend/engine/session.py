@@ -121,6 +121,8 @@ class Session:
     def prefix_obstacle(self) -> str | None:
         if not self.options.prefix_cache:
             return "prefix_cache=False"
+        if not self.engine.runner.cache.can_roll_back:
+            return "a recurrent state holds only the end of its text"
         foreign = sorted(self._fingerprint.foreign_packages - {"peft"})  # PEFT keeps all its state in the modules
         return self._interference or (f"a change in what {foreign[0]} computes could go unnoticed" if foreign else None)
 

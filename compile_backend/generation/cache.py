@@ -7,28 +7,50 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
 from accelerate_awq.engine.engine import Engine
 from accelerate_awq.engine.sequence import Sequence
-from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE, SPEC_OF_STOCK_LAYER, read_slots, write_slots
+from accelerate_awq.model_patches import kv_cache
+from accelerate_awq.model_patches.kv_cache import (
+    BLOCK_SIZE,
+    LayerSpec,
+    read_slots,
+    stock_states,
+    window_of,
+    write_slots,
+)
 
 
 def fits(cache: DynamicCache, engine: Engine) -> bool:
     """Whether `cache` holds what the model's own would hold after some text."""
-    if cache.offloading:
-        return False
     layers: list[Any] = cache.layers
-    pools = engine.runner.cache
-    if layers and (len(layers) != len(pools.specs) or {*map(type, layers)} - {*SPEC_OF_STOCK_LAYER}):
+    pools, given = engine.runner.cache, list(filter(None, map(LayerSpec.of, layers)))
+    if cache.offloading or not layers:
+        return not cache.offloading and all(spec.shapes and not spec.states for spec in pools.specs)
+    if not len(layers) == len(given) == len(pools.specs):
         return False
-    for layer, spec in zip(layers, pools.specs, strict=False):
-        if getattr(layer, "sliding_window", 0) not in (0, spec.sliding_window, spec.chunk_size):
+    length = int(cache.get_seq_length())
+    for layer, held, spec in zip(layers, given, pools.specs, strict=True):
+        if spec.states and not isinstance(layer, LinearAttentionCacheLayerMixin):
             return False
-        if layer.get_seq_length() != cache.get_seq_length():
+        if (held.shapes, len(held.states)) != ((spec.shapes, len(spec.states)) if length else ((), 0)):
             return False
-        if layer.get_seq_length() and (layer.keys.dtype, layer.keys.device) != (spec.dtype, pools.device):
+        if spec.shapes and window_of(layer) not in (0, spec.sliding_window, spec.chunk_size):
+            return False
+        if held.shapes and (layer.get_seq_length(), held.dtype, layer.keys.device) != (
+            length,
+            spec.dtype,
+            pools.device,
+        ):
             return False
     return True
+
+
+def num_rows(cache: DynamicCache) -> int:
+    """Of a stock cache that is not empty."""
+    tensors = (x for layer in cache.layers for x in (getattr(layer, "keys", None), *stock_states(layer, True).values()))
+    return next(len(x) for x in tensors if x is not None and x.numel())
 
 
 class PagedCache:
@@ -40,8 +62,11 @@ class PagedCache:
         self.seqs = [Sequence([0] * count) for count in mask.sum(1).tolist()]
         self._layers: list[Any] | None = cache.layers
         self._num_stock, self._order = mask.shape[1], torch.arange(len(mask))  # what those layers hold of our rows
+        # Only a stock layer that forgets as ours do cannot be asked to go back.
+        stock = [layer for layer, spec in zip(cache.layers, engine.runner.cache.specs, strict=False) if spec.reach]
+        forgets = bool(stock) and all(window_of(layer) and not getattr(layer, "record_past", False) for layer in stock)
         for seq in self.seqs:
-            seq.keeps_blocks = True
+            seq.keeps_blocks, seq.keeps_windows = True, not forgets
         if self._num_stock:
             self._load()
         layers: list[Any] = [_Layer(self, index) for index in range(len(engine.runner.cache.specs))]
@@ -66,9 +91,12 @@ class PagedCache:
         """Drop the last `count` columns, if that can be done here."""
         if count < 0 or (length := self.mask.shape[1] - count) < self._num_stock:
             return False
+        lengths = self.mask[:, :length].sum(1).tolist()
+        if not all(map(self._engine.blocks.can_truncate, self.seqs, lengths)):
+            return False
         self.mask = self.mask[:, :length]
         with self._engine.turn():
-            for seq, kept in zip(self.seqs, self.mask.sum(1).tolist(), strict=True):
+            for seq, kept in zip(self.seqs, lengths, strict=True):
                 self._engine.blocks.truncate(seq, kept)
                 del seq.token_ids[kept:]
                 seq.num_exact = seq.num_exact and 0
@@ -85,7 +113,7 @@ class PagedCache:
         with self._engine.turn():
             for seq in self.seqs:
                 seq.token_ids, seq.block_hashes = seq.token_ids[:], seq.block_hashes[:]
-                self._engine.blocks.share(seq, seq.block_table, seq.num_computed)
+                self._engine.blocks.share(seq)
         self._engine.abort(before)
 
     def _load(self) -> None:
@@ -93,29 +121,50 @@ class PagedCache:
         with engine.turn():
             if not all(engine.blocks.admit(seq, [], 0) for seq in self.seqs):
                 raise engine.scheduler.out_of_memory(self.mask.numel())
-            slots, mask = self._slots(), self.mask.to(pools.device)[:, None, :, None]
-            for layer, own in zip(self._layers or (), pools.layers, strict=True):
-                for pool, states in zip(own, (layer.keys, layer.values), strict=True):
-                    whole = torch.nn.functional.pad(states, (0, 0, self._num_stock - states.shape[2], 0))  # of a window
-                    write_slots(pool, slots, whole.where(mask, 0))
             for seq in self.seqs:
-                seq.num_computed = len(seq.token_ids)
+                engine.blocks.advance(seq, len(seq.token_ids))
+            slots, mask, state_slots = self._slots(), self.mask.to(pools.device)[:, None, :, None], self._state_slots()
+            for layer, spec, own in zip(self._layers or (), pools.specs, pools.layers, strict=True):
+                for pool, states in zip(own, (layer.keys, layer.values) if spec.shapes else (), strict=False):
+                    whole = torch.nn.functional.pad(states, (0, 0, self._num_stock - states.shape[2], 0))  # of a window
+                    write_slots(pool, slots[spec.reach > 0], whole.where(mask, 0))
+                for pool, state in zip(own[len(spec.shapes) :], spec.states, strict=True):
+                    kv_cache.write_states(pool, state_slots, state, stock_states(layer, state.is_conv)[state.index])
 
     def _hand_back(self) -> None:
         if self._num_stock and not torch.equal(self._order, torch.arange(len(self._order))):
             self.cache.reorder_cache(self._order)  # type: ignore[arg-type]
-        if self.mask.shape[1] > self._num_stock:
-            with self._engine.turn():
-                slots = self._slots()[:, self._num_stock :]
-                for index, (keys, values) in enumerate(self._engine.runner.cache.layers):
-                    self.cache.update(read_slots(keys, slots), read_slots(values, slots), index)
+        if self.mask.shape[1] <= self._num_stock:
+            return
+        with self._engine.turn():
+            pools, slots = self._engine.runner.cache, [x[:, self._num_stock :] for x in self._slots()]
+            for index, (spec, own) in enumerate(zip(pools.specs, pools.layers, strict=True)):
+                if spec.shapes:
+                    keys, values = (read_slots(pool, slots[spec.reach > 0]) for pool in own[:2])
+                    self.cache.update(keys, values, index)
+                if spec.states:
+                    self._hand_back_states(self.cache.layers[index], spec, own[len(spec.shapes) :])
 
-    def _slots(self) -> Tensor:
-        """For each row and column. Hidden columns lie in the null block."""
-        index = (self.mask.cumsum(1) - 1).clamp(min=0)
-        tables = torch.nn.utils.rnn.pad_sequence([torch.tensor([*seq.block_table, 0]) for seq in self.seqs], True)
-        slots = tables.gather(1, index // BLOCK_SIZE) * BLOCK_SIZE + index % BLOCK_SIZE
-        return (slots * self.mask).to(self._engine.runner.cache.device)
+    def _hand_back_states(self, layer: Any, spec: LayerSpec, pools: list[Tensor]) -> None:
+        for pool, state in zip(pools, spec.states, strict=True):
+            update = layer.update_conv_state if state.is_conv else layer.update_recurrent_state
+            update(kv_cache.read_states(pool, self._state_slots(), state), state.index)
+        if hasattr(layer, "cumulative_length_linear"):
+            layer.cumulative_length_linear.fill_(self.mask.shape[1])
+
+    def _slots(self) -> list[Tensor]:
+        """For each row and column, in the full pool and in the windows'. Hidden columns lie in the null block."""
+        index, pools = (self.mask.cumsum(1) - 1).clamp(min=0), self._engine.runner.cache
+        kinds = [[seq.block_table for seq in self.seqs], [seq.window_table for seq in self.seqs]]
+        found = []
+        for kind in kinds if pools.window.members else kinds[:1]:
+            tables = torch.nn.utils.rnn.pad_sequence([torch.tensor([*table, 0]) for table in kind], True)
+            slots = tables.gather(1, index // BLOCK_SIZE) * BLOCK_SIZE + index % BLOCK_SIZE
+            found.append((slots * self.mask).to(pools.device))
+        return found
+
+    def _state_slots(self) -> Tensor:
+        return torch.tensor([seq.state_slots[0] for seq in self.seqs], device=self._engine.runner.cache.device)
 
 
 class _Layer:
@@ -148,3 +197,6 @@ class _Layer:
     def _stock(self) -> Any:
         self._paged.close(hands_back=True)
         return self._paged.cache.layers[self._index]
+
+
+CacheLayerMixin.register(_Layer)  # older transformers asks only such a layer for its length

@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 
 FOREIGN_CACHE = "the caller's cache is not a DynamicCache like the model's own"
+NO_DRAFTS = "a draft cannot be taken back out of a recurrent state"
 
 _STEP_ARGUMENTS = {"input_ids", "position_ids", "attention_mask", "use_cache", "return_dict", CACHE_ARGUMENT}
 _STEP_ARGUMENTS.add("tokenizer")  # for stop strings; older transformers hands it on to a forward that ignores it
@@ -39,6 +41,8 @@ def in_call(kwargs: Mapping[str, object]) -> str | None:
         return "the model starts its cache afresh"
     if type(kwargs[CACHE_ARGUMENT]) is not DynamicCache:
         return FOREIGN_CACHE
+    if any(map(_records_states, kwargs[CACHE_ARGUMENT].layers)):  # type: ignore[attr-defined]
+        return NO_DRAFTS
     if (mask := kwargs.get("attention_mask")) is not None and getattr(mask, "ndim", None) != 2:
         return "the attention mask has more than two dimensions"
     return None
@@ -50,5 +54,9 @@ def in_mask(mask: Tensor, columns: int, num_logits: int, has_windows: bool) -> s
     if not mask[:, -num_logits:].all():
         return "logits are wanted for padding"
     if has_windows and (mask[:, :-1] > mask[:, 1:]).any():
-        return "the attention mask has holes, which a sliding window counts"
+        return "the attention mask has holes, which a sliding window or a recurrent state counts"
     return None
+
+
+def _records_states(layer: object) -> bool:
+    return LinearAttentionCacheLayerMixin in type(layer).__mro__ and vars(layer).get("record_past", False)

@@ -141,7 +141,7 @@ class Request:
             return None
         runner, given = self._session.engine.runner, call[CACHE_ARGUMENT]
         known, widths = (
-            given.get_seq_length(),
+            int(given.get_seq_length()),
             {x.shape[-1] for x in map(call.get, ("attention_mask", "position_ids")) if x is not None},
         )
         is_seen = settings.return_dict_in_generate or any(x is given for x in self._kwargs.values())
@@ -190,11 +190,11 @@ class Request:
         paged = next((own for own in self._caches if own.cache is given and own.is_open), None)
         if paged is None and not cache.fits(given, engine):
             return obstacles.FOREIGN_CACHE
-        known, (rows, count) = given.get_seq_length(), input_ids.shape
-        if known and (held := len(paged.seqs if paged else given.layers[0].keys)) != rows:
+        known, (rows, count) = int(given.get_seq_length()), input_ids.shape
+        if known and (held := len(paged.seqs) if paged else cache.num_rows(given)) != rows:
             raise RuntimeError(f"The cache holds {held} rows and the input {rows}. Make them agree.")
         mask, num_logits = _mask_of(call, known + count), min(call.get("logits_to_keep") or count, count)
-        has_windows = any(spec.sliding_window or spec.chunk_size for spec in engine.runner.cache.specs)
+        has_windows = engine.runner.cache.counts_padding
         if reason := obstacles.in_mask(mask, known + count, num_logits, has_windows):
             return reason
         if (offsets := _position_offsets(call.get("position_ids"), mask, count)) is None:

@@ -110,7 +110,7 @@ def test_another_architecture_still_gets_our_layers_and_a_compiled_step(family, 
 
 
 def test_a_model_with_another_kind_of_cache_runs_eagerly_and_says_so():
-    config = AutoConfig.for_model("mamba", hidden_size=64, num_hidden_layers=2, vocab_size=256, eos_token_id=None)
+    config = AutoConfig.for_model("rwkv", hidden_size=64, num_hidden_layers=2, vocab_size=256, eos_token_id=None)
     model = AutoModelForCausalLM.from_config(config).eval()
     assert_same_generation(accelerate_awq(model), twin_of(model), prompt(5))
     assert tally(model)[0] == 0

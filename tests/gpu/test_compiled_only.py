@@ -46,7 +46,8 @@ def test_the_kernels_compile_well(target):
     binaries = [check["figures"] for check in report["checks"]]
     assert report["passed"]
     assert {binary["kernel"].removesuffix("_kernel") for binary in binaries} == {
-        *("project", "finish", "dequantize", "expert", "attend", "combine", "norm", "rotary", "store")
+        *("project", "finish", "dequantize", "expert", "attend", "combine", "norm", "rotary", "store"),
+        *("causal_conv", "gated_delta_rule"),
     }
     assert any(binary["has_matrix_instructions"] for binary in binaries if binary["kernel"] == "project_kernel")
 

@@ -26,7 +26,7 @@ from accelerate_awq.custom_ops.triton.launching import diverting
 from accelerate_awq.custom_ops.triton.offline import stand_in_driver
 from accelerate_awq.model_patches import attention
 from accelerate_awq.model_patches.decoder import Decoder
-from accelerate_awq.model_patches.kv_cache import AttentionSpec
+from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE, LayerSpec
 from accelerate_awq.model_patches.linear import AwqLinear
 
 CHIP = chip_named("sm_80")
@@ -113,14 +113,17 @@ def compile_until_it_would_run(function, arguments, compiler):
 def compile_ours(model, tokens=1, seqs=1):
     """The fused graph, after Inductor has compiled it."""
     window = getattr(model.config, "sliding_window", None) or 0
-    spec = AttentionSpec(((SHAPE["num_key_value_heads"], SHAPE["head_dim"]),) * 2, torch.float16, window)
+    spec = LayerSpec(((SHAPE["num_key_value_heads"], SHAPE["head_dim"]),) * 2, torch.float16, sliding_window=window)
     with FakeTensorMode(allow_non_fake_inputs=True):
         move_to_fake_cuda(model)
-        pools = [spec.allocate(7, torch.device("cuda:0")) for _ in range(model.config.num_hidden_layers)]
+        pools = [
+            [torch.empty((heads, 7, BLOCK_SIZE, dim), dtype=spec.dtype, device="cuda:0") for heads, dim in spec.shapes]
+            for _ in range(model.config.num_hidden_layers)
+        ]
         wide = (torch.empty(size, dtype=torch.int64, device="cuda:0") for size in (tokens, tokens, tokens, seqs))
         narrow = (torch.empty(size, dtype=torch.int32, device="cuda:0") for size in (seqs, seqs + 1, (seqs, 64)))
         batch = attention.ForwardBatch(*wide, *narrow)
-    for tensor in batch:
+    for tensor in batch[:7]:
         torch_compat.mark_varying(tensor, range(tensor.ndim))
     for pool in (pool for own in pools for pool in own):
         torch_compat.mark_varying(pool, (1,))

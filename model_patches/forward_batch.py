@@ -1,0 +1,21 @@
+"""What a step reads, apart from the weights and the cache."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class ForwardBatch(NamedTuple):
+    """Decoding, a slice of a prompt and a draft differ only in these numbers."""
+
+    input_ids: Tensor  # int64 [tokens], packed without padding between sequences
+    positions: Tensor  # int64 [tokens]
+    slot_mapping: Tensor  # int64 [tokens]
+    logits_indices: Tensor  # int64: the tokens whose logits are wanted
+    seq_lens: Tensor  # int32 [sequences], with the new tokens
+    query_start_loc: Tensor  # int32 [sequences + 1]
+    block_table: Tensor  # int32 [sequences, blocks]
+    # Only where the cache has these pools:
+    window_slot_mapping: Tensor | None = None
+    window_block_table: Tensor | None = None
+    state_indices: Tensor | None = None  # int32 [sequences, 2]: the slot that is read, and the one that is written
