@@ -20,6 +20,10 @@ class Chip:
     has_matrix_units: bool = True  # that `tl.dot` uses
 
     @property
+    def emulates_bfloat16(self) -> bool:
+        return self.backend == "cuda" and not self.has_matrix_units
+
+    @property
     def is_cdna(self) -> bool:
         return self.backend == "hip" and self.lanes == 64
 

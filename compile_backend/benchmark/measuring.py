@@ -63,7 +63,7 @@ def peak_bytes(device: torch.device, work: Callable[[], object]) -> int | None:
 def read_bandwidth(device: torch.device) -> float:
     """Bytes per second with which the device sums a tensor that no cache holds."""
     block = torch.ones(128 << 20, device=device)
-    return block.nbytes / min(seconds(block.sum, device, 3) for _ in range(5))
+    return block.nbytes / min(seconds(torch.sum, (block,), 3) for _ in range(5))
 
 
 def step_bytes(model: Any, batch: int, length: int) -> int:

@@ -26,10 +26,11 @@ def check_kernels(where: torch.device) -> Iterator[Check]:
     device = device_for(where)
     kernels = device.kernels
     yield Check(f"kernels: {kernels.description}", next(iter(kernels.journal.fallbacks), None))
-    plan = [(torch.float16, SMOL_360M, (1, 4, 50, 600)), (torch.float32, UNUSUAL, (1,))]
-    if where.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False):
-        plan.append((torch.bfloat16, UNUSUAL, (1, 4, 200)))
-    for dtype, layer, rows in plan:
+    for dtype, layer, rows in (
+        (torch.float16, SMOL_360M, (1, 4, 50, 600)),
+        (torch.float32, UNUSUAL, (1,)),
+        (torch.bfloat16, UNUSUAL, (1, 4, 200)),
+    ):
         samples = Samples(where, dtype, device.current_layout.name)
         for op, args in (*projections(samples, layer, rows), *others(samples, layer)):
             yield from _check_call(op, args)

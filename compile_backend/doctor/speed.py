@@ -1,7 +1,6 @@
 """Our matmul beside `torch.matmul` on unquantised weights and PyTorch's tinygemm."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.builtin import scale_pairs
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.samples import Samples
+from accelerate_awq.custom_ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.tuning.timing import seconds
 
 ROW_COUNTS = (1, 4, 16, 64, 256, 1024, 4096)
@@ -28,25 +27,23 @@ def time_matmuls(where: torch.device) -> Iterator[dict[str, Any]]:
     samples = Samples(where, torch.float16, layout.name)
     weight = samples.weight(inputs, outputs, _GROUP)
     packed = layout.pack(weight)
-    contenders: dict[str, tuple[torch.dtype, Callable[[Tensor], Tensor]]] = {
-        "ours": (torch.float16, lambda x: ops.awq_matmul(x, *packed, None, layout.name, _GROUP, outputs))
+    contenders: dict[str, tuple[torch.dtype, Callable[..., Tensor], Arguments]] = {
+        "ours": (torch.float16, ops.awq_matmul, (*packed, None, layout.name, _GROUP, outputs))
     }
     for dtype in (torch.bfloat16, torch.float32) if where.type == "cpu" else (torch.float16,):
         dense = weight.dequantize().to(dtype).contiguous()
-        contenders[str(dtype).removeprefix("torch.")] = dtype, partial(F.linear, weight=dense)
+        contenders[str(dtype).removeprefix("torch.")] = dtype, F.linear, (dense,)
     try:
         pairs = scale_pairs(weight.scales, weight.zeros, torch.bfloat16)
-        tinygemm = partial(
-            torch_compat.int4_matmul, words=torch_compat.pack_int4(weight.codes().T), group=_GROUP, pairs=pairs
-        )
-        tinygemm(samples.floats(1, inputs).bfloat16())
-        contenders["tinygemm"] = torch.bfloat16, tinygemm
+        theirs = torch_compat.pack_int4(weight.codes().T), _GROUP, pairs
+        torch_compat.int4_matmul(samples.floats(1, inputs).bfloat16(), *theirs)
+        contenders["tinygemm"] = torch.bfloat16, torch_compat.int4_matmul, theirs
     except RuntimeError:  # PyTorch has none for a T4 or for RDNA
         pass
 
     for rows in ROW_COUNTS:
         x, repeats = samples.floats(rows, inputs), 1 if where.type == "cpu" and rows > 64 else 9
-        times = {name: seconds(partial(call, x.to(t)), where, repeats) for name, (t, call) in contenders.items()}
+        times = {name: seconds(call, (x.to(t), *rest), repeats) for name, (t, call, rest) in contenders.items()}
         moved = sum(tensor.nbytes for tensor in packed) + 2 * rows * (inputs + outputs)
         microseconds = {name: round(time * 1e6, 1) for name, time in times.items()}
         yield {"rows": rows, "microseconds": microseconds, "gb_per_s": round(moved / times["ours"] / 1e9, 1)}

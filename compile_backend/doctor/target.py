@@ -18,11 +18,10 @@ from accelerate_awq.doctor.findings import Check
 
 def cases(chip: Chip) -> Iterator[Case]:
     half, brain, single = (Samples("meta", t, ROWS.name) for t in (torch.float16, torch.bfloat16, torch.float32))
-    second = brain if chip.has_matrix_units else single  # a T4 has no bfloat16
     for samples, layer, rows in (
         (half, QWEN_7B, (1, 4, 512, 4096)),
-        (second, SMOL_360M, (1, 4, 64)),
-        (half, UNUSUAL, (4,)),
+        (brain, SMOL_360M, (1, 4, 64)),
+        (half if chip.has_matrix_units else single, UNUSUAL, (4,)),
     ):
         yield from projections(samples, layer, rows)
         yield from others(samples, layer)
@@ -32,7 +31,8 @@ def check_target(chip: Chip) -> Iterator[Check]:
     """One check for each kernel that a default configuration launches."""
     seen = set()
     for op, args in cases(chip):
-        family = FAMILIES[op]
+        if (family := FAMILIES.get(op)) is None:
+            continue
         config = family.candidates(args, chip)[0]
         name = f"{op} ({family.shape(args)}): {config}"
         with offline.compiling_for(chip) as kernels:

@@ -13,7 +13,7 @@ from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.custom_ops.triton.attention_kernels import attend_kernel, combine_kernel, store_kernel
 from accelerate_awq.custom_ops.triton.launching import aligned, dot_options, dot_type, launch
 
-_MAX_SPLITS = 32
+_FEW_SPLITS, _MAX_SPLITS = 4, 32
 _SHORT, _LONG = 16, 512  # tokens in a step: about as many as drafts have, and as many as prompts have
 _SHORT_UP_TO = 64
 _STORED_HEADS = 8
@@ -44,6 +44,12 @@ class Sizes(NamedTuple):
         if self.is_decode:
             return triton.next_power_of_2(self.tokens)
         return _SHORT if self.tokens <= _SHORT_UP_TO else _LONG
+
+
+def buckets(max_tokens: int, max_seqs: int) -> list[tuple[int, int]]:
+    """A step's tokens and sequences, for each bucket that such steps can fall in."""
+    decoding = [(1 << power, 1 << power) for power in range((max_seqs - 1).bit_length() + 1)]
+    return decoding + [(_SHORT, 1)] + [(_LONG, 1)] * (max_tokens > _SHORT_UP_TO)
 
 
 @dataclass(frozen=True)
@@ -80,6 +86,11 @@ def tilings(call: Call, chip: Chip) -> list[Tiling]:
         dots = [split(16, slots, 2), split(16, slots // 2, 1)]
         found = [vector[0], *dots] if group == 1 and size.is_decode else [*dots, vector[0]]
     return list(dict.fromkeys(found))
+
+
+def may_win(tiling: Tiling, call: Call) -> bool:
+    """Without `tl.dot`, each token of a prompt reads the keys for itself."""
+    return tiling.rows > 1 or Sizes.of(call).is_decode
 
 
 def check_shapes(call: Call) -> None:
@@ -148,12 +159,12 @@ def attend(call: Call, tiling: Tiling, chip: Chip) -> Tensor:
         IS_DECODE=size.is_decode,
         GQA_GROUP=group,
         BLOCK_SIZE=size.block_size,
-        SPLITS=tiling.splits,
         DOT_TYPE=dot_type(call.key_cache.dtype),
         BLOCK_M=tiling.rows,
         BLOCK_N=tiling.slots,
         **dot_options(chip, tiling.warps, 2),
     )
     if stats is not None:
-        launch(combine_kernel, (size.tokens * size.heads,), parts, stats, out, size.head_dim, tiling.splits, padded)
+        most = _FEW_SPLITS if tiling.splits <= _FEW_SPLITS else _MAX_SPLITS
+        launch(combine_kernel, (len(stats),), parts, stats, out, tiling.splits, size.head_dim, most, padded)
     return out

@@ -107,7 +107,6 @@ def attend_kernel(
     HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
-    SPLITS: tl.constexpr,
     DOT_TYPE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -116,9 +115,10 @@ def attend_kernel(
     """A row is one query head of one token. The grid is blocks of a sequence's rows, KV heads, and splits of the keys.
 
     Splits take turns at tiles of keys, so each has as much to read. With one split `out` is the result. With more it
-    is `[tokens * heads, SPLITS, HEAD_DIM]`, and `stats` has each peak and total.
+    is `[tokens * heads, splits, HEAD_DIM]`, and `stats` has each peak and total.
     """
     kv_head, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
+    splits = 1 if stats is None else tl.num_programs(2)
     if IS_DECODE:
         seq = tl.program_id(0) // tl.cdiv(GQA_GROUP, BLOCK_M)
         first_row, first_token, count = tl.program_id(0) % tl.cdiv(GQA_GROUP, BLOCK_M) * BLOCK_M, seq, 1
@@ -175,7 +175,7 @@ def attend_kernel(
     else:
         stop = cached + tl.minimum((first_row + BLOCK_M - 1) // GQA_GROUP + 1, count)
 
-    for first in range((start // BLOCK_N + split) * BLOCK_N, stop, SPLITS * BLOCK_N):
+    for first in range((start // BLOCK_N + split) * BLOCK_N, stop, splits * BLOCK_N):
         column = first + tl.arange(0, BLOCK_N)
         is_used = (column >= start) & (column < stop)
         slot = tl.load(block_table + column // BLOCK_SIZE, is_used, other=0) * BLOCK_SIZE + column % BLOCK_SIZE
@@ -201,8 +201,8 @@ def attend_kernel(
         else:
             mixed = tl.dot(weights.to(DOT_TYPE), values.to(DOT_TYPE), mixed * fade, input_precision="ieee")
 
-    part = pair * SPLITS + split
-    if SPLITS == 1:
+    part = pair * splits + split
+    if stats is None:
         mixed /= tl.where(total == 0, 1.0, total)
     else:
         tl.store(stats + 2 * part, peak, is_row)
@@ -210,20 +210,22 @@ def attend_kernel(
     tl.store(out + part * HEAD_DIM + channel, mixed, is_row & is_channel)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["splits"])
 def combine_kernel(
     parts: tl.tensor,
     stats: tl.tensor,
     out: tl.tensor,
+    splits: int,
     HEAD_DIM: tl.constexpr,
-    SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
     head, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)
-    part = head * SPLITS + tl.arange(0, SPLITS)
-    peaks = tl.load(stats + 2 * part)
+    part, is_part = head * splits + tl.arange(0, MAX_SPLITS), tl.arange(0, MAX_SPLITS) < splits
+    peaks = tl.load(stats + 2 * part, is_part, other=_NOTHING)
     shares = tl.exp(peaks - tl.max(peaks))
-    total = tl.sum(shares * tl.load(stats + 2 * part + 1))
-    mixed = tl.load(parts + part[:, None] * HEAD_DIM + channel[None, :], channel[None, :] < HEAD_DIM, other=0)
+    total = tl.sum(shares * tl.load(stats + 2 * part + 1, is_part, other=0))
+    inside = is_part[:, None] & (channel[None, :] < HEAD_DIM)
+    mixed = tl.load(parts + part[:, None] * HEAD_DIM + channel[None, :], inside, other=0)
     mixed = tl.sum(mixed * shares[:, None], 0) / tl.where(total > 0, total, 1.0)
     tl.store(out + head * HEAD_DIM + channel, mixed, channel < HEAD_DIM)

@@ -1,6 +1,6 @@
 """Each op's Triton kernels as the tuner sees them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from accelerate_awq.custom_ops.triton import attention, experts, projection
 from accelerate_awq.custom_ops.triton.norm import rms_norm
 from accelerate_awq.custom_ops.triton.recurrent import Convolutions, DeltaRules
 from accelerate_awq.custom_ops.triton.rotary import rotary
-from accelerate_awq.custom_ops.triton.tilings import row_limit, tilings
+from accelerate_awq.custom_ops.triton.tilings import ROW_LIMITS, may_win, row_limit, tilings
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import Family
 
@@ -67,8 +67,17 @@ class Projections(Family):
             changes["norm_weight"] = noise.like(call.norm_weight)
         return Call(self.op, args).replace(**changes)
 
+    def other_sizes(self, args: Arguments, tokens: int, seqs: int) -> Iterator[Arguments]:
+        call = Call(self.op, args)
+        for rows in (*(limit for limit in ROW_LIMITS if limit < tokens), tokens):
+            names = ("x", "residual") if self.op == "linear_residual" else ("x",)
+            yield call.replace(**{name: args[0].new_empty((rows, getattr(call, name).shape[-1])) for name in names})
+
     def candidates(self, args: Arguments, chip: Chip) -> Sequence[projection.Tiling]:
         return tilings(projection.Projection.of(self.op, args), chip)
+
+    def may_win(self, config: Any, chip: Chip, args: Arguments) -> bool:
+        return may_win(config, projection.Projection.of(self.op, args), chip)
 
     def run(self, config: Any, chip: Chip, args: Arguments) -> Any:
         results = projection.project(projection.Projection.of(self.op, args), config, chip)
@@ -144,12 +153,23 @@ class Attentions(Family):
         pairs = zip(args, made, strict=True)
         return tuple(new.to(old.dtype) if isinstance(old, Tensor) else old and new for old, new in pairs)
 
+    def other_sizes(self, args: Arguments, tokens: int, seqs: int) -> Iterator[Arguments]:
+        call = Call(self.op, args)
+        for count, rows in attention.buckets(tokens, seqs):
+            lengths = dict.fromkeys(("query", "key", "value", "cos", "sin", "slot_mapping"), count)
+            lengths |= {"block_table": rows, "seq_lens": rows, "query_start_loc": rows + 1}
+            given = {name: tensor for name in lengths if (tensor := getattr(call, name)) is not None}
+            yield call.replace(**{name: x.new_empty((lengths[name], *x.shape[1:])) for name, x in given.items()})
+
     def written(self, args: Arguments) -> Sequence[Tensor]:
         call = Call(self.op, args)
         return call.key_cache, call.value_cache
 
     def candidates(self, args: Arguments, chip: Chip) -> Sequence[attention.Tiling]:
         return attention.tilings(Call(self.op, args), chip)
+
+    def may_win(self, config: Any, chip: Chip, args: Arguments) -> bool:
+        return attention.may_win(config, Call(self.op, args))
 
     def run(self, config: Any, chip: Chip, args: Arguments) -> Tensor:
         return attention.attend(Call(self.op, args), config, chip)

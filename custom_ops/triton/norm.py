@@ -10,13 +10,13 @@ _BLOCK = tl.constexpr(2048)
 
 
 @triton.jit
-def inverse_rms(x: tl.tensor, eps: float, WIDTH: tl.constexpr) -> tl.tensor:
+def inverse_rms(x: tl.tensor, eps: float, width: int) -> tl.tensor:
     squares = tl.zeros((_BLOCK,), tl.float32)
-    for first in range(0, WIDTH, _BLOCK):
+    for first in range(0, width, _BLOCK):
         channel = first + tl.arange(0, _BLOCK)
-        values = tl.load(x + channel, channel < WIDTH, other=0).to(tl.float32)
+        values = tl.load(x + channel, channel < width, other=0).to(tl.float32)
         squares += values * values
-    return tl.rsqrt(tl.sum(squares) / WIDTH + eps)
+    return tl.rsqrt(tl.sum(squares) / width + eps)
 
 
 @triton.jit

@@ -18,6 +18,7 @@ from accelerate_awq.custom_ops.triton.launching import aligned, dot_options, dot
 from accelerate_awq.custom_ops.triton.norm import rms_norm
 from accelerate_awq.custom_ops.triton.projection_kernels import dequantize_kernel, finish_kernel, project_kernel
 
+MAX_SPLITS = 8
 _FINISH_COLUMNS = 512
 
 
@@ -145,7 +146,7 @@ def project(call: Projection, tiling: Tiling, chip: Chip) -> list[Tensor]:
             project_kernel,
             grid,
             *(x, None if norm_weight is None else aligned(norm_weight), words, scales, zeros),
-            *(*ending, partials, rows, call.eps, call.offset, call.inputs, call.group, span, strides, widths, starts),
+            *(*ending, partials, rows, call.inputs, span, call.eps, call.offset, call.group, strides, widths, starts),
             *(call.activation, dot_type(x.dtype), chip.backend == "cuda", tiling.rows, tiling.outputs, tiling.inputs),
             **dot_options(chip, tiling.warps, tiling.stages),
         )
@@ -153,8 +154,8 @@ def project(call: Projection, tiling: Tiling, chip: Chip) -> list[Tensor]:
         launch(
             finish_kernel,
             (rows, _tiles(call.result_widths, _FINISH_COLUMNS)),
-            *(partials, *ending, rows),
-            *(widths, starts, len(partials), call.activation, _FINISH_COLUMNS),
+            *(partials, *ending, rows, len(partials)),
+            *(widths, starts, MAX_SPLITS if len(partials) > 1 else 1, call.activation, _FINISH_COLUMNS),
         )
     return list(outs)
 

@@ -96,11 +96,11 @@ def project_kernel(
     outs: tl.tuple,
     partials: tl.tensor,
     rows: int,
+    inputs: int,
+    span: int,
     eps: float,
     OFFSET: tl.constexpr,
-    INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
-    SPAN: tl.constexpr,
     STRIDES: tl.constexpr,
     WIDTHS: tl.constexpr,
     STARTS: tl.constexpr,
@@ -111,28 +111,31 @@ def project_kernel(
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
 ) -> None:
-    """The grid is blocks of rows, tiles of outputs, and spans of inputs. A `BLOCK_M` of 1 is the GEMV."""
+    """The grid is blocks of rows, tiles of outputs, and spans of inputs. A `BLOCK_M` of 1 is the GEMV.
+
+    `inputs` and `span` are no constants, so that layers and splits that differ only in them share a binary.
+    """
     slot, column = _locate(WIDTHS, len(outs), BLOCK_N)
     first_row = tl.program_id(0).to(tl.int64) * BLOCK_M
     row = first_row + tl.arange(0, BLOCK_M)
-    start = tl.program_id(2) * SPAN
-    stop = tl.minimum(start + SPAN, INPUTS)
+    start = tl.program_id(2) * span
+    stop = tl.minimum(start + span, inputs)
     layer = _layer(words, scales, zeros, STRIDES, WIDTHS, slot, len(outs))
     if ACTIVATION is not None:
         up_layer = words[1], scales[1], zeros[1], STRIDES[1], WIDTHS[1]
 
     if BLOCK_M == 1:
-        x += first_row * INPUTS
-        factor = 1.0 if norm_weight is None else inverse_rms(x, eps, INPUTS)
+        x += first_row * inputs
+        factor = 1.0 if norm_weight is None else inverse_rms(x, eps, inputs)
         total = gemv_tile(x, norm_weight, OFFSET, layer, column, start, stop, GROUP, BLOCK_K) * factor
         up = total
         if ACTIVATION is not None:
             up = gemv_tile(x, norm_weight, OFFSET, up_layer, column, start, stop, GROUP, BLOCK_K) * factor
     else:
-        total = dot_tile(x + row * INPUTS, row < rows, layer, column, start, stop, GROUP, BLOCK_K, DOT_TYPE, PTX)
+        total = dot_tile(x + row * inputs, row < rows, layer, column, start, stop, GROUP, BLOCK_K, DOT_TYPE, PTX)
         up = total
         if ACTIVATION is not None:
-            up = dot_tile(x + row * INPUTS, row < rows, up_layer, column, start, stop, GROUP, BLOCK_K, DOT_TYPE, PTX)
+            up = dot_tile(x + row * inputs, row < rows, up_layer, column, start, stop, GROUP, BLOCK_K, DOT_TYPE, PTX)
 
     if partials is None:
         _emit(total, up, biases, residual, outs, slot, row, column, rows, WIDTHS, ACTIVATION)
@@ -144,25 +147,27 @@ def project_kernel(
             tl.store(partials + STARTS[1], up, inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "splits"])
 def finish_kernel(
     partials: tl.tensor,
     biases: tl.tuple,
     residual: tl.tensor,
     outs: tl.tuple,
     rows: int,
+    splits: int,
     WIDTHS: tl.constexpr,
     STARTS: tl.constexpr,
-    SPLITS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
-    """Add `partials` `[SPLITS, rows, all layers' outputs]` in a fixed order, and end as `project_kernel` would have."""
+    """Add `partials` `[splits, rows, all layers' outputs]` in a fixed order, and end as `project_kernel` would have."""
     slot, column = _locate(WIDTHS, len(outs), BLOCK_N)
     row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
     inside = column[None, :] < _pick(WIDTHS, slot, len(outs))
     total, up = tl.zeros((1, BLOCK_N), tl.float32), tl.zeros((1, BLOCK_N), tl.float32)
-    for split in tl.static_range(SPLITS):
+    for split in tl.static_range(MAX_SPLITS):
+        inside &= split < splits
         part = partials + (split * rows + row[:, None]) * STARTS[len(WIDTHS)] + column[None, :]
         total += tl.load(part + _pick(STARTS, slot, len(outs)), inside, other=0).to(tl.float32)
         if ACTIVATION is not None:

@@ -7,10 +7,9 @@ import torch
 
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.packing import ceil_div
-from accelerate_awq.custom_ops.triton.projection import Projection, Tiling
+from accelerate_awq.custom_ops.triton.projection import MAX_SPLITS, Projection, Tiling
 
 ROW_LIMITS = (1, 4, 16, 32, 64, 128, 256, 512, 1024, 2048)
-_MAX_SPLITS = 8
 
 
 def row_limit(rows: int) -> int:
@@ -22,7 +21,7 @@ def tilings(call: Projection, chip: Chip) -> list[Tiling]:
     rows = row_limit(call.rows)
     step = math.gcd(call.group, 64)
     dequantize = Tiling("dequantize", 0, 4096 // step, step, warps=128 // chip.lanes)
-    has_dot = chip.has_matrix_units and call.x.dtype != torch.float32
+    has_dot = _has_dot(call, chip)
     if rows == 1:
         found = _gemvs(call, chip, rows) + (
             _small_dots(call, chip, 16)[:1] if has_dot and call.norm_weight is None else []
@@ -36,6 +35,15 @@ def tilings(call: Projection, chip: Chip) -> list[Tiling]:
         if rows > 512:  # unpacking once, for a library's matmul, now beats unpacking in every tile
             found.insert(0, dequantize)
     return list(dict.fromkeys([*found, dequantize]))
+
+
+def may_win(tiling: Tiling, call: Projection, chip: Chip) -> bool:
+    """With few rows a product costs what reading the weight does, and a 16-bit copy is nine times that."""
+    return tiling.kind != "dequantize" or call.rows > (64 if _has_dot(call, chip) else 4)
+
+
+def _has_dot(call: Projection, chip: Chip) -> bool:
+    return chip.has_matrix_units and call.x.dtype != torch.float32
 
 
 def _gemvs(call: Projection, chip: Chip, rows: int) -> list[Tiling]:
@@ -84,4 +92,4 @@ def _dot(call: Projection, chip: Chip, rows: int, outputs: int, inputs: int) -> 
 def _splits(call: Projection, chip: Chip, blocks_per_tile: int, outputs: int, fewest_inputs: int) -> int:
     """Enough for four blocks on each processor, if each still has `fewest_inputs` to sum."""
     blocks = max(blocks_per_tile, 1) * ceil_div(sum(call.result_widths), outputs)
-    return max(1, min(4 * chip.processors // blocks, call.inputs // fewest_inputs, _MAX_SPLITS))
+    return max(1, min(4 * chip.processors // blocks, call.inputs // fewest_inputs, MAX_SPLITS))

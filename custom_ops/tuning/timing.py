@@ -3,11 +3,15 @@
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 
 import torch
 
-_FLUSH_BYTES = 128 << 20  # more than a GPU's second-level cache
-_FLUSHES = 8
+from accelerate_awq.custom_ops.registry import device_for
+from accelerate_awq.custom_ops.samples import Arguments, map_tensors, tensors_in
+
+_CACHE_BYTES = 256 << 20  # the largest last-level cache, an MI300X's
+_MAX_CALLS = 32
 
 
 def synchronize(device: torch.device) -> None:
@@ -15,23 +19,39 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-def seconds(call: Callable[[], object], device: torch.device, repeats: int = 9) -> float:
-    """The median. On a GPU it is taken as inside a graph of a large model: cold caches, and no wait for the host."""
-    call()
-    if device.type not in ("cuda", "xpu"):
-        return statistics.median(_wall_time(call, device) for _ in range(repeats))
-    gpu = torch.get_device_module(device)
+def seconds(call: Callable[..., object], args: Arguments, repeats: int = 9) -> float:
+    """The median time of `call(*args)`. The first argument is the activations."""
+    call(*args)
+    if args[0].device.type in ("cuda", "xpu"):
+        return device_seconds(call, args, repeats)
+    return statistics.median(_wall_time(partial(call, *args), args[0].device) for _ in range(repeats))
+
+
+def device_seconds(call: Callable[..., object], args: Arguments, repeats: int) -> float:
+    """As in the graph of a large model: calls follow one another without the host, each on weights that no cache holds.
+
+    An event's clock ticks about once a microsecond, which is much of a small kernel, so many calls share two events.
+    """
+    (x, *rest), device = args, args[0].device
+    count = min(_CACHE_BYTES // sum(tensor.nbytes for tensor in tensors_in(args)), _MAX_CALLS)
+    copies = [rest, *(map_tensors(torch.clone, rest) for _ in range(count - 1))]
+
+    def calls() -> None:
+        for own in copies:
+            call(x, *own)
+
+    gpu, kind = torch.get_device_module(device), device_for(device)
+    replay = kind.recorder(device).record(calls) if kind.captures_graphs else calls
+    other = torch.empty(_CACHE_BYTES // 4, device=device)
     with gpu.device(device):
-        flush = torch.empty(_FLUSH_BYTES // 4, dtype=torch.int32, device=device)
         marks = [(gpu.Event(enable_timing=True), gpu.Event(enable_timing=True)) for _ in range(repeats)]
         for start, end in marks:
-            for _ in range(_FLUSHES):  # these also keep the GPU busy while the host queues the call
-                flush.zero_()
+            other.sum()  # writing would flush too, but the timed calls would then pay for writing the cache back
             start.record()
-            call()
+            replay()
             end.record()
         synchronize(device)
-    return statistics.median(start.elapsed_time(end) for start, end in marks) / 1000
+    return statistics.median(start.elapsed_time(end) for start, end in marks) / 1000 / len(copies)
 
 
 def _wall_time(call: Callable[[], object], device: torch.device) -> float:

@@ -2,12 +2,13 @@
 
 import hashlib
 import os
-import threading
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,13 +17,36 @@ from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.caches import read_entry, write_entry
 from accelerate_awq.custom_ops.chips import Chip, chip_of
 from accelerate_awq.custom_ops.notices import FallbackWarning, first_line, long_step
+from accelerate_awq.custom_ops.recording import exclusive
 from accelerate_awq.custom_ops.registry import DISABLE_VARIABLE, Journal, references_only
 from accelerate_awq.custom_ops.samples import Arguments, difference
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.custom_ops.tuning.timing import seconds, synchronize
 
-_searching = threading.RLock()  # two searches at once would time each other
 _CLEAR_WIN = 0.97  # a later candidate must take less than this share of the best time so far
+_is_passing = ContextVar("is_passing", default=False)
+_largest_step: ContextVar[tuple[int, int] | None] = ContextVar("largest_step", default=None)
+
+Value = TypeVar("Value")
+
+
+def passing_shapes() -> AbstractContextManager[None]:
+    """The shapes in this block are not worth building a kernel for. One that has none yet runs as its reference."""
+    return _setting(_is_passing, True)
+
+
+def tuning_ahead(tokens: int, seqs: int) -> AbstractContextManager[None]:
+    """A kernel that runs in this block is also made ready for all steps of up to so many tokens and sequences."""
+    return _setting(_largest_step, (tokens, seqs))
+
+
+@contextmanager
+def _setting(variable: ContextVar[Value], value: Value) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
 class Family(ABC):
@@ -49,12 +73,21 @@ class Family(ABC):
         """The default first."""
         return ["default"]
 
+    def may_win(self, config: Any, chip: Chip, args: Arguments) -> bool:
+        """If not, it is built only once all before it have failed."""
+        return True
+
+    def other_sizes(self, args: Arguments, tokens: int, seqs: int) -> Iterable[Arguments]:
+        """The same call in each `shape` that steps of up to these sizes have. Only what is `probe`d of them is run."""
+        return ()
+
     def validate(self, args: Arguments) -> None:  # noqa: B027
         """Raise if the caller is at fault, so that the kernel is not blamed."""
 
     def precision(self, args: Arguments) -> torch.dtype:
-        """The type whose rounding the results may show."""
-        return args[0].dtype
+        """The type whose rounding the results may show. TF32, in which torch then multiplies, has float16's."""
+        is_tf32 = args[0].dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return torch.float16 if is_tf32 else args[0].dtype
 
     def written(self, args: Arguments) -> Sequence[Tensor]:
         return ()
@@ -71,14 +104,15 @@ class Tuned:
 
     def __call__(self, *args: Any) -> Any:
         device, shape = key = args[0].device, self.family.shape(args)
-        if key not in self._chosen and args[0].numel():
+        if key not in self._chosen and args[0].numel() and not _is_passing.get():
             if is_capturing(device):
                 cure = "Run the model once with these shapes before capturing it."
                 self._fell_back(f"{self.family.op} ({shape}) was first called inside a graph capture. {cure}")
             else:
-                with _searching, torch.no_grad(), torch.autocast(device.type, enabled=False):
-                    if key not in self._chosen:
-                        self._chosen[key] = self._choose(args, shape)
+                self._prepare(args)
+        if (largest := _largest_step.get()) is not None and not is_capturing(device):
+            for other in self.family.other_sizes(args, *largest):
+                self._prepare(other)
         config = self._chosen.get(key)
         return self._reference(*args) if config is None else self.family.run(config, chip_of(device), args)
 
@@ -88,6 +122,8 @@ class Tuned:
         try:
             results = self.family.run(config, chip_of(device), probe), self.family.written(probe)
             return difference(results, expected, self.family.precision(args))
+        except torch.OutOfMemoryError:  # no fault of the kernel's, and the reference needs more
+            raise
         except Exception as error:
             raise_if_broken(device, f"the {self.family.op} kernel", f"{DISABLE_VARIABLE}={self.family.op}")
             return f"failed with {first_line(error)}"
@@ -96,6 +132,12 @@ class Tuned:
         probe = self.family.probe(args)
         with references_only():
             return self._reference(*probe), self.family.written(probe)
+
+    def _prepare(self, args: Arguments) -> None:
+        device, shape = key = args[0].device, self.family.shape(args)
+        with exclusive, torch.no_grad(), torch.autocast(device.type, enabled=False):
+            if key not in self._chosen:
+                self._chosen[key] = self._choose(args, shape)
 
     def _choose(self, args: Arguments, shape: Hashable) -> Any:
         label = f"{self.family.op} ({shape})"
@@ -113,6 +155,8 @@ class Tuned:
         with long_step(f"{'Tuning' if measures else 'Checking'} {label}"):
             expected = self.expected(args)
             for config in dict.fromkeys([*remembered, *candidates]):
+                if sound and not self.family.may_win(config, chip, args):
+                    continue
                 if problem := self.problem_with(config, args, expected):
                     problems.append(f"{config} {problem}")
                     continue
@@ -129,14 +173,23 @@ class Tuned:
         return sound[0] if sound else None
 
     def _fastest(self, configs: Sequence[Any], chip: Chip, probe: Arguments) -> Any:
+        if len(configs) == 1:
+            return configs[0]
         best, least = None, torch.inf
         try:
             for config in configs:
-                if (taken := seconds(partial(self.family.run, config, chip, probe), probe[0].device)) < least:
+                if (taken := seconds(partial(self._run, config, chip), probe)) < least:
                     best, least = config, taken * _CLEAR_WIN
         except torch.OutOfMemoryError:  # the default will do until a later process has room to measure
             return None
+        except RuntimeError as error:
+            raise_if_broken(probe[0].device, f"the timing of {self.family.op}", "ACCELERATE_AWQ_TUNE=0")
+            self._fell_back(f"{self.family.op} is not tuned, because timing it failed with {first_line(error)}")
+            return None
         return best
+
+    def _run(self, config: Any, chip: Chip, *args: Any) -> Any:
+        return self.family.run(config, chip, args)
 
     def _fell_back(self, reason: str) -> None:
         is_first = not self.journal.fallbacks

@@ -1,5 +1,6 @@
 """Every kernel against its reference: each native build that this CPU can run, and Triton on a GPU or interpreted."""
 
+import math
 from dataclasses import replace
 
 import pytest
@@ -29,7 +30,7 @@ CHIPS = ("sm_75", "sm_90", "gfx1100")  # the others' tilings differ from these o
 PAIRS = [(build, op) for build in BUILDS for op in (LAYER_OPS if build == "triton" else OPS)]
 
 
-def variants(build, op, arguments):
+def variants(build, op, arguments, most_blocks=math.inf):
     """A native kernel, or a Triton kernel in each configuration that tuning could select on any chip."""
     if build != "triton":
         return [native_kernels(build).by_op[op].run]
@@ -39,6 +40,10 @@ def variants(build, op, arguments):
     here = chip_of(torch.device(TRITON_DEVICE))
     chips = [here] if TRITON_DEVICE != "cpu" else [replace(TARGETS[name], processors=4) for name in CHIPS]
     configs = dict.fromkeys(config for chip in chips for config in FAMILIES[op].candidates(arguments, chip))
+    if op == "paged_attention" and TRITON_DEVICE == "cpu":  # the interpreter's time goes by the number of blocks
+        rows = arguments[0].numel() // Call(op, arguments).key_cache.shape[-1]
+        blocks = {config: rows // config.rows * config.splits for config in configs}
+        configs = [config for config in configs if blocks[config] <= max(most_blocks, min(blocks.values()))]
     return [bounds_checked(lambda *args, config=config: FAMILIES[op].run(config, here, args)) for config in configs]
 
 
@@ -67,7 +72,7 @@ def test_kernel_matches_reference(build, op, data):
     limits = {"most_rows": 80, "most_outputs": 70} if build == "triton" else {"dense": True}
     arguments = map_tensors(among_nans, data.draw(cases(op, *place(build), **limits)))
     expected = exact(op, arguments)
-    results = data.draw(st.sampled_from(variants(build, op, arguments)))(*arguments)
+    results = data.draw(st.sampled_from(variants(build, op, arguments, most_blocks=32)))(*arguments)
     assert difference(on_cpu((results, arguments)), expected, arguments[0].dtype) is None
     dtype = torch.int64 if op == "sample" else arguments[0].dtype
     assert all(result.dtype == dtype and result.is_contiguous() for result in tensors_in(results))

@@ -2,6 +2,7 @@
 
 from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +11,10 @@ from torch._subclasses import FakeTensorMode
 triton = pytest.importorskip("triton")
 
 from accelerate_awq.custom_ops import ops  # noqa: E402
-from accelerate_awq.custom_ops.chips import TARGETS  # noqa: E402
-from accelerate_awq.custom_ops.samples import Samples, map_tensors, tensors_in  # noqa: E402
+from accelerate_awq.custom_ops.chips import TARGETS, chip_of  # noqa: E402
+from accelerate_awq.custom_ops.samples import Heads, Samples, map_tensors, tensors_in  # noqa: E402
 from accelerate_awq.custom_ops.triton import launching  # noqa: E402
+from accelerate_awq.custom_ops.triton.attention import Tiling  # noqa: E402
 from accelerate_awq.custom_ops.triton.families import FAMILIES  # noqa: E402
 from accelerate_awq.custom_ops.triton.norm import norm_kernel  # noqa: E402
 from support.devices import TRITON_DEVICE, checking_bounds  # noqa: E402
@@ -62,6 +64,20 @@ def test_a_launch_happens_on_the_tensor_s_card(monkeypatch):
     tensor = SimpleNamespace(is_cpu=False, device=torch.device("cuda", 1))
     launching.launch({(1,): lambda *_: events.append("launched")}, (1,), tensor)
     assert events == [tensor.device, "launched", "restored"]
+
+
+@pytest.mark.skipif(TRITON_DEVICE != "cpu", reason="needs Triton's interpreter")
+def test_a_short_row_does_not_attend_for_as_long_as_the_longest():
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    def tiles(*seq_lens):
+        arguments = Samples("cpu", torch.float16, "rows").paged_attention([1, 1], seq_lens, Heads(2, 1, 16, 0))
+        with mock.patch.object(InterpreterBuilder, "create_dot", autospec=True, side_effect=create_dot) as dots:
+            FAMILIES["paged_attention"].run(Tiling(16, 64), chip_of(torch.device("cpu")), arguments)
+        return dots.call_count // 2
+
+    create_dot = InterpreterBuilder.create_dot
+    assert (tiles(600, 600), tiles(600, 5)) == (20, 11)
 
 
 @pytest.mark.skipif(TRITON_DEVICE != "cpu", reason="needs Triton's interpreter")

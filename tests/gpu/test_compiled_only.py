@@ -5,7 +5,8 @@ import json
 import pytest
 
 from accelerate_awq.custom_ops.chips import TARGETS, chip_named
-from support.processes import run_command, run_python
+from support.kernels import kernel_names
+from support.processes import TESTS, run_command, run_python
 
 pytest.importorskip("triton")
 
@@ -23,17 +24,26 @@ def test_one_cuda_graph_that_writes_the_cache_in_place(steps, name):
     assert step["graphs"] == 1
     assert step["on_the_host"] == []  # so it can be recorded
     assert step["cache_sized_buffers"] == []
+    assert step["calls"].count("inductor") <= 3
     assert step["calls"].count("norm_gated") == 2
     assert step["calls"].count("paged_attention") == 2
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize(("batch", "most"), [(1, 8), (4, 13)])
+@pytest.mark.parametrize(("batch", "most"), [(1, 8), (4, 12)])
 def test_launches_in_a_layer_whatever_tuning_selects(steps, family, batch, most):
     launches = steps[family][f"layer at batch {batch}"]
-    assert len(launches) <= most
+    assert len(launches) == most
+    assert f"{most} at batch {batch}" in " ".join((TESTS.parent / "docs" / "gpu.md").read_text().split())
     assert (launches.count("project_kernel"), launches.count("attend_kernel")) == (4, 1)
     assert steps[family]["masks"] == 0
+
+
+@pytest.mark.parametrize(("backend", "op", "count"), [("inductor", "awq_matmul", 7), ("awq", "norm_gated", 1)])
+def test_a_user_s_own_compiled_forward_is_one_cuda_graph(steps, backend, op, count):
+    found = steps[backend]
+    assert (found["graphs"], found["cuda graphs"], found["on_the_host"]) == (1, 1, [])
+    assert found["calls"].count(op) == count
 
 
 def test_prompts_launch_what_decoding_does(steps):
@@ -45,10 +55,7 @@ def test_the_kernels_compile_well(target):
     report = json.loads(run_python("-m", "accelerate_awq", "doctor", "--target", target, "--json").stdout)
     binaries = [check["figures"] for check in report["checks"]]
     assert report["passed"]
-    assert {binary["kernel"].removesuffix("_kernel") for binary in binaries} == {
-        *("project", "finish", "dequantize", "expert", "attend", "combine", "norm", "rotary", "store"),
-        *("causal_conv", "gated_delta_rule"),
-    }
+    assert {binary["kernel"] for binary in binaries} == kernel_names()
     assert any(binary["has_matrix_instructions"] for binary in binaries if binary["kernel"] == "project_kernel")
 
 

@@ -1,5 +1,8 @@
 """Choosing, remembering and checking a kernel's configuration, with a made-up kernel."""
 
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 import torch
 
@@ -38,7 +41,12 @@ class Matmuls(tuner.Family):
         self.ran.append(config)
         if config == "unbuildable":
             raise RuntimeError("out of shared memory")
-        return reference.awq_matmul(*args) * (1.05 if config == "wrong" else 1)
+        if config == "hungry":
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return reference.awq_matmul(*args) * {"wrong": 1.05, "in TF32": 1 + 2**-11}.get(config, 1)
+
+    def may_win(self, config, chip, args):
+        return config != "spare"
 
 
 @pytest.fixture(autouse=True)
@@ -47,7 +55,7 @@ def timed(tmp_path, monkeypatch):
     configs = []
     monkeypatch.setenv("ACCELERATE_AWQ_CACHE", str(tmp_path))
     monkeypatch.setattr(tuner, "_may_measure", lambda device: True)
-    monkeypatch.setattr(tuner, "seconds", lambda call, device: configs.append(call.args[0]) or TIMES[call.args[0]])
+    monkeypatch.setattr(tuner, "seconds", lambda call, args: configs.append(call.args[0]) or TIMES[call.args[0]])
     return configs
 
 
@@ -89,6 +97,48 @@ def test_a_bad_configuration_is_never_used(timed, bad, why):
     assert bad not in timed
 
 
+def test_a_configuration_that_cannot_win_is_built_only_as_a_last_resort(timed):
+    assert "spare" not in used("slow", "quick", "spare")[1]
+    with pytest.warns(FallbackWarning, match="runs as spare"):
+        assert used("wrong", "spare")[0] == "spare"
+
+
+def test_shapes_that_only_pass_build_nothing():
+    kernel = tuner.Tuned(family := Matmuls("slow", "quick"), Journal(), "1")
+    with tuner.passing_shapes():
+        assert torch.equal(kernel(*ARGUMENTS), reference.awq_matmul(*ARGUMENTS))
+    assert family.ran == []
+    kernel(*ARGUMENTS)
+    assert family.ran[-1] == "quick"
+
+
+def test_a_lack_of_memory_is_not_held_against_a_kernel():
+    kernel = tuner.Tuned(family := Matmuls("hungry"), journal := Journal(), "1")
+    with pytest.raises(torch.OutOfMemoryError):
+        kernel(*ARGUMENTS)
+    family.configs = ["quick"]
+    kernel(*ARGUMENTS)
+    assert ([*journal.choices.values()], journal.fallbacks) == (["quick"], {})
+
+
+def test_a_timing_that_fails_leaves_the_default(monkeypatch):
+    monkeypatch.setattr(tuner, "seconds", mock.Mock(side_effect=RuntimeError("capture failed")))
+    with pytest.warns(FallbackWarning, match="not tuned, because timing it failed"):
+        assert used("slow", "quick")[0] == "slow"
+
+
+def test_float32_is_checked_as_coarsely_as_torch_is_allowed_to_multiply():
+    kernel = tuner.Tuned(Matmuls(), Journal(), "1")
+    expected = kernel.expected(ARGUMENTS)
+    assert "off by" in kernel.problem_with("in TF32", ARGUMENTS, expected)
+    torch.set_float32_matmul_precision("high")
+    try:
+        assert kernel.problem_with("in TF32", ARGUMENTS, expected) is None
+        assert "off by" in kernel.problem_with("wrong", ARGUMENTS, expected)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
 def test_a_wrong_kernel_warns_once_and_the_answer_is_still_right(qwen):
     journal = Journal()
     kernels = Kernels("wrong", {"awq_matmul": Kernel(tuner.Tuned(Matmuls("wrong"), journal, "1"))}, journal)
@@ -119,8 +169,6 @@ def test_a_device_fault_raises_and_names_the_switch(monkeypatch):
 
 
 def test_the_switch_turns_a_kernel_off(qwen, monkeypatch):
-    from dataclasses import replace
-
     monkeypatch.delenv("ACCELERATE_AWQ_CACHE")
     monkeypatch.setenv("ACCELERATE_AWQ_DISABLE_KERNELS", "norm_gated, rotary")
     with registered(replace(CPU)) as device:

@@ -17,6 +17,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from accelerate_awq import accelerate_awq
 from accelerate_awq.backend import compile_graph
 from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.chips import chip_named
@@ -44,7 +45,7 @@ SHAPE = {
     "head_dim": 128,
     "vocab_size": 32000,
 }
-wrappers = []
+wrappers, cuda_graphs = [], []
 
 
 class Compiled(BaseException):
@@ -72,7 +73,7 @@ def install():
     triton_heuristics.CachingAutotuner.precompile = lambda self, *_, **__: self._precompile_worker()
     graph.GraphLowering.save_output_code = wrappers.append
 
-    compile_fx.cudagraphify = lambda function, *_, **__: function
+    compile_fx.cudagraphify = lambda function, *_, **__: cuda_graphs.append(function) or function
 
 
 def meta_model(family, layers, quantized=True):
@@ -95,16 +96,17 @@ def move_to_fake_cuda(model):
                     tensors[name] = torch.nn.Parameter(fake) if tensors is module._parameters else fake
 
 
-def compile_until_it_would_run(function, arguments, compiler):
+def compile_until_it_would_run(function, arguments, compiler, **options):
     def backend(module, inputs):
         compiler(module, inputs)
         raise Compiled
 
     wrappers.clear()
+    cuda_graphs.clear()
     torch._dynamo.reset()
     try:
         with torch.no_grad():
-            torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*arguments)
+            torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*arguments, **options)
     except Compiled:
         return
     raise AssertionError("nothing was compiled")
@@ -185,7 +187,11 @@ def most_launches_inside(node, batch):
 def wrapper():
     """The lines that one replay runs."""
     code = wrappers[-1]
-    return code[code.index("def call(") : code.index("def get_args" if "def get_args" in code else "def benchmark")]
+    return code[
+        re.search(r"def (call|partition_0)\(", code).start() : code.index(
+            "def get_args" if "def get_args" in code else "def benchmark"
+        )
+    ]
 
 
 def wrapper_calls():
@@ -193,12 +199,31 @@ def wrapper_calls():
     return ["inductor" if line.endswith(".run") else line.removesuffix(".default").rpartition(".")[2] for line in lines]
 
 
+def on_the_host():
+    return re.findall(r"\.item\(\)|empty_strided_cpu|cpp_fused", wrapper())
+
+
+def describe_forward(backend):
+    """`torch.compile(model, backend=backend, mode="reduce-overhead", fullgraph=True)` on a user's own forward."""
+    model = accelerate_awq(meta_model("llama", 1))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        move_to_fake_cuda(model)
+        input_ids = torch.empty((1, 8), dtype=torch.int64, device="cuda:0")
+    compiler = torch._TorchCompileInductorWrapper("reduce-overhead", None, False)
+    if backend != "inductor":
+        compiler = torch._TorchCompileWrapper(backend, "reduce-overhead", None, False)
+    with torch._inductor.config.patch(OPTIONS):
+        compile_until_it_would_run(model, (input_ids,), compiler, use_cache=False)
+    counts = {"graphs": len(wrappers), "cuda graphs": len(cuda_graphs)}
+    return counts | {"on_the_host": on_the_host(), "calls": wrapper_calls()}
+
+
 def describe(family, tokens=1, seqs=1):
     nodes = compile_ours(meta_model(family, 2), tokens, seqs)
     calls = wrapper_calls()
     found = {
         "graphs": len(wrappers),
-        "on_the_host": re.findall(r"\.item\(\)|empty_strided_cpu|cpp_fused", wrapper()),
+        "on_the_host": on_the_host(),
         "cache_sized_buffers": re.findall(r"empty_strided_cuda\(\(8, \w+, 16, 128\)", wrapper()),
         "masks": wrapper().count("torch.bool)"),
         "calls": calls,
@@ -216,4 +241,5 @@ def describe(family, tokens=1, seqs=1):
 if __name__ == "__main__":
     install()
     results = {family: describe(family) for family in sys.argv[1:]}
+    results |= {backend: describe_forward(backend) for backend in ("inductor", "awq")}
     print(json.dumps(results | {"prompts": describe(sys.argv[1], tokens=96, seqs=4)}))

@@ -1,0 +1,39 @@
+"""What Triton's compiler makes of each kernel, run by an emulator and compared with the reference."""
+
+import json
+
+import pytest
+
+from support.kernels import kernel_names
+from support.processes import run_python
+
+pytest.importorskip("triton.backends.nvidia.compiler")
+
+DTYPES = ["float16", "bfloat16"]
+
+
+@pytest.fixture(scope="module", params=["sm_75", "sm_90"])
+def target(request):
+    return request.param, json.loads(run_python("-m", "support.ptx", request.param, ",".join(DTYPES)).stdout)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_kernel_matches_its_reference(target, dtype):
+    name, runs = target[0], target[1][dtype]["runs"]
+    assert {call: run["problem"] for call, run in runs.items() if run["problem"]} == {}
+    assert {kernel for run in runs.values() for kernel in run["kernels"]} == kernel_names()
+    matrix = {instruction for run in runs.values() for instruction in run["matrix"]}
+    assert matrix == ({"mma", "wgmma"} if name == "sm_90" else set())
+
+
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        ("subnormals are flushed", "is off by"),
+        ("a shuffle takes the wrong lane", "is off by"),
+        ("a store has no mask", "outside the kernel's global memory"),
+        ("a load is misaligned", "misaligned"),
+    ],
+)
+def test_damaged_ptx_is_caught(target, damage, problem):
+    assert all(problem in target[1][dtype]["damaged"][damage] for dtype in DTYPES)

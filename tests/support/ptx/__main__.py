@@ -1,0 +1,84 @@
+"""`python -m support.ptx TARGET DTYPE [--all]` prints, as JSON, how each kernel's PTX compares with its reference.
+
+Each call runs in its default configuration, and every third in one more of the tuner's. `--all` takes them all.
+"""
+
+import json
+import re
+import sys
+from dataclasses import replace
+
+import torch
+
+from accelerate_awq.custom_ops import reference
+from accelerate_awq.custom_ops.chips import chip_named
+from accelerate_awq.custom_ops.registry import references_only
+from accelerate_awq.custom_ops.samples import Heads, Samples, difference, map_tensors
+from accelerate_awq.custom_ops.triton.families import FAMILIES
+from support.op_cases import among_nans
+from support.ptx.launch import emulating
+from support.ptx.machine import Fault
+
+DAMAGES = {  # the call that each is tried on, and a pattern in its PTX with what replaces that
+    "subnormals are flushed": ("one row, three layers", r"(fma\.rn|mul)\.f32", r"\1.ftz.f32"),
+    "a store has no mask": ("norm", r"@%p\d+\s+(st\.global)", r"\1"),
+    "a load is misaligned": ("norm", r"(ld\.global.*)\+ 0 \]", r"\1+ 1 ]"),
+    "a shuffle takes the wrong lane": ("decoding", r"(shfl\.sync\.bfly\.b32\s+%r\d+, %r\d+), 2,", r"\1, 1,"),
+}
+
+
+def calls(samples):
+    """Sizes that no tile divides, with inputs enough to split."""
+    heads, wide = Heads(14, 2, 64, 64), Heads(2, 2, 80, 20)
+    yield "one row, three layers", "norm_linears", samples.norm_linears(1, 384, [48, 16, 16], 128, offset=1.0)
+    yield "one row, gated", "norm_gated", samples.norm_gated(1, 256, [40, 40], 64, bias=False)
+    yield "one row, split", "linear_residual", samples.linear_residual(1, 2176, 32, 128)
+    yield "few rows", "norm_linears", samples.norm_linears(5, 640, [80, 16, 16], 128)
+    yield "few rows, merged gate", "norm_gated", samples.norm_gated(20, 192, [160], 64, activation="gelu")
+    yield "many rows", "linear_residual", samples.linear_residual(130, 256, 144, 128)
+    yield "very many rows", "awq_matmul", samples.awq_matmul(520, 60, 24, 20)
+    yield "experts", "expert_matmul", samples.expert_matmul(3, 128, 72, 64)
+    yield "norm", "rms_norm", samples.rms_norm(3, 112)
+    yield "rotary", "rotary", samples.rotary(2, 3, wide)
+    yield "convolution", "causal_conv", samples.causal_conv([1, 9, 2], 144, 4)
+    yield "delta rule", "gated_delta_rule", samples.gated_delta_rule([1, 5], Heads(4, 2, 32, 0), 48)
+    yield "decoding", "paged_attention", samples.paged_attention([1, 1], [150, 1], heads)
+    options = {"softcap": 2.0, "offset": 1.0, "sinks": True, "sliding_window": 50}
+    yield "decoding in a window", "paged_attention", samples.paged_attention([1], [131], wide, **options)
+    yield "drafts", "paged_attention", samples.paged_attention([1, 0, 5], [70, 0, 21], heads, chunk_size=32)
+    yield "prompts", "paged_attention", samples.paged_attention([3, 70], [3, 99], Heads(4, 1, 128, 128), offset=0.0)
+
+
+def outcome(chip, op, arguments, config, **options):
+    ours, theirs = (map_tensors(among_nans, arguments) for _ in range(2))
+    with references_only():
+        expected = getattr(reference, op)(*theirs), theirs
+    with emulating(chip, **options) as ran:
+        try:
+            problem = difference((FAMILIES[op].run(config, chip, ours), ours), expected, FAMILIES[op].precision(ours))
+        except Fault as fault:
+            problem = str(fault)
+    matrix = {name for kernel in ran for name in re.findall(r"\b(mma|wgmma)\.", kernel.asm["ptx"])}
+    return {"problem": problem, "kernels": [kernel.name for kernel in ran], "matrix": sorted(matrix)}
+
+
+def main(target, dtype, *flags):
+    chip = replace(chip_named(target), processors=4)  # so that small calls take the tiles of large ones
+    report = {"runs": {}, "damaged": {}}
+    for index, (name, op, arguments) in enumerate(calls(Samples("cpu", getattr(torch, dtype), "rows"))):
+        default, *others = FAMILIES[op].candidates(arguments, chip)
+        turn = index + (dtype == "bfloat16")
+        if "--all" not in flags:
+            others = [others[turn // 3 % len(others)]] if others and turn % 3 == 0 else []
+        for config in (default, *others):
+            report["runs"][f"{name}: {config}"] = outcome(chip, op, arguments, config)
+        for fault, (where, *change) in DAMAGES.items():
+            if where == name:
+                found = outcome(chip, op, arguments, default, damage=lambda ptx, change=change: re.sub(*change, ptx))
+                report["damaged"][fault] = found["problem"]
+    return report
+
+
+if __name__ == "__main__":
+    target, dtypes, *flags = sys.argv[1:]
+    print(json.dumps({dtype: main(target, dtype, *flags) for dtype in dtypes.split(",")}, indent=1))
