@@ -15,6 +15,7 @@ from accelerate_awq.generation.batch import GenerateBatch
 from accelerate_awq.generation.generate import Generate
 from accelerate_awq.model_patches.loading.adoption import adopt
 from accelerate_awq.model_patches.loading.pretrained import load_pretrained, refuse_random_weights, usable_device
+from accelerate_awq.model_patches.loading.registry import register
 from accelerate_awq.model_patches.packed import packed_modules
 from accelerate_awq.model_patches.parallel.loading import load_shard
 from accelerate_awq.model_patches.quantize import Settings, quantize_model
@@ -22,6 +23,8 @@ from accelerate_awq.model_patches.quantize.progress import Progress
 from accelerate_awq.report import describe
 
 Model = TypeVar("Model", bound=nn.Module)
+
+register()
 
 
 def accelerate_awq(

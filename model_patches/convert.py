@@ -43,7 +43,7 @@ class Conversion:
     dropped: list[str] = field(default_factory=list)  # tensors that generating text does not need
 
 
-def convert_folder(source: Path, destination: Path, trust_remote_code: bool = False) -> Conversion:
+def convert_folder(source: Path, destination: Path, trust_remote_code: bool | None = None) -> Conversion:
     model, plan = _plan(source, trust_remote_code)
     origin = ", ".join(sorted({layer.format.name for layer in plan.layers.values()}))
     result = Conversion(origin, len(plan.layers), _common_group(plan))
@@ -87,7 +87,7 @@ def convert_folder(source: Path, destination: Path, trust_remote_code: bool = Fa
     return result
 
 
-def _plan(source: Path, trust_remote_code: bool) -> tuple[PreTrainedModel, Plan]:
+def _plan(source: Path, trust_remote_code: bool | None) -> tuple[PreTrainedModel, Plan]:
     check_folder(str(source))
     config = read_config(str(source), {}, trust_remote_code)
     settings = quantization_settings(str(source), config, {}) or getattr(config, "quantization_config", None)

@@ -9,8 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-from accelerate_awq.benchmark.shapes import SHAPES, shape_config, write_checkpoint
-from accelerate_awq.benchmark.table import measure
 from accelerate_awq.cli.options import (
     ActivationsOption,
     DeviceOption,
@@ -18,17 +16,19 @@ from accelerate_awq.cli.options import (
     DtypeOption,
     ModeOption,
     QuantizeFlag,
+    RevisionOption,
+    TrustRemoteCodeFlag,
+    hub,
     numbers,
     open_model,
 )
-from accelerate_awq.custom_ops.notices import long_step
 
 _HEADER = ("batch", "prefill", "decode", "prefill tok/s", "decode tok/s", "peak GB", "bandwidth")
 
 
 def bench(
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help="A checkpoint's folder or hub name.")] = None,
-    shape: Annotated[str | None, typer.Option(help=f"Random weights instead: {', '.join(SHAPES)}.")] = None,
+    shape: Annotated[str | None, typer.Option(help="Random weights instead, in a shape such as qwen2.5-0.5b.")] = None,
     batch: Annotated[str, typer.Option(help="Batch sizes, with commas.")] = "1",
     prefill: Annotated[str, typer.Option(help="Prompt lengths, with commas.")] = "32,128,512",
     decode: Annotated[int, typer.Option(min=1, help="Tokens to decode after each prompt.")] = 64,
@@ -41,8 +41,14 @@ def bench(
     dtype: DtypeOption = Dtype.auto,
     mode: ModeOption = "reduce-overhead",
     activations: ActivationsOption = None,
+    revision: RevisionOption = None,
+    trust_remote_code: TrustRemoteCodeFlag = False,
 ) -> None:
     """Measure prefill and decode rates, peak memory and start-up time."""
+    from accelerate_awq.benchmark.shapes import shape_config, write_checkpoint
+    from accelerate_awq.benchmark.table import measure
+    from accelerate_awq.custom_ops.notices import long_step
+
     if (model is None) == (shape is None):
         raise ValueError("Name either a MODEL or a --shape.")
     cases = [(rows, length, decode) for rows in numbers("--batch", batch) for length in numbers("--prefill", prefill)]
@@ -52,7 +58,8 @@ def bench(
         if shape is not None:
             with long_step("Writing random weights"):
                 write_checkpoint(shape_config(shape), Path(folder))
-        opening = partial(open_model, model or folder, quantize, device, dtype, mode, activations)
+        source = hub(revision, trust_remote_code)
+        opening = partial(open_model, model or folder, quantize, device, dtype, mode, activations, hub=source)
         report = {"model": model or shape} | measure(opening, cases, rounds, baseline)
     print(json.dumps(report, indent=1) if as_json else _as_text(report))
     if plot is not None:

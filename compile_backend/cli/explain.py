@@ -1,25 +1,20 @@
 """`accelerate-awq explain`."""
 
-from accelerate_awq import api
-from accelerate_awq.cli.options import (
-    ActivationsOption,
-    DeviceOption,
-    Dtype,
-    DtypeOption,
-    ModelName,
-    ModeOption,
-    QuantizeFlag,
-    open_model,
-)
+from accelerate_awq.cli import options
 
 
 def explain(
-    model: ModelName,
-    quantize: QuantizeFlag = False,
-    device: DeviceOption = None,
-    dtype: DtypeOption = Dtype.auto,
-    mode: ModeOption = "reduce-overhead",
-    activations: ActivationsOption = None,
+    model: options.ModelName,
+    quantize: options.QuantizeFlag = False,
+    device: options.DeviceOption = None,
+    dtype: options.DtypeOption = options.Dtype.auto,
+    mode: options.ModeOption = "reduce-overhead",
+    activations: options.ActivationsOption = None,
+    revision: options.RevisionOption = None,
+    trust_remote_code: options.TrustRemoteCodeFlag = False,
 ) -> None:
     """Show the device, format, kernels, fusions and graphs that a model runs with."""
-    print(api.explain(open_model(model, quantize, device, dtype, mode, activations)))
+    from accelerate_awq import api
+
+    hub = options.hub(revision, trust_remote_code)
+    print(api.explain(options.open_model(model, quantize, device, dtype, mode, activations, hub=hub)))

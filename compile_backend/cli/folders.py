@@ -1,29 +1,37 @@
 """Writing a model into a folder: all of it or none, and no other file there is touched."""
 
+import errno
 import os
+import re
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock
 
 from accelerate_awq.model_patches.loading.files import holds_model, model_files
 from accelerate_awq.model_patches.loading.plan import listed
 
 _SCRATCH = ".accelerate-awq-partial-"
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @contextmanager
 def whole_or_nothing(destination: Path, overwrite: bool = False) -> Iterator[Path]:
     """A path in a scratch folder. Its files go to `destination` if the block succeeds, and disappear if it does not."""
     destination = destination.resolve()
-    _check_free(destination, overwrite)
     nearest = next(folder for folder in (destination, *destination.parents) if folder.exists())
+    for folder in {nearest, destination.parent}:
+        _clear_scratch(folder)
+    _check_free(destination, overwrite)
     try:
         scratch = tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=nearest)
     except OSError as error:
         raise ValueError(f"Cannot write in {nearest} ({error.strerror}). Choose another destination.") from error
-    with scratch:
+    with scratch, _naming_full_disk(destination), FileLock(Path(scratch.name, "lock")):
         new = Path(scratch.name, "new")
         yield new
         _check_free(destination, overwrite)
@@ -32,6 +40,34 @@ def whole_or_nothing(destination: Path, overwrite: bool = False) -> Iterator[Pat
         else:
             destination.parent.mkdir(parents=True, exist_ok=True)
             new.replace(destination)
+
+
+def _clear_scratch(folder: Path) -> None:
+    """A run holds its lock until it ends, however it ends."""
+    for scratch in folder.glob(f"{_SCRATCH}*"):
+        if not scratch.is_dir() or scratch.is_symlink():
+            continue
+        with suppress(OSError):  # a timeout is one
+            with FileLock(scratch / "lock", timeout=0):
+                was_replacing = (scratch / "old").exists()
+            if was_replacing:
+                print(
+                    f"Warning: a run was killed while replacing a model, whose files are in {scratch}.", file=sys.stderr
+                )
+            else:
+                shutil.rmtree(scratch)
+
+
+@contextmanager
+def _naming_full_disk(destination: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # safetensors and tokenizers have their own, with the number in the text
+        match = re.search(r"os error (\d+)", str(error))
+        if (number := int(match[1]) if match else getattr(error, "errno", 0)) not in _NO_ROOM:
+            raise
+        cure = "Free some space, or choose another destination."
+        raise OSError(f"{destination} was not written ({os.strerror(number)}). {cure}") from error
 
 
 def _replace_model(destination: Path, new: Path, old: Path) -> None:

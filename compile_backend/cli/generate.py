@@ -3,14 +3,9 @@
 import sys
 from typing import Annotated, Any
 
-import torch
 import typer
-from transformers import BatchEncoding
 
 from accelerate_awq.cli import options
-from accelerate_awq.cli.streaming import TimedStreamer
-from accelerate_awq.generation.chat_template import ChatTemplate
-from accelerate_awq.generation.generate import warm_up
 
 
 def generate(
@@ -27,19 +22,36 @@ def generate(
     dtype: options.DtypeOption = options.Dtype.auto,
     mode: options.ModeOption = "reduce-overhead",
     activations: options.ActivationsOption = None,
+    system: options.SystemOption = None,
+    revision: options.RevisionOption = None,
+    trust_remote_code: options.TrustRemoteCodeFlag = False,
 ) -> None:
     """Stream an answer to standard output, and its speed to standard error."""
+    import torch
+    from transformers import BatchEncoding
+
+    from accelerate_awq.cli.streaming import TimedStreamer, end_tokens
+    from accelerate_awq.generation.chat_template import ChatTemplate
+    from accelerate_awq.generation.generate import warm_up
+
     prompt = sys.stdin.read() if prompt == "-" else prompt
     if not prompt.strip():
         raise ValueError("The prompt is empty. Give the text to answer.")
+    if raw and system is not None:
+        raise ValueError("--system needs the chat template, which --raw leaves out. Give only one of them.")
+    hub = options.hub(revision, trust_remote_code)
     settings = options.sampling_settings(temperature, top_p, top_k)
-    loaded: Any = options.open_model(model, quantize, device, dtype, mode, activations)
-    tokenizer = options.need_tokenizer(model)
+    loaded: Any = options.open_model(model, quantize, device, dtype, mode, activations, hub=hub)
+    tokenizer = options.need_tokenizer(model, hub)
+    settings |= end_tokens(loaded, tokenizer)
 
     inputs: Any
     if tokenizer.chat_template and not raw:
-        ids = ChatTemplate(tokenizer).token_ids([{"role": "user", "content": prompt}])
+        opening = [] if system is None else [{"role": "system", "content": system}]
+        ids = ChatTemplate(tokenizer).token_ids([*opening, {"role": "user", "content": prompt}])
         inputs = BatchEncoding({"input_ids": [ids], "attention_mask": [[1] * len(ids)]}, tensor_type="pt")
+    elif system is not None:
+        raise ValueError(f"{model} has no chat template, which --system needs. Put the text in the prompt.")
     else:
         inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
 

@@ -1,15 +1,20 @@
 """Arguments that several commands share."""
 
-import os
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
 import typer
-from transformers import AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
-from accelerate_awq.api import load, quantize
-from accelerate_awq.model_patches.loading.pretrained import placed_on
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+
+class Hub(TypedDict, total=False):
+    """Options of `from_pretrained`."""
+
+    revision: str
+    trust_remote_code: bool
 
 
 class Dtype(str, Enum):
@@ -19,7 +24,14 @@ class Dtype(str, Enum):
     float32 = "float32"
 
 
-ModelName = Annotated[str, typer.Argument(metavar="MODEL", help="A checkpoint's folder, or its name on the hub.")]
+ModelName = Annotated[
+    str, typer.Argument(metavar="MODEL", help="The folder or hub name of a checkpoint, or of a PEFT adapter.")
+]
+RevisionOption = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.", show_default="main")]
+TrustRemoteCodeFlag = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Run the Python code that comes with the model.")
+]
+SystemOption = Annotated[str | None, typer.Option(help="A system message to start with.")]
 QuantizeFlag = Annotated[
     bool, typer.Option("--quantize", help="First round an unquantised model to 4 bits, without calibration.")
 ]
@@ -53,6 +65,12 @@ def sampling_settings(temperature: float, top_p: float | None, top_k: int | None
     return {name: given for name, given in settings.items() if given is not None}
 
 
+def hub(revision: str | None, trust_remote_code: bool) -> Hub:
+    """Without the flag, transformers asks before it runs a model's code."""
+    given: Hub = {} if revision is None else {"revision": revision}
+    return given | {"trust_remote_code": True} if trust_remote_code else given
+
+
 def open_model(
     name: str,
     round_weights: bool,
@@ -61,23 +79,22 @@ def open_model(
     mode: str,
     activations: str | None,
     prefix_cache: bool = True,
-) -> PreTrainedModel:
-    model = load(
-        name, mode=mode, activations=activations, prefix_cache=prefix_cache, dtype=dtype.value, **placed_on(device)
-    )
+    hub: Hub | None = None,
+) -> "PreTrainedModel":
+    from accelerate_awq.api import load, quantize
+    from accelerate_awq.model_patches.loading.pretrained import placed_on
+
+    settings: dict[str, Any] = {"dtype": dtype.value, **placed_on(device), **(hub or {})}
+    model = load(name, mode=mode, activations=activations, prefix_cache=prefix_cache, **settings)
     return quantize(model, method="rtn") if round_weights else model
 
 
-def need_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    if (tokenizer := find_tokenizer(name)) is None:
-        raise ValueError(f"{name} has no tokenizer that loads. Copy the tokenizer files from the original model.")
+def need_tokenizer(name: str, hub: Hub | None = None) -> "PreTrainedTokenizerBase":
+    from accelerate_awq.model_patches.loading.tokenizer import find_tokenizer
+
+    if (tokenizer := find_tokenizer(name, **hub or {})) is None:
+        raise ValueError(
+            f"{name} has no tokenizer that loads. Copy the tokenizer files from the original model, or if they "
+            "include Python code, pass --trust-remote-code."
+        )
     return tokenizer
-
-
-def find_tokenizer(name: str) -> PreTrainedTokenizerBase | None:
-    """None if the checkpoint has none. transformers then fails, or makes up one that knows only special tokens."""
-    try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(os.path.expanduser(name))
-    except (OSError, ValueError, TypeError, ImportError):
-        return None
-    return tokenizer if tokenizer("a", add_special_tokens=False)["input_ids"] else None

@@ -5,17 +5,8 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from transformers import AutoProcessor, PreTrainedModel
 
 from accelerate_awq.cli import options
-from accelerate_awq.cli.folders import refuse_overlap, whole_or_nothing
-from accelerate_awq.custom_ops.notices import first_line
-from accelerate_awq.model_patches.loading.files import model_files
-from accelerate_awq.model_patches.loading.plan import listed
-from accelerate_awq.model_patches.loading.pretrained import load_pretrained, usable_device
-from accelerate_awq.model_patches.quantize import Settings, quantize_model
-from accelerate_awq.model_patches.quantize.corpus import read_documents
-from accelerate_awq.model_patches.quantize.progress import Progress
 
 
 def quantize(
@@ -30,20 +21,32 @@ def quantize(
     ] = None,
     device: options.DeviceOption = None,
     overwrite: options.OverwriteFlag = False,
+    revision: options.RevisionOption = None,
+    trust_remote_code: options.TrustRemoteCodeFlag = False,
 ) -> None:
     """Write a 4-bit checkpoint in AWQ's standard gemm format. After an interruption, the same command goes on."""
+    from accelerate_awq.cli.folders import refuse_overlap, whole_or_nothing
+    from accelerate_awq.model_patches.loading.files import model_files
+    from accelerate_awq.model_patches.loading.plan import listed
+    from accelerate_awq.model_patches.loading.pretrained import load_pretrained, usable_device
+    from accelerate_awq.model_patches.loading.tokenizer import copy_processor, find_tokenizer
+    from accelerate_awq.model_patches.quantize import Settings, quantize_model
+    from accelerate_awq.model_patches.quantize.corpus import read_documents
+    from accelerate_awq.model_patches.quantize.progress import Progress
+
     documents = None if calibration is None else read_documents(calibration)
     settings = Settings(method, group_size, documents, usable_device(device))
+    hub = options.hub(revision, trust_remote_code)
     refuse_overlap(source, destination)
     with Progress() as progress, whole_or_nothing(destination, overwrite) as folder:
-        model = load_pretrained(source, device_map="cpu")
-        tokenizer = options.need_tokenizer(source) if method == "awq" else options.find_tokenizer(source)
+        model = load_pretrained(source, device_map="cpu", **hub)
+        tokenizer = options.need_tokenizer(source, hub) if method == "awq" else find_tokenizer(source, **hub)
         quality = quantize_model(model, tokenizer, settings, progress)
         model.save_pretrained(folder)
+        copy_processor(source, folder, revision)
         if tokenizer is None:
             print(f"Warning: {source} has no tokenizer that loads, so none was copied.", file=sys.stderr)
         else:
-            _copy_processor(source, model, folder)
             tokenizer.save_pretrained(folder)
 
     written = model.config.quantization_config
@@ -54,11 +57,3 @@ def quantize(
         print(f"Left unquantised: {listed(written.modules_to_not_convert)}")
     if quality is not None:
         print(f"On held-out text: {quality}")
-
-
-def _copy_processor(source: str, model: PreTrainedModel, folder: Path) -> None:
-    if model.config.get_text_config(decoder=True) is not model.config:
-        try:
-            AutoProcessor.from_pretrained(source).save_pretrained(folder)
-        except (OSError, ValueError, ImportError) as error:
-            print(f"Warning: the processor for images was not copied ({first_line(error)}).", file=sys.stderr)

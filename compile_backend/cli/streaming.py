@@ -3,7 +3,15 @@
 import time
 
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase, TextStreamer
+from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
+
+from accelerate_awq.generation.config import eos_token_ids
+
+
+def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> dict[str, list[int]]:
+    """The setting for `generate`. A fine-tuned model often names its end of turn only in the tokenizer."""
+    own = tokenizer.eos_token_id
+    return {} if own is None else {"eos_token_id": sorted(eos_token_ids(model.generation_config) | {own})}
 
 
 class TimedStreamer(TextStreamer):

@@ -1,4 +1,4 @@
-"""Compile the C++ kernels once for each source, compiler setting, instruction set and torch build.
+"""Compile the C++ kernels once for each source, compiler, setting, instruction set and torch build.
 
 `torch.utils.cpp_extension` is not used: it needs ninja on PATH, which an environment that was never activated lacks,
 and a killed build leaves a lock file on which every later process waits for ever.
@@ -80,11 +80,25 @@ def library_name(isa: str, sources: Path = SOURCES) -> str:
     key = hashlib.sha256(repr((torch.__version__, torch.version.git_version, platform.machine(), _flags(isa))).encode())
     for source in sorted(sources.iterdir()):
         key.update(source.read_bytes())
-    return f"cpu-{isa}-{key.hexdigest()[:16]}.so"
+    return f"cpu-{isa}-{key.hexdigest()[:16]}"
+
+
+def _library_file(isa: str, folder: Path) -> Path:
+    """The one for this compiler. Where there is no compiler, one that any has built will do."""
+    name = library_name(isa)
+    try:
+        command = _compiler()
+    except BuildError:
+        if built := next(filter(_is_whole, sorted(folder.glob(f"{name}-*.so"))), None):
+            return built
+        raise
+    programs = [Path(found).resolve() for found in map(shutil.which, command) if found]
+    identity = command, [(str(file), file.stat().st_size, int(file.stat().st_mtime)) for file in programs]
+    return folder / f"{name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}.so"
 
 
 def _build_and_load(isa: str, folder: Path) -> None:
-    library = folder / library_name(isa)
+    library = _library_file(isa, folder)
     if not _is_whole(library):
         folder.mkdir(parents=True, exist_ok=True)
         with long_step(f"Building the {isa} CPU kernels (once)"), FileLock(library.with_suffix(".lock")):

@@ -18,14 +18,20 @@ from accelerate_awq.model_patches.errors import CheckpointError
 from accelerate_awq.model_patches.loading.settings import optional_file, read_json
 
 _ENTRY_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)  # the first one counts
+PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 _MODEL_FILES = (
     *_ENTRY_FILES,
     *("model-?????-of-?????.safetensors", "pytorch_model-?????-of-?????.bin"),
     *("config.json", "generation_config.json", "quant_config.json", "quantize_config.json", "recipe.yaml"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tekken.json"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt"),
-    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
-    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    *("chat_template.jinja", "additional_chat_templates/*.jinja"),
+    *PROCESSOR_FILES,
 )
 _DTYPES = {
     "F64": torch.float64,

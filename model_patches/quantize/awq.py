@@ -15,7 +15,7 @@ from accelerate_awq.model_patches.quantize.blocks import Call, decoder_blocks, r
 from accelerate_awq.model_patches.quantize.folds import Fold, Stage, find_stages
 from accelerate_awq.model_patches.quantize.hessian import Aim, Hessian
 from accelerate_awq.model_patches.quantize.progress import Progress
-from accelerate_awq.model_patches.quantize.rounding import SMALLEST_SCALE, round_gptq
+from accelerate_awq.model_patches.quantize.rounding import SMALLEST_SCALE, round_gptq, round_to_nearest
 from accelerate_awq.model_patches.quantize.scaling import search_scales
 from accelerate_awq.model_patches.quantize.watching import Known, Rows, closing_layers, run_block, share_in_output
 
@@ -37,14 +37,18 @@ def calibrate(
     parameters: dict[str, Tensor] = {}
     for index, (path, original) in enumerate(tqdm(decoder_blocks(model).items(), desc="Quantising", unit="block")):
         own = {name.removeprefix(f"{path}."): size for name, size in sizes.items() if name.startswith(f"{path}.")}
-        block, calls = wide_copy(original, device), [each[index] for _, each in recorded]
+        if (probe_call := probe_calls[index]) is None:  # it attends to a picture, so text says nothing about it
+            for name, size in own.items():
+                layers[f"{path}.{name}"] = round_to_nearest(original.get_parameter(f"{name}.weight"), size)
+            continue
+        block, calls = wide_copy(original, device), [call for _, each in recorded if (call := each[index])]
         progress.depend_on(path, original.parameters())
         is_new = (saved := progress.read()) is None
         if saved is None:
             probe = rounded[0][:, : probe.shape[1]].to(device)
             search = _BlockSearch(original, block, own, device)
             try:
-                exact, rounded = search.run(calls, exact, rounded, probe_calls[index], probe)
+                exact, rounded = search.run(calls, exact, rounded, probe_call, probe)
             except (FloatingPointError, torch.linalg.LinAlgError) as error:
                 cure = 'Check the model that you started from, or use method="rtn".'
                 raise ValueError(f"{path} cannot be calibrated: {error}. {cure}") from error
@@ -53,6 +57,7 @@ def calibrate(
         words, zeros, scales = ({name: saved.pop(f"{name}:{part}") for name in own} for part in _PARTS)
         found = {name: QuantizedWeight(words[name], zeros[name], scales[name], size) for name, size in own.items()}
         if not is_new:
+            probe_call.on(block, probe.to(device))  # a later block may share its keys and values
             _, exact = run_block(block, calls, exact, [], device)
             for name, weight in (saved | {f"{n}.weight": layer.dequantize() for n, layer in found.items()}).items():
                 block.get_parameter(name).copy_(weight)

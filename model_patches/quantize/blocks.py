@@ -73,15 +73,15 @@ def in_float32(model: PreTrainedModel, device: torch.device) -> Callable[[Tensor
 
 def record_calls(
     model: PreTrainedModel, windows: Sequence[Tensor], device: torch.device
-) -> Iterator[tuple[Tensor, list[Call]]]:
-    """For each window, the first block's hidden states, and every block's other arguments."""
-    depth, returns_tuples = len(decoder_blocks(model)), {}
-    seen: list[tuple[Tensor, Call]] = []
+) -> Iterator[tuple[Tensor, list[Call | None]]]:
+    """For each window, the first block's hidden states, and every block's other arguments, if text reaches it."""
+    blocks, returns_tuples = list(decoder_blocks(model).values()), {}
+    seen: dict[nn.Module, tuple[Tensor, Call]] = {}
 
     def note(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
         states, call = args[0] if args else kwargs.pop("hidden_states"), Call(args[1:], kwargs)
-        seen.append((states, call))
-        if len(seen) == depth:
+        seen.setdefault(block, (states, call))
+        if block is blocks[-1]:
             raise Enough
         if type(block) not in returns_tuples:
             others, named = moved((call.args, call.kwargs), device)
@@ -94,7 +94,7 @@ def record_calls(
         seen.clear()
         with contextlib.suppress(Enough):
             shell(window[None].to(model.device), use_cache=False)
-        yield seen[0][0], [call for _, call in seen]
+        yield next(iter(seen.values()))[0], [seen[block][1] if block in seen else None for block in blocks]
 
 
 def _shell(model: PreTrainedModel, run_block: Callable[..., Any]) -> PreTrainedModel:

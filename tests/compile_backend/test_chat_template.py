@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import ByT5Tokenizer
 
-from accelerate_awq.cli.chat import Conversation
+from accelerate_awq.cli.conversation import Conversation
 from accelerate_awq.generation.chat_template import ChatTemplate, TemplateRefusal
 from support.markup import byte_tokenizer, chat_template, fallback_tokenizer
 

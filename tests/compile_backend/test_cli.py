@@ -1,12 +1,13 @@
 import io
 import json
+import shutil
 
 import pytest
 import torch
-from transformers import PreTrainedModel
+from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from accelerate_awq.cli.streaming import TimedStreamer
-from support.models import number_texts, number_tokenizer, tiny
+from support.models import edit_config, number_texts, number_tokenizer, tiny
 from support.processes import run_command, run_python
 
 
@@ -131,3 +132,81 @@ def test_a_mistake_prints_one_message_and_no_traceback(tmp_path):
     result = run_python("-m", "accelerate_awq", "explain", tmp_path, check=False)
     assert result.returncode == 1
     assert result.stderr == f"Error: {tmp_path} has no config.json. Name the folder that holds the model's files.\n"
+
+
+def generated(capsys, model, *options):
+    capsys.readouterr()
+    assert run_command("generate", model, "5 6 7", "--max-new-tokens", 6, "--device", "cpu", *options) == 0
+    return capsys.readouterr().out.strip()
+
+
+def test_generate_takes_a_system_message(source, capsys):
+    assert generated(capsys, source, "--system", "8 9") == answer_to("2 8 9 2 5 6 7 3")
+    assert "--raw" in run_command("generate", source, "5", "--system", "8", "--raw")
+
+
+def test_answers_stop_at_the_tokenizer_s_end_token_too(source, tmp_path, monkeypatch, capsys):
+    whole, folder, tokenizer = (
+        answer_to("2 5 6 7 3").split(),
+        shutil.copytree(source, tmp_path / "a"),
+        number_tokenizer(),
+    )
+    tokenizer.eos_token = whole[2]
+    tokenizer.save_pretrained(folder)
+    assert generated(capsys, folder).split() == whole[:2]
+    chat(folder, "5 6 7\n", monkeypatch)
+    assert capsys.readouterr().out.split() == whole[:2]
+
+
+def test_a_processor_s_chat_template_and_byte_order_marks(source, tmp_path, capsys):
+    folder = shutil.copytree(source, tmp_path / "a")
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": number_tokenizer().chat_template}))
+    for name in ("chat_template.jinja", "generation_config.json"):
+        (folder / name).unlink()
+    for file in folder.glob("*.json"):
+        file.write_text(file.read_text(), encoding="utf-8-sig")
+    assert generated(capsys, folder) == answer_to("2 5 6 7 3")
+    assert run_command("quantize", folder, tmp_path / "b", "--method", "rtn") == 0
+    assert (tmp_path / "b/chat_template.jinja").read_text() == number_tokenizer().chat_template
+
+
+def test_an_adapter_is_a_model(source, tmp_path, capsys):
+    peft = pytest.importorskip("peft")
+    assert run_command("quantize", source, tmp_path / "base", "--method", "rtn") == 0
+    settings = peft.LoraConfig(target_modules=["q_proj", "down_proj"], init_lora_weights=False, lora_alpha=32)
+    adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), settings)
+    adapted.save_pretrained(tmp_path / "adapter")
+    tokens = adapted.generate(torch.tensor([[2, 5, 6, 7, 3]]), do_sample=False, max_new_tokens=6)[0, 5:].tolist()
+    answers = [generated(capsys, tmp_path / name, "--mode", "eager") for name in ("adapter", "base")]
+    assert answers[0] == " ".join(map(str, tokens)) != answers[1]
+
+
+REMOTE_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class Own(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_revision_on_the_hub_and_code_that_comes_with_a_model(source, tmp_path, monkeypatch, capsys):
+    repository = tmp_path / "hub/models--our--model"
+    folder = shutil.copytree(source, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs/four-bit").write_text("a" * 40)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert run_command("generate", "our/model", "5").startswith("Error")
+    assert generated(capsys, "our/model", "--revision", "four-bit") == answer_to("2 5 6 7 3")
+    assert run_command("quantize", "our/model", tmp_path / "a", "--revision", "four-bit", "--method", "rtn") == 0
+
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr("sys.stdin", io.StringIO())
+    (folder / "own.py").write_text(REMOTE_CODE)
+    with edit_config(folder) as config:
+        config |= {"model_type": "own", "auto_map": {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}}
+    assert "--trust-remote-code" in run_command("generate", folder, "5")
+    assert generated(capsys, folder, "--trust-remote-code", "--mode", "eager") == answer_to("2 5 6 7 3")
+    assert run_command("quantize", folder, tmp_path / "b", "--trust-remote-code", "--method", "rtn") == 0
+    assert run_command("convert", tmp_path / "b", tmp_path / "c", "--trust-remote-code") == 0

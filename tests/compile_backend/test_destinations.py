@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from filelock import FileLock
 
 from accelerate_awq import load
 from support.models import number_tokenizer, tiny
@@ -79,3 +80,27 @@ def test_the_current_folder_is_filled_in_place(qwen, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run_command("convert", qwen.path, ".") == 0
     assert qwen.error(load(".", dtype=torch.float32, device_map="cpu")) < 0.002
+
+
+def test_a_full_disk_gives_one_message_and_keeps_the_old_model(command, occupied):
+    resource = pytest.importorskip("resource")
+    before, limits = contents(occupied), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        message = run_command(*command, occupied, "--overwrite")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert message.startswith(f"Error: {occupied} was not written (File too large). Free some space")
+    assert contents(occupied) == before
+
+
+@pytest.mark.parametrize("destination", ["", "new"])
+def test_the_scratch_of_a_killed_run_is_cleared_and_that_of_a_running_one_is_not(qwen, tmp_path, capsys, destination):
+    killed, running, replacing = (tmp_path / f".accelerate-awq-partial-{name}" for name in "abc")
+    for file in (killed / "lock", killed / "new/model.safetensors", running / "lock", replacing / "old/config.json"):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.touch()
+    with FileLock(running / "lock"):
+        assert run_command("convert", qwen.path, tmp_path / destination) == 0
+    assert set(tmp_path.glob(".accelerate*")) == {running, replacing}
+    assert f"files are in {replacing}" in capsys.readouterr().err

@@ -1,5 +1,4 @@
 import json
-import sys
 from dataclasses import replace
 
 import pytest
@@ -26,7 +25,7 @@ def test_it_checks_every_op_and_times_the_matmul(capsys):
 
 
 def test_a_wrong_kernel_fails_it(capsys, monkeypatch):
-    monkeypatch.setattr(sys.modules["accelerate_awq.cli.doctor"], "check_models", lambda where: [])
+    monkeypatch.setattr("accelerate_awq.cli.checkup.check_models", lambda where: [])
     wrong = replace(CPU.kernels, by_op={"rms_norm": Kernel(lambda x, *_: x)})
     with registered(replace(CPU, load_kernels=lambda: wrong)):
         assert run_command("doctor", "--device", "cpu") == 1

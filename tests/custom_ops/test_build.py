@@ -31,6 +31,18 @@ def test_a_cached_library_needs_no_compiler(loaded, monkeypatch):
     assert loaded[0] == loaded[1]
 
 
+def test_another_compiler_builds_its_own_and_so_does_an_updated_one(loaded, tmp_path, monkeypatch):
+    load()
+    monkeypatch.setenv("CXX", str(compiler := tmp_path / "c++"))
+    for version in ("one", "three", "three"):
+        if not compiler.exists() or version not in compiler.read_text():
+            compiler.write_text(f"#!{sys.executable}\nimport sys\nopen(sys.argv[-1], 'w').write('{version}')\n")
+            compiler.chmod(0o755)
+        load()
+    assert [content[:3] for _, content in loaded] == [b"bui", b"one", b"thr", b"thr"]
+    assert len({path for path, _ in loaded}) == 3
+
+
 def test_a_damaged_library_is_rebuilt(loaded):
     load()
     loaded[0][0].write_bytes(b"junk")

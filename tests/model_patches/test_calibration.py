@@ -2,6 +2,7 @@
 
 import copy
 import json
+import tracemalloc
 
 import pytest
 import torch
@@ -208,3 +209,43 @@ def test_one_token_with_a_huge_error_does_not_steer_the_correction(is_lack):
     usual = correction()
     lack[0] *= 1000
     assert (correction() - usual).norm() < 0.05 * usual.norm()
+
+
+def test_content_may_be_null_or_a_list_of_parts(tmp_path):
+    parts = [{"type": "text", "text": "5"}, {"type": "image_url", "image_url": {"url": "a.png"}}, {"text": "6"}]
+    turns = [{"role": "user", "content": parts}, {"role": "assistant", "content": None, "tool_calls": []}]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"messages": [*turns, {"role": "assistant", "tool_calls": []}]}))
+    [window] = corpus.windows(number_tokenizer(), corpus.read_documents(tmp_path / "a.jsonl"), 64, 64)
+    assert window.tolist() == [2, 5, 6, 3, 3]
+
+
+NUMBERED = [f"{number} é😀中 {'x' * (number % 150)}" for number in range(40_000)]  # 3.6 MB
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("name", ["a.txt", "a.jsonl", "a.json"])
+def test_a_large_file_is_read_only_in_part(tmp_path, name, encoding):
+    if name == "a.json":
+        content = json.dumps([{"text": line} for line in NUMBERED], ensure_ascii=False)
+    else:
+        content = "\r\n".join(NUMBERED if name == "a.txt" else (f'"{x}"' for x in NUMBERED))
+    (tmp_path / name).write_bytes(content.encode(encoding))
+    tracemalloc.start()
+    documents = corpus.read_documents(tmp_path / name)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * len(content) * 0.8  # the text alone would take four bytes a character
+    lines = [line for text in documents for line in text.split("\n")[1:-1]] if name == "a.txt" else documents
+    numbers = [int(line.split()[0]) for line in lines]
+    assert lines == [NUMBERED[number] for number in sorted(set(numbers))]
+    assert 4000 < len(lines) < 10_000
+    assert name == "a.json" or numbers[-1] > 38_000
+
+
+def test_a_large_text_is_tokenised_only_in_part():
+    tokenizer, seen = number_tokenizer(), []
+    text = "".join(f"{number} " * 10_000 for number in range(100, 200))
+    windows = corpus.calibration_windows(lambda text, **kw: seen.append(text) or tokenizer(text, **kw), [text], 512)
+    assert sum(map(len, seen)) < len(text) / 5
+    assert sum(map(len, windows)) > 65_000
+    assert (windows[0].max(), windows[-1].max() > 190) == (100, True)

@@ -1,5 +1,7 @@
 import gc
 import json
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,7 +10,9 @@ from transformers import AutoModel, AutoModelForCausalLM, AwqConfig
 from transformers.quantizers import AutoHfQuantizer, AutoQuantizationConfig
 
 from accelerate_awq import explain, load, quantize
+from accelerate_awq.custom_ops.notices import FallbackWarning
 from accelerate_awq.custom_ops.packing import unpack_nibbles
+from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.linear import awq_layers
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
 from support.models import SAMPLES, Sample, edit_config, edit_tensors, prompt, tiny
@@ -246,3 +250,22 @@ def test_layers_offloaded_to_disk(tmp_path, qwen):
     assert all(tensor.is_meta for tensor in model.model.layers[1].parameters())
     assert "offloaded by a device_map" in explain(model)
     assert "7 layers in 4 bits are offloaded" in explain(model)
+
+
+@pytest.mark.parametrize("gone", ["conversion_mapping", "core_model_loading", "core_model_loading.rename_source_key"])
+def test_loading_survives_with_one_warning_when_transformers_moves_its_renaming(tmp_path, qwen, monkeypatch, gone):
+    module, _, name = gone.partition(".")
+    rest = {key: item for key, item in vars(sys.modules[f"transformers.{module}"]).items() if key != name}
+
+    def import_module(path):
+        if path == f"transformers.{module}" and not name:
+            raise ModuleNotFoundError(path)
+        return SimpleNamespace(**rest) if path == f"transformers.{module}" else sys.modules[path]
+
+    monkeypatch.setattr(hf_compat, "moved", {})
+    monkeypatch.setattr(hf_compat, "import_module", import_module)
+    with pytest.warns(FallbackWarning, match="must have their names in the model") as warnings:
+        (model := qwen.load(mode="eager")).save_pretrained(tmp_path)
+    assert sum(warning.category is FallbackWarning for warning in warnings) == 1
+    assert qwen.error(model) == qwen.error(from_pretrained(tmp_path)) < 0.002
+    assert "must have their names in the model" in explain(model)
