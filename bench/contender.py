@@ -35,7 +35,8 @@ def open_model(kind: str, folder: str) -> tuple[Any, dict[str, Any]]:
     if kind.startswith("ours"):
         from accelerate_awq import load
 
-        return load(folder, device_map="cpu", activations="int8" if kind == "ours-int8" else None), {}
+        plain = {"speculate": False} if "speculate" in load.__kwdefaults__ else {}  # random weights repeat themselves
+        return load(folder, device_map="cpu", activations="int8" if kind == "ours-int8" else None, **plain), {}
     if kind == "gptqmodel":
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cpu"), {}
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)

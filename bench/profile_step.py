@@ -37,7 +37,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(shape_config(args.shape), Path(folder))
-        model, prompt = load(folder, device_map="cpu"), torch.randint(1000, (1, args.prompt))
+        model, prompt = load(folder, device_map="cpu", speculate=False), torch.randint(1000, (1, args.prompt))
         model.generate(prompt[:, :4], max_new_tokens=8)
         clock = Profiling()
         model.generate(prompt, max_new_tokens=args.tokens + 2, streamer=clock)

@@ -34,6 +34,7 @@ def accelerate_awq(
     activations: str | None = None,
     screen: bool = True,
     prefix_cache: bool = True,
+    speculate: bool = True,
 ) -> Model:
     """Make `model.generate` decode through one fused graph. Works in place, and returns `model`.
 
@@ -45,13 +46,14 @@ def accelerate_awq(
         activations: "int8" lets a CPU round the inputs of 4-bit layers to 8 bits, in prompts and large batches.
         screen: Whether a large output head may get a 6-bit copy, which saves time and changes no result.
         prefix_cache: Whether a prompt that begins like an earlier text reuses its keys and values.
+        speculate: Whether a step also checks tokens guessed from the request's own text, which changes no answer.
     """
     _check_options(mode, activations)
     inner = _inner(model, "accelerate_awq")
     if not inner.can_generate() or inner.config.is_encoder_decoder:
         raise TypeError(f"{type(inner).__name__} is not a decoder that generates. Load it with AutoModelForCausalLM.")
     refuse_random_weights(inner)
-    generate, options = Generate.of(inner), Options(mode, screen, activations == "int8", prefix_cache)
+    generate, options = Generate.of(inner), Options(mode, screen, activations == "int8", prefix_cache, speculate)
     if generate is None and "generate" in vars(inner):
         raise ValueError("This model's generate has been replaced. Accelerate it first, or `del model.generate`.")
     if generate is None or generate.model is not inner:
@@ -72,6 +74,7 @@ def load(
     activations: str | None = None,
     screen: bool = True,
     prefix_cache: bool = True,
+    speculate: bool = True,
     tensor_parallel: bool = False,
     **options: Any,
 ) -> PreTrainedModel:
@@ -79,13 +82,14 @@ def load(
 
     Args:
         name_or_path: A checkpoint's folder, or its name on the hub.
-        mode, activations, screen, prefix_cache: As for `accelerate_awq`.
+        mode, activations, screen, prefix_cache, speculate: As for `accelerate_awq`.
         tensor_parallel: Under `torchrun`, keep only this rank's part of the layers. All ranks must make the same calls.
         options: As for `AutoModelForCausalLM.from_pretrained`.
     """
     _check_options(mode, activations)
     model = (load_shard if tensor_parallel else load_pretrained)(name_or_path, **options)
-    return accelerate_awq(model, mode=mode, activations=activations, screen=screen, prefix_cache=prefix_cache)
+    switches = {"screen": screen, "prefix_cache": prefix_cache, "speculate": speculate}
+    return accelerate_awq(model, mode=mode, activations=activations, **switches)
 
 
 def quantize(

@@ -13,10 +13,11 @@ from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.devices import Device, device_for
 from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.custom_ops.notices import first_line
+from accelerate_awq.custom_ops.registry import ANY_ROWS
 from accelerate_awq.passes import run_passes
 from accelerate_awq.passes.chains import chain_kernels
 from accelerate_awq.passes.head import find_head, make_replaceable
-from accelerate_awq.passes.invariance import is_batch_invariant
+from accelerate_awq.passes.invariance import invariant_rows
 from accelerate_awq.passes.matching import value
 from accelerate_awq.passes.rewriting import keep_first_output
 
@@ -34,7 +35,11 @@ class Summary:
     fused_calls: int
     runner: str
     has_open_head: bool  # the graph takes a stand-in for its output head as a further argument
-    is_batch_invariant: bool
+    invariant_rows: int  # among up to this many tokens, each gets the same bits
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        return self.invariant_rows == ANY_ROWS
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,7 @@ def compile_graph(
     ours = [node for node in graph.graph.nodes if node.target in ops.REFERENCES]
     fused, dense = Counter(map(_name, ours)), Counter(_name(node) for node in ours if DENSE in node.args)
     plain = copy.deepcopy(graph.graph)
-    is_invariant = is_step and not inductor and is_batch_invariant(plain)
+    same_bits = invariant_rows(plain) if is_step and not inductor else 0
     if (head := find_head(plain) if is_step and not inductor else None) is not None:
         make_replaceable(head)
     without_kernel = _choose_bodies(plain, direct=True)
@@ -107,7 +112,7 @@ def compile_graph(
         fused_calls=fused_calls,
         runner=f"called directly, with {chained} kernels in chains" if chained else "called directly",
         has_open_head=head is not None,
-        is_batch_invariant=is_invariant,
+        invariant_rows=same_bits,
     )
     torch_compat.call_ops_without_frames(plain)
     direct = fx.GraphModule(graph, plain).forward

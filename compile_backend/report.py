@@ -10,6 +10,7 @@ from accelerate_awq.custom_ops.screen import BITS
 from accelerate_awq.engine.runner import Runner
 from accelerate_awq.engine.session import Session
 from accelerate_awq.generation.generate import Generate, warm_up
+from accelerate_awq.generation.request import Tally
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.experts import AwqExperts, SeparateExperts
 from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
@@ -91,6 +92,7 @@ def _generation(generate: Generate, fallbacks: list[str]) -> list[tuple[str, str
         with generate.engines.session() as session:
             rows += _step(session.engine.runner, fallbacks)
             rows += [("output head", _head(session)), ("prefix cache", _prefix_cache(session))]
+            rows.append(("speculation", _speculation(session, generate.last_request)))
     else:
         rows.append(("decode step", "eager"))
         fallbacks.append(f"the decode step is eager, because {obstacle}")
@@ -131,6 +133,13 @@ def _head(session: Session) -> str:
         return f"read whole, because {obstacle}"
     megabytes = session.model.get_output_embeddings().weight.numel() * BITS / 8e6
     return f"screened by a {BITS}-bit copy of {megabytes:.0f} MB in greedy and top-k requests; screen=False saves that"
+
+
+def _speculation(session: Session, last: Tally | None) -> str:
+    if obstacle := session.speculation_obstacle:
+        return f"off, because {obstacle}"
+    gain = f", {last.tokens_per_step:.2f} tokens a step in the last request" if last and last.on_engine else ""
+    return f"drafts from a request's own text{gain}; speculate=False turns it off"
 
 
 def _prefix_cache(session: Session) -> str:

@@ -1,6 +1,7 @@
 """What a device tells the rest of the package about itself, and which device serves a tensor."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,8 +17,10 @@ from accelerate_awq.custom_ops.checksums import checksums
 from accelerate_awq.custom_ops.layouts import ROWS, Layout, register_layout
 from accelerate_awq.custom_ops.notices import FallbackWarning
 from accelerate_awq.custom_ops.recording import CudaRecorder, Recorder
+from accelerate_awq.custom_ops.transfers import Transfers
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+ANY_ROWS = sys.maxsize
 DISABLE_VARIABLE = "ACCELERATE_AWQ_DISABLE_KERNELS"
 
 _references_only = ContextVar("references_only", default=False)
@@ -39,7 +42,21 @@ class Kernel:
 
     run: Callable[..., Any]
     accepts: Callable[..., bool] = lambda *_: True
-    is_batch_invariant: Callable[..., bool] = lambda *_: False  # a row's result has the same bits among any other rows
+    invariant_rows: Callable[..., int] = lambda *_: 0  # among up to this many, a row's result has the same bits
+
+
+@dataclass(frozen=True)
+class RowCost:
+    """What one more row adds to a step of one row: little while memory is the limit, then all its arithmetic."""
+
+    first: float = 0.5
+    later: float = 0.5
+    knee: int = 1
+
+    def of(self, rows: int, weight: float) -> float:
+        """Of a step whose further rows each need `weight` times the usual arithmetic."""
+        more = (rows - 1) * weight
+        return 1 + self.first * more + (self.later - self.first) * max(more + 1 - self.knee, 0)
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,7 @@ class Kernels:
     layout: Layout | None = None  # if these need another than the device's
     int8_layout: str | None = None  # the layout's other name, under which these round many rows to 8 bits
     checksums: Callable[[Sequence[torch.Tensor]], list[int]] = checksums  # one for each tensor's values
+    row_cost: RowCost = RowCost()  # decides how long drafts are
 
 
 class KernelsUnavailable(RuntimeError):
@@ -80,6 +98,7 @@ class Device:
     captures_graphs: bool = False  # steps are recorded and replayed in "reduce-overhead" mode
     spare_kernels: Callable[[], Kernels] = _no_kernels
     recorder: Callable[[torch.device], Recorder] = CudaRecorder
+    transfers: Callable[[torch.device], Transfers] | None = None  # if the host may run ahead of the device
 
     @cached_property
     def kernels(self) -> Kernels:

@@ -58,8 +58,9 @@ def bench(
         if shape is not None:
             with long_step("Writing random weights"):
                 write_checkpoint(shape_config(shape), Path(folder))
-        source = hub(revision, trust_remote_code)
-        opening = partial(open_model, model or folder, quantize, device, dtype, mode, activations, hub=source)
+        # The answer to a random prompt soon loops, which would flatter speculation.
+        settings: dict[str, Any] = {"hub": hub(revision, trust_remote_code), "speculate": False}
+        opening = partial(open_model, model or folder, quantize, device, dtype, mode, activations, **settings)
         report = {"model": model or shape} | measure(opening, cases, rounds, baseline)
     print(json.dumps(report, indent=1) if as_json else _as_text(report))
     if plot is not None:

@@ -20,6 +20,7 @@ def chat(
     mode: options.ModeOption = "reduce-overhead",
     activations: options.ActivationsOption = None,
     prefix_cache: options.PrefixCacheFlag = True,
+    speculate: options.SpeculateFlag = True,
     revision: options.RevisionOption = None,
     trust_remote_code: options.TrustRemoteCodeFlag = False,
 ) -> None:
@@ -32,7 +33,7 @@ def chat(
 
     settings = options.sampling_settings(temperature, top_p, top_k) | {"max_new_tokens": max_new_tokens}
     hub = options.hub(revision, trust_remote_code)
-    loaded = options.open_model(model, quantize, device, dtype, mode, activations, prefix_cache, hub)
+    loaded = options.open_model(model, quantize, device, dtype, mode, activations, prefix_cache, hub, speculate)
     if not (tokenizer := options.need_tokenizer(model, hub)).chat_template:
         raise ValueError(f"{model} has no chat template. Use an instruction-tuned model, or `accelerate-awq generate`.")
     warm_up(loaded)

@@ -31,4 +31,4 @@ class Conversation:
         known = self._model.generate.last_request.cached
         answer = self._tokenizer.decode(streamer.tokens[len(ids) :], skip_special_tokens=True)
         self._messages = [*messages, {"role": "assistant", "content": answer}]
-        return f"[{len(ids) - known} prompt tokens after {known} cached; {streamer.summary()}]"
+        return f"[{len(ids) - known} prompt tokens after {known} cached; {streamer.summary(self._model)}]"

@@ -10,6 +10,7 @@ def explain(
     dtype: options.DtypeOption = options.Dtype.auto,
     mode: options.ModeOption = "reduce-overhead",
     activations: options.ActivationsOption = None,
+    speculate: options.SpeculateFlag = True,
     revision: options.RevisionOption = None,
     trust_remote_code: options.TrustRemoteCodeFlag = False,
 ) -> None:
@@ -17,4 +18,5 @@ def explain(
     from accelerate_awq import api
 
     hub = options.hub(revision, trust_remote_code)
-    print(api.explain(options.open_model(model, quantize, device, dtype, mode, activations, hub=hub)))
+    loaded = options.open_model(model, quantize, device, dtype, mode, activations, hub=hub, speculate=speculate)
+    print(api.explain(loaded))

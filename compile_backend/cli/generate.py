@@ -23,6 +23,7 @@ def generate(
     mode: options.ModeOption = "reduce-overhead",
     activations: options.ActivationsOption = None,
     system: options.SystemOption = None,
+    speculate: options.SpeculateFlag = True,
     revision: options.RevisionOption = None,
     trust_remote_code: options.TrustRemoteCodeFlag = False,
 ) -> None:
@@ -41,7 +42,7 @@ def generate(
         raise ValueError("--system needs the chat template, which --raw leaves out. Give only one of them.")
     hub = options.hub(revision, trust_remote_code)
     settings = options.sampling_settings(temperature, top_p, top_k)
-    loaded: Any = options.open_model(model, quantize, device, dtype, mode, activations, hub=hub)
+    loaded: Any = options.open_model(model, quantize, device, dtype, mode, activations, hub=hub, speculate=speculate)
     tokenizer = options.need_tokenizer(model, hub)
     settings |= end_tokens(loaded, tokenizer)
 
@@ -60,4 +61,4 @@ def generate(
         torch.manual_seed(seed)
     streamer = TimedStreamer(tokenizer)
     loaded.generate(**inputs.to(loaded.device), max_new_tokens=max_new_tokens, streamer=streamer, **settings)
-    print(streamer.summary(), file=sys.stderr)
+    print(streamer.summary(loaded), file=sys.stderr)

@@ -40,6 +40,7 @@ DtypeOption = Annotated[Dtype, typer.Option(help="The type of activations and un
 ModeOption = Annotated[str, typer.Option(help="A torch.compile mode, or eager.")]
 ActivationsOption = Annotated[str | None, typer.Option(help="int8 speeds up prompts on a CPU, at some accuracy.")]
 PrefixCacheFlag = Annotated[bool, typer.Option(help="Reuse what was computed for a text that begins the same.")]
+SpeculateFlag = Annotated[bool, typer.Option(help="Check guessed tokens in each step, which changes no answer.")]
 Destination = Annotated[Path, typer.Argument(metavar="DST", help="A folder that is new or empty.")]
 OverwriteFlag = Annotated[
     bool, typer.Option("--overwrite", help="Replace the model in DST, once the new one is whole. Other files stay.")
@@ -80,12 +81,13 @@ def open_model(
     activations: str | None,
     prefix_cache: bool = True,
     hub: Hub | None = None,
+    speculate: bool = True,
 ) -> "PreTrainedModel":
     from accelerate_awq.api import load, quantize
     from accelerate_awq.model_patches.loading.pretrained import placed_on
 
     settings: dict[str, Any] = {"dtype": dtype.value, **placed_on(device), **(hub or {})}
-    model = load(name, mode=mode, activations=activations, prefix_cache=prefix_cache, **settings)
+    model = load(name, mode=mode, activations=activations, prefix_cache=prefix_cache, speculate=speculate, **settings)
     return quantize(model, method="rtn") if round_weights else model
 
 

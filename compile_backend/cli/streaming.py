@@ -6,6 +6,7 @@ from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase, TextStreamer
 
 from accelerate_awq.generation.config import eos_token_ids
+from accelerate_awq.generation.generate import Generate
 
 
 def end_tokens(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> dict[str, list[int]]:
@@ -25,9 +26,11 @@ class TimedStreamer(TextStreamer):
         self.tokens += value.flatten().tolist()
         super().put(value)
 
-    def summary(self) -> str:
+    def summary(self, model: PreTrainedModel) -> str:
         if len(self.times) < 2:
             return "no new token"
         start, first, *rest = self.times
         rate = f", then {len(rest) / (rest[-1] - first):.1f} tokens/s" if rest else ""
+        if (generate := Generate.of(model)) and (last := generate.last_request) and last.accepted:
+            rate += f", {last.tokens_per_step:.2f} tokens a step"
         return f"{1 + len(rest)} new token{'s' * bool(rest)}: the first in {first - start:.2f} s{rate}"

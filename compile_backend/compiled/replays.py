@@ -42,6 +42,7 @@ class Replays:
     def clear(self) -> None:
         self._recorder: Recorder | None = None
         self._recordings: dict[Hashable, _Recording] = {}
+        self._too_large: set[Hashable] = set()
         self._results: dict[torch.Size, Tensor] = {}
 
     def run(self, key: Hashable, addresses: object, step: Callable[[], Tensor]) -> Tensor:
@@ -53,12 +54,13 @@ class Replays:
             recording.replay()
             return recording.result
         result = step().float()
-        if not self._is_broken:
+        if not (self._is_broken or key in self._too_large):
             problem = self._check(recording, result) if recording else self._record(key, addresses, step, result)
             if problem := next(filter(None, ranks.from_all(problem)), None) if self._is_split else problem:
                 self._is_broken = True
                 self.clear()
                 self._fell_back(f"steps are called directly and not replayed, because {problem}")
+                return step().float()  # over what the replay has written
         return result
 
     def _record(self, key: Hashable, addresses: object, step: Callable[[], Tensor], like: Tensor) -> str | None:
@@ -69,6 +71,10 @@ class Replays:
             self._recordings[key] = _Recording(self._recorder.record(lambda: result.copy_(step())), result, addresses)
         except Exception as error:
             raise_if_broken(self._device, "the recording of a step", CURE)
+            if isinstance(error, torch.OutOfMemoryError) and not self._is_split:  # ranks must all take one path
+                self._too_large.add(key)
+                self._fell_back("some sizes of step are called directly, because their recording ran out of memory")
+                return None
             return f"recording failed with {first_line(error)}"
         return None
 

@@ -1,13 +1,13 @@
 """From what the scheduler has chosen to the tensors that a step reads."""
 
 from itertools import accumulate
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from accelerate_awq.custom_ops.packing import ceil_div, round_up
+from accelerate_awq.engine.buffers import Buffers
 from accelerate_awq.engine.sequence import Scheduled
 from accelerate_awq.model_patches.forward_batch import ForwardBatch
 from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE, NULL_BLOCK, KVCache
@@ -49,48 +49,39 @@ class BatchShape(NamedTuple):
         return BatchShape(tokens, seqs, coarse_bucket(max(self.logits, self.seqs), 4), width)
 
 
-class InputBuffers:
-    """A `ForwardBatch` of one shape, at fixed addresses. All its tensors reach the device in one copy."""
+class InputBuffers(Buffers):
+    """A `ForwardBatch` of one shape."""
 
     def __init__(self, shape: BatchShape, cache: KVCache) -> None:
         self.shape, table = shape, (shape.seqs, shape.width)
-        wide = dict.fromkeys(("input_ids", "positions", "slot_mapping"), shape.tokens) | {
-            "logits_indices": shape.logits
-        }
+        wide = dict.fromkeys(("input_ids", "positions", "slot_mapping"), shape.tokens)
+        wide |= dict.fromkeys(("logits_indices", "logits_seq_lens"), shape.logits)
         narrow = {"seq_lens": (shape.seqs,), "query_start_loc": (shape.seqs + 1,), "block_table": table}
         if cache.window.members:
             wide["window_slot_mapping"], narrow["window_block_table"] = shape.tokens, table
         if cache.states.members:
             narrow["state_indices"] = (shape.seqs, 2)
-        parts: list[tuple[str, tuple[int, ...], torch.dtype]]
-        parts = [(name, (count,), torch.int64) for name, count in wide.items()]
-        parts += [(name, size, torch.int32) for name, size in narrow.items()]
-        starts = list(accumulate((round_up(prod(size) * kind.itemsize, 16) for _, size, kind in parts), initial=0))
-        self._host = torch.zeros(starts[-1], dtype=torch.uint8)
-        self._device = self._host.to(cache.device)
-
-        def carve(memory: torch.Tensor) -> dict[str, torch.Tensor]:
-            return {  # without dlpack they would be traced as views, with varying offsets
-                name: torch.from_dlpack(memory[at : at + prod(size) * kind.itemsize].view(kind).view(size))
-                for at, (name, size, kind) in zip(starts, parts, strict=False)
-            }
-
-        self.batch = ForwardBatch(**(tensors := carve(self._device)))
-        arrays = {name: x.numpy() for name, x in (tensors if self._device is self._host else carve(self._host)).items()}
-        self._arrays = [arrays.pop(name) for name in ForwardBatch._fields[:7]]
-        self._of_other_pools = arrays
+        parts = {name: (size, torch.int32) for name, size in narrow.items()}
+        super().__init__(parts | {name: ((count,), torch.int64) for name, count in wide.items()}, cache.device)
+        self.logits_seq_lens = self.tensors.pop("logits_seq_lens")  # how many tokens each row of logits follows
+        self.batch = ForwardBatch(**self.tensors)
+        self._arrays = [self.arrays.pop(name) for name in (*ForwardBatch._fields[:7], "logits_seq_lens")]
 
     def fill(self, batch: list[Scheduled]) -> None:
         """What pads the shape is sequences of token 0 in the null block."""
-        input_ids, positions, slot_mapping, logits_indices, seq_lens, query_start_loc, block_table = self._arrays
-        tokens, places, slots, wanted, starts = [], [], [], [], [0]  # type: ignore[var-annotated]
+        input_ids, positions, slot_mapping, logits_indices, seq_lens, starts_array, block_table, lens = self._arrays
+        tokens, places, slots, wanted, before, starts = [], [], [], [], [], [0]  # type: ignore[var-annotated]
+        block_table.fill(NULL_BLOCK)
         for row, (seq, start, stop, num_logits) in enumerate(batch):
             table = seq.block_table[: self.shape.width]
             block_table[row, : len(table)] = table
             tokens += seq.token_ids[start:stop]
+            if stop > len(seq.token_ids):
+                tokens += seq.lookahead
             places += range(start + seq.position_offset, stop + seq.position_offset)
             slots += [table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(start, stop)]
             wanted += range(len(tokens) - num_logits, len(tokens))
+            before += range(stop - num_logits + 1, stop + 1)
             starts.append(len(tokens))
         lengths = [item.stop for item in batch]
         spare_tokens, spare_seqs = self.shape.tokens - len(tokens), self.shape.seqs - len(batch)
@@ -100,15 +91,13 @@ class InputBuffers:
             )
             starts += list(accumulate(counts, initial=len(tokens)))[1:]
             lengths += counts
-            block_table[len(batch) :] = NULL_BLOCK
         columns = (input_ids, tokens), (positions, places), (slot_mapping, slots), (logits_indices, wanted)
-        for array, values in columns:
+        for array, values in (*columns, (lens, before)):
             array[:] = values + [0] * (len(array) - len(values))
-        seq_lens[:], query_start_loc[:] = np.array(lengths), starts
-        if self._of_other_pools:
-            self._fill_other_pools(batch, self._of_other_pools)
-        if self._device is not self._host:
-            self._device.copy_(self._host)
+        seq_lens[:], starts_array[:] = lengths, starts
+        if self.arrays:
+            self._fill_other_pools(batch, self.arrays)
+        self.send()
 
     def _fill_other_pools(self, batch: list[Scheduled], arrays: dict[str, np.ndarray]) -> None:
         for array in arrays.values():

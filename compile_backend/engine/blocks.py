@@ -145,7 +145,7 @@ def _own_next_state(states: Allocator, seq: Sequence) -> bool:
 
 
 def _needed(seq: Sequence) -> int:
-    return ceil_div(len(seq.token_ids), BLOCK_SIZE)
+    return ceil_div(len(seq.token_ids) + len(seq.lookahead), BLOCK_SIZE)
 
 
 def block_hash(seq: Sequence, index: int) -> bytes:

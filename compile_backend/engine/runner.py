@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +20,7 @@ from accelerate_awq.custom_ops.notices import FallbackWarning
 from accelerate_awq.custom_ops.registry import FLOAT_TYPES
 from accelerate_awq.engine.batch import MAX_PADDED_TOKENS, BatchShape, InputBuffers
 from accelerate_awq.engine.probe import PROBE_BLOCKS, Probe, Unsupported, without_tuning
+from accelerate_awq.engine.sampler import Sampler
 from accelerate_awq.engine.sequence import Scheduled
 from accelerate_awq.model_patches import attention, hf_compat
 from accelerate_awq.model_patches.decoder import Decoder, SelectingHead
@@ -28,8 +30,15 @@ from accelerate_awq.model_patches.parallel.ranks import is_split
 from accelerate_awq.model_patches.rotaries import frequencies_at
 
 Head = Callable[..., list[Tensor]]
-Step = Callable[[Head | None], Tensor]
 
+
+class _Bound(NamedTuple):
+    inputs: InputBuffers
+    call: Callable[[Head | None], Tensor]
+    addresses: int | None  # of all that it reads and writes, if it is to be recorded
+
+
+_CHECKED_LOGITS = 256  # of each row, by which a replay is compared with a direct call
 _MAX_BOUND_STEPS = 256
 _VARYING = dict.fromkeys(ForwardBatch._fields, (0,)) | dict.fromkeys(("block_table", "window_block_table"), (0, 1))
 
@@ -50,7 +59,8 @@ class Runner:
         # All ranks must take one path through the collectives, whatever their disks hold.
         is_saved = self._is_complete and not (self.is_split or uses_inductor(self._device, mode))
         self._key = fingerprint.key if is_saved else None
-        self._steps: dict[BatchShape, tuple[InputBuffers, Step]] = {}
+        self._steps: dict[BatchShape, _Bound] = {}
+        self._inputs: dict[BatchShape, InputBuffers] = {}
         self._recorded_inputs: dict[BatchShape, InputBuffers] = {}
         self._frequencies = {name: x.clone() for name, x in self._frequencies_at(0).items()}
 
@@ -93,37 +103,74 @@ class Runner:
         for function in self.functions.values():  # only Dynamo's guards can tell whether the others still hold
             function.graphs = [graph for graph in function.graphs if self._is_complete and graph.is_named]
 
-    def run(self, batch: list[Scheduled], head: Head | None = None) -> Tensor:
-        """The wanted logits in float32, until the next call. `head` may stand in for the model's."""
+    def parts(self, batch: list[Scheduled]) -> list[list[Scheduled]]:
+        """The steps that `batch` needs: one, unless prompts cannot be mixed or are to be scored."""
+        scored = [[item] for item in batch if item.seq.scores_prompt]
+        rest = [item for item in batch if not item.seq.scores_prompt] if scored else batch
+        if len(rest) == 1 or (rest and self.mixes_prompts):
+            return [rest, *scored]
+        return [list(part) for _, part in groupby(rest, lambda item: item.stop - item.start == 1 or item.seq)] + scored
+
+    def run(self, batch: list[Scheduled]) -> Tensor:
+        """The wanted logits in float32, until the next call."""
+        if len(parts := self.parts(batch)) > 1:
+            return torch.cat([self.run(part).clone() for part in parts])
+        (inputs, call, addresses), count = self._fill(batch), sum(item.num_logits for item in batch)
+        if addresses is not None and self.replays is not None:
+            logits = self.replays.run(inputs.shape, addresses, lambda: call(None))
+        else:
+            logits = call(None if count else _no_head).float()
+        return logits[:count, 0] if count else logits.new_empty(0)
+
+    def step(self, batch: list[Scheduled], sampler: Sampler, head: Head | None) -> None:
+        """Launch the layers and the choice of tokens, as one replay if possible. `head` stands in for the model's."""
+        inputs, call, addresses = self._fill(batch)
+        if addresses is None and not sampler.rows:
+            call(_no_head)
+            return
+        is_whole = addresses is not None and sampler.is_recordable
+        key = inputs.shape, sampler.bind(inputs, is_recorded=is_whole)
+
+        def forward() -> Tensor:
+            sampler.feed(inputs.batch.input_ids)
+            return call(head)[:, 0]
+
+        def whole() -> Tensor:
+            sampler.choose((logits := forward()).to(torch.float32, copy=True), inputs)
+            return logits[:, :_CHECKED_LOGITS]
+
+        if addresses is None or self.replays is None:
+            sampler.choose(forward().float(), inputs)
+        elif is_whole:
+            self.replays.run(key, addresses, whole)
+        else:
+            sampler.choose(self.replays.run((inputs.shape, None), addresses, forward), inputs)
+
+    def _fill(self, batch: list[Scheduled]) -> _Bound:
         if self._frequencies:  # a prompt that is cut is still turned as a whole
             last = max(len(item.seq.token_ids) + item.seq.position_offset for item in batch) - 1
             for name, frequencies in self._frequencies_at(last).items():
                 self._frequencies[name].copy_(frequencies)
-        if len(batch) > 1 and not self.mixes_prompts:
-            parts = [list(part) for _, part in groupby(batch, lambda item: item.stop - item.start == 1 or item.seq)]
-            if len(parts) > 1:
-                return torch.cat([self._run(part, None).clone() for part in parts])
-        return self._run(batch, head)
-
-    def _run(self, batch: list[Scheduled], head: Head | None) -> Tensor:
-        shape = exact = BatchShape.of(batch)
+        shape = BatchShape.of(batch)
         is_decoding = shape.tokens == shape.seqs
         is_traced = self.obstacle is None and (is_decoding or shape.tokens <= self.decoder.max_traced_prompt)
         is_recorded = self.replays is not None and is_traced and shape.tokens <= MAX_PADDED_TOKENS
         if is_recorded := is_recorded and (is_decoding or self.mixes_prompts):
             shape = shape.padded(reads_whole_table=not self.mixes_prompts)
         elif not shape.logits:
-            shape, head = shape._replace(logits=1), lambda x, *_: [x]
+            shape = shape._replace(logits=1)
         if (bound := self._steps.get(shape)) is None:
             if len(self._steps) >= _MAX_BOUND_STEPS:
                 self._steps.clear()
-            inputs = self._recorded_inputs.get(shape) or InputBuffers(shape, self.cache)
-            bound = self._steps[shape] = inputs, self._bind_step(inputs, is_traced, is_recorded)
-        bound[0].fill(batch)
-        logits = bound[1](head)
-        return logits[: exact.logits, 0] if exact.logits else logits.new_empty(0)
+            if (inputs := self._recorded_inputs.get(shape) or self._inputs.get(shape)) is None:
+                if len(self._inputs) >= _MAX_BOUND_STEPS:
+                    self._inputs.clear()
+                inputs = self._inputs[shape] = InputBuffers(shape, self.cache)
+            bound = self._steps[shape] = self._bind_step(inputs, is_traced, is_recorded)
+        bound.inputs.fill(batch)
+        return bound
 
-    def _bind_step(self, inputs: InputBuffers, is_traced: bool, is_recorded: bool) -> Step:
+    def _bind_step(self, inputs: InputBuffers, is_traced: bool, is_recorded: bool) -> _Bound:
         forward, batch = attention.paged_forward, inputs.batch
         if self.own_attention is not None:
             forward = (
@@ -131,14 +178,12 @@ class Runner:
             )
         call = self._bind_graph(forward, batch) if is_traced else None
         if call is None:
-            return lambda _: forward(*self._arguments(batch)).float()
-        if is_recorded and (replays := self.replays) is not None:
+            return _Bound(inputs, lambda _: forward(*self._arguments(batch)), None)
+        if is_recorded:
             self._recorded_inputs[inputs.shape] = inputs
-            addresses = hash((call.func, *(x.data_ptr() if isinstance(x, Tensor) else x for x in call.args)))
-            return lambda _: replays.run(inputs.shape, addresses, lambda: call()[0])
-        if self.has_open_head:
-            return lambda head: call(head)[0].float()
-        return lambda _: call()[0].float()
+            places = (x.data_ptr() if isinstance(x, Tensor) else x for x in call.args)
+            return _Bound(inputs, lambda _: call()[0], hash((call.func, *places)))
+        return _Bound(inputs, (lambda head: call(head)[0]) if self.has_open_head else lambda _: call()[0], None)
 
     def _bind_graph(self, forward: Callable[..., Tensor], batch: ForwardBatch) -> partial[Sequence[Tensor]] | None:
         if forward not in self.functions:
@@ -202,3 +247,7 @@ class Runner:
         if reason not in self.fallbacks:
             self.fallbacks[reason] = None
             warnings.warn(reason, FallbackWarning, stacklevel=2)
+
+
+def _no_head(x: Tensor, *_: object) -> list[Tensor]:
+    return [x]

@@ -1,17 +1,25 @@
 """Each row's next token, by its own settings and its own random numbers."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from accelerate_awq.custom_ops import ops
+from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.engine import lm_head
-from accelerate_awq.engine.sequence import Bias, SamplingParams, Sequence, Token
+from accelerate_awq.engine.batch import InputBuffers, coarse_bucket
+from accelerate_awq.engine.buffers import Buffers
+from accelerate_awq.engine.sequence import Row, Scheduled, Sequence, Token
+from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
+from accelerate_awq.model_patches.parallel import ranks
 
-_SPARE_TOKENS = 512  # of the history; once they are used up, the tensors are made again
+MAX_FED_ROWS = 4096
+_MAX_UNRECORDED = 32
+_CUTS = ("temperature", "top_k", "top_p", "min_p")
+_PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 
 
 class NonFiniteLogits(RuntimeError):
@@ -22,98 +30,178 @@ class NonFiniteLogits(RuntimeError):
         )
 
 
+class SamplerShape(NamedTuple):
+    """All that decides which kernels choose the tokens."""
+
+    rows: int
+    cuts: tuple[str, ...]
+    history: int  # tokens of each row that its penalties may read
+    biases: int
+
+
+class _Settings(Buffers):
+    """An entry for each row."""
+
+    def __init__(self, shape: SamplerShape, last_tokens: Tensor) -> None:
+        rows, biases = (shape.rows,), (shape.rows, max(shape.biases, 1))
+        parts = {name: (rows, torch.long if name == "top_k" else torch.float32) for name in _CUTS + _PENALTIES}
+        super().__init__(
+            parts
+            | dict.fromkeys(("seeds", "prompt_lens"), (rows, torch.long))
+            | {"bias_ids": (biases, torch.long), "bias": (biases, torch.float32), "bias_until": (biases, torch.long)}
+            | {"history": ((shape.rows, max(shape.history, 1)), torch.long)},
+            last_tokens.device,
+        )
+        self.shape, tensors = shape, self.tensors
+        self.tokens = last_tokens[: shape.rows] if shape.rows <= MAX_FED_ROWS else last_tokens.new_empty(rows)
+        self.cuts = [tensors[name] if name in shape.cuts else None for name in _CUTS]
+        self.penalties = [tensors[name] for name in ("prompt_lens", *_PENALTIES, "bias_ids", "bias", "bias_until")]
+
+    def fill(self, rows: list[Row]) -> None:
+        """Rows that only pad keep what they had."""
+        arrays, count, penalizes = self.arrays, len(rows), self.shape.history or self.shape.biases
+        for name in self.shape.cuts + (_PENALTIES if penalizes else ()):
+            arrays[name][:count] = [getattr(row.seq.sampling, name) for row in rows]
+        arrays["seeds"][:count] = [row.seq.seed for row in rows]
+        arrays["bias_until"].fill(0)
+        for index, (seq, draft) in enumerate(rows if penalizes else ()):
+            arrays["prompt_lens"][index] = seq.prompt_len
+            if seq.sampling.has_penalties:
+                arrays["history"][index, : (known := len(seq.token_ids))] = seq.token_ids
+                arrays["history"][index, known : known + len(draft)] = draft
+            for at, bias in enumerate(seq.sampling.biases):
+                arrays["bias_ids"][index, at], arrays["bias"][index, at] = bias.token_id, bias.value
+                arrays["bias_until"][index, at] = seq.prompt_len + bias.new_tokens
+        self.send()
+
+
 class Sampler:
-    """The settings of some sequences, as tensors with an entry for each row. It serves for as long as they stay."""
+    """A step's tokens stay on the device, where the next step may take them as its input before the host has them."""
 
-    def __init__(self, seqs: list[Sequence], device: torch.device) -> None:
-        self._seqs, self._device = seqs, device
-        self._lengths, self._num_steps = [len(seq.token_ids) for seq in seqs], 0
-        self._params = params = [seq.sampling for seq in seqs]
-        self._seq_lens, self._seeds = (self._tensor(x, torch.long) for x in (self._lengths, (s.seed for s in seqs)))
-        self._cuts = [self._setting(name) for name in ("temperature", "top_k", "top_p", "min_p")]
-        self._history = self._penalties = None
-        if any(own.has_penalties or own.biases for own in params):
-            texts = [seq.as_tensor()[0, : None if seq.sampling.has_penalties else 0] for seq in seqs]
-            spare = _SPARE_TOKENS * any(own.has_penalties for own in params)
-            self._history = torch.nn.functional.pad(pad_sequence(texts, batch_first=True), (0, spare)).to(device)
-            self._penalties = self._penalty_tensors()
-        self._has_processors = any(own.processors for own in params)
-        self._top_logprobs = max((own.top_logprobs for own in params if own.top_logprobs is not None), default=None)
-        self.head = self._screened_head()
+    def __init__(self, device: torch.device, is_split: bool) -> None:
+        transfers = device_for(device).transfers
+        self._device, self._is_split, self._transfers = device, is_split, transfers and transfers(device)
+        self._last_tokens = torch.zeros(MAX_FED_ROWS, dtype=torch.long, device=device)
+        self._recorded: dict[SamplerShape, _Settings] = {}
+        self._unrecorded: dict[SamplerShape, _Settings] = {}
+        self.forget()
 
-    def serves(self, seqs: list[Sequence]) -> bool:
-        steps = self._num_steps
-        is_same = seqs == self._seqs and steps < _SPARE_TOKENS
-        return is_same and [len(seq.token_ids) - steps for seq in seqs] == self._lengths
+    def forget(self) -> None:
+        self.rows: list[Row] = []
+        self._next: list[tuple[Sequence, int]] | None = None  # the sequences and lengths that need no new settings
+        self._settings: _Settings | None = None
+        self._logprobs: list[Tensor] = []
 
-    def choose(self, logits: Tensor) -> Tensor:
+    def begin(self, batch: list[Scheduled], masks: dict[Sequence, np.ndarray]) -> None:
+        """`masks` has the grammars' bitmasks, with a row for each of the sequence's logits."""
+        now = [(item.seq, item.stop) for item in batch for _ in range(item.num_logits)]
+        is_same, self._next, self._masks = now == self._next, None, masks
+        if not is_same:
+            self._settings = None
+            self.rows = [Row(item.seq, item.seq.lookahead[:n]) for item in batch for n in range(item.num_logits)]
+            params = {id(row.seq.sampling): row.seq.sampling for row in self.rows}.values()
+            sampled = [own for own in params if own.temperature]
+            sorts = any(own.top_k or own.top_p < 1 for own in sampled)
+            self._cuts = _CUTS if sorts else ("temperature", "min_p") if sampled else ()
+            self._has_penalties = any(own.has_penalties for own in params)
+            self._biases = max((coarse_bucket(len(own.biases), 4) for own in params if own.biases), default=0)
+            self.has_processors = any(own.processors for own in params)
+            self._top_logprobs = max((own.top_logprobs for own in params if own.top_logprobs is not None), default=None)
+            self._top_k = lm_head.screened_top_k(self.rows)
+        if not any(row.draft for row in self.rows):
+            self._next = [(seq, stop + 1) for seq, stop in now]
+
+    @property
+    def is_recordable(self) -> bool:
+        return not (self.has_processors or self._masks or self._top_logprobs is not None)
+
+    @property
+    def needs_tokens(self) -> bool:
+        """Whether the host must have this step's tokens to prepare the next."""
+        return bool(self.has_processors or self._masks or self._next is None)
+
+    def screened_head(self) -> lm_head.ScreenedHead | None:
+        if self._top_k is None or self._transfers is not None:
+            return None
+        return lm_head.ScreenedHead.of(self.rows, self._top_k, self._masks, self._has_penalties or self._biases > 0)
+
+    def bind(self, inputs: InputBuffers, is_recorded: bool) -> SamplerShape:
+        """Send the settings, unless they are there."""
+        history = self._has_penalties and coarse_bucket(inputs.shape.width, 64) * BLOCK_SIZE
+        shape = SamplerShape(inputs.shape.logits, self._cuts, history, self._biases)
+        if (settings := self._recorded.get(shape) or self._unrecorded.get(shape)) is None:
+            if len(self._unrecorded) >= _MAX_UNRECORDED:
+                self._unrecorded.clear()
+            settings = self._unrecorded[shape] = _Settings(shape, self._last_tokens)
+        if is_recorded:
+            self._recorded[shape] = settings
+        if settings is not self._settings:
+            settings.fill(self.rows)
+            self._settings = settings
+        return shape
+
+    def feed(self, input_ids: Tensor) -> None:
+        """Replace each `~row` by the token that the last step chose in that row. Doing so again changes nothing."""
+        if self._transfers is not None:
+            chosen = self._last_tokens.index_select(0, input_ids.bitwise_not().clamp_(min=0))
+            torch.clamp(chosen.where(input_ids < 0, input_ids), min=0, out=input_ids)
+
+    def choose(self, logits: Tensor, inputs: InputBuffers) -> None:
         """`logits` is float32 `[rows, vocabulary]`, and is overwritten. A row that has no finite one gets -1."""
-        if self._penalties is not None:
-            ops.dispatch("penalize", logits, self._history, self._seq_lens, *self._penalties)
-        for row, seq in enumerate(self._seqs) if self._has_processors else ():
-            for processor in seq.sampling.processors:
-                logits[row : row + 1] = processor(seq.as_tensor().to(logits.device), logits[row : row + 1])
-        return ops.dispatch("sample", logits, *self._cuts, self._seeds, self._seq_lens)
+        settings, seq_lens = self._settings, inputs.logits_seq_lens
+        assert settings is not None
+        logprobs = None if self._top_logprobs is None else logits.log_softmax(1)
+        history = settings.tensors["history"]
+        if settings.shape.history:
+            latest = inputs.batch.input_ids.index_select(0, inputs.batch.logits_indices)
+            history.scatter_(1, (seq_lens - 1).clamp_(min=0)[:, None], latest[:, None])
+        if settings.shape.history or settings.shape.biases:
+            ops.penalize(logits, history, seq_lens, *settings.penalties)
+        if self._masks:
+            self._mask(logits)
+        for index, row in enumerate(self.rows) if self.has_processors else ():
+            for processor in row.seq.sampling.processors:
+                logits[index : index + 1] = processor(row.seq.as_tensor().to(logits.device), logits[index : index + 1])
+        tokens = ops.sample(logits, *settings.cuts, settings.tensors["seeds"], seq_lens)
+        # Ranks whose arithmetic differs in the last bit must still agree.
+        settings.tokens.copy_(ranks.first_ones_tensor(tokens) if self._is_split else tokens)
+        if logprobs is not None:
+            chosen = logprobs.gather(1, settings.tokens.clamp(min=0)[:, None])[:, 0]
+            self._logprobs = [chosen, *logprobs.topk(min(self._top_logprobs or 0, logprobs.shape[1]))]
 
-    def advance(self, token_ids: Tensor) -> None:
-        """Take these for the rows' next tokens."""
-        if self._history is not None and self._history.shape[1]:
-            column = token_ids.clamp(min=0)[:, None]
-            self._history.scatter_(1, self._seq_lens[:, None].clamp(max=self._history.shape[1] - 1), column)
-            if self.head is not None and self.head.lowered is not None:
-                self.head.lowered.scatter_(2, column[:, None], True)
-        self._seq_lens += 1
-        self._num_steps += 1
+    def fetch(self) -> Callable[[], list[Token]]:
+        """A function that waits for this step's tokens, one for each row."""
+        rows, settings = self.rows, self._settings
+        if not rows or settings is None:
+            return list
+        results, self._logprobs = [settings.tokens, *self._logprobs], []
+        wait = self._transfers.fetch(results) if self._transfers else lambda: results
+        return lambda: _tokens([row.seq for row in rows], wait())
 
-    def logprobs(self, logits: Tensor) -> Tensor | None:
-        return None if self._top_logprobs is None else logits.log_softmax(1)
+    def _mask(self, logits: Tensor) -> None:
+        indices = [index for index, row in enumerate(self.rows) if row.seq in self._masks]
+        bitmask = np.concatenate(list(self._masks.values()))
+        inputs = Buffers({"rows": ((len(indices),), torch.long), "bits": (bitmask.shape, torch.int32)}, self._device)
+        inputs.arrays["rows"][:], inputs.arrays["bits"][:] = indices, bitmask
+        inputs.send()
+        rows, bits = inputs.tensors.values()
+        allowed = bits[:, :, None] >> torch.arange(32, dtype=torch.int32, device=self._device) & 1
+        logits[rows] = logits[rows].where(allowed.flatten(1)[:, : logits.shape[1]].bool(), -torch.inf)
 
-    def read(self, token_ids: Tensor, logprobs: Tensor | None) -> list[Token]:
-        if logprobs is None:
-            return list(map(Token, token_ids.tolist()))
-        chosen = logprobs.gather(1, token_ids.clamp(min=0)[:, None])[:, 0]
-        values, ids = logprobs.topk(min(self._top_logprobs or 0, logprobs.shape[1]))
-        rows = zip(self._params, token_ids.tolist(), chosen.tolist(), ids.tolist(), values.tolist(), strict=True)
-        return [
-            Token(token, logprob, tuple(zip(*top, strict=True))[: own.top_logprobs])
-            for own, token, logprob, *top in rows
-        ]
 
-    def _tensor(self, values: Iterable[Any], dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.tensor(list(values), dtype=dtype, device=self._device)
+def score(seq: Sequence, start: int, logits: Tensor) -> list[Token]:
+    """The tokens of `seq` that follow those from `start` on, which gave `logits`, with their log-probabilities."""
+    token_ids = torch.tensor(seq.token_ids[start + 1 : start + 1 + len(logits)].tolist(), device=logits.device)
+    logprobs = logits.log_softmax(1)
+    top = logprobs.topk(min(seq.sampling.top_logprobs or 0, logprobs.shape[1]))
+    return _tokens([seq] * len(logits), [token_ids, logprobs.gather(1, token_ids[:, None])[:, 0], *top])
 
-    def _setting(self, name: str) -> Tensor | None:
-        values, neutral = [getattr(own, name) for own in self._params], getattr(SamplingParams, name)
-        if all(value == neutral for value in values):
-            return None
-        return self._tensor(values, torch.long if name == "top_k" else torch.float32)
 
-    def _penalty_tensors(self) -> tuple[Tensor, ...]:
-        width = max(len(own.biases) for own in self._params)
-        biases = [[*own.biases, *[Bias(0, 0.0, 0)] * (width - len(own.biases))] for own in self._params]
-        until = (
-            [seq.prompt_len + bias.new_tokens for bias in own] for seq, own in zip(self._seqs, biases, strict=True)
-        )
-        names = ("repetition_penalty", "presence_penalty", "frequency_penalty")
-        return (
-            self._tensor((seq.prompt_len for seq in self._seqs), torch.long),
-            *(self._tensor(getattr(own, name) for own in self._params) for name in names),
-            self._tensor(([bias.token_id for bias in own] for own in biases), torch.long),
-            self._tensor([bias.value for bias in own] for own in biases),
-            self._tensor(until, torch.long),
-        )
-
-    def _screened_head(self) -> lm_head.ScreenedHead | None:
-        screen, counts = self._seqs[0].screen, [own.num_deciding_logits for own in self._params]
-        if screen is None or len(counts) > lm_head.MAX_ROWS or any(seq.screen is not screen for seq in self._seqs):
-            return None
-        if (top_k := max(counts)) > min(lm_head.MAX_TOP_K, screen.outputs):
-            return None
-        if self._history is None:
-            return lm_head.ScreenedHead(screen, top_k, None)
-        lowered = self._history.new_zeros((len(counts), screen.outputs), dtype=torch.bool).scatter_(
-            1, self._history, True
-        )
-        for row, own in zip(lowered, self._params, strict=True):
-            row[[bias.token_id for bias in own.biases]] = True
-        return lm_head.ScreenedHead(screen, top_k, lowered[:, None])
+def _tokens(seqs: list[Sequence], results: Collection[Tensor]) -> list[Token]:
+    columns = [x.tolist() for x in results]
+    if len(columns) == 1:
+        return list(map(Token, columns[0][: len(seqs)]))
+    return [
+        Token(token, logprob, tuple(zip(ids, values, strict=True))[: seq.sampling.top_logprobs])
+        for seq, token, logprob, values, ids in zip(seqs, *columns, strict=False)
+    ]

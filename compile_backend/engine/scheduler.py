@@ -2,12 +2,15 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Mapping
 
 import torch
 
 from accelerate_awq.engine.blocks import BlockManager, block_hash
-from accelerate_awq.engine.sequence import FOREVER, Scheduled, Sequence
+from accelerate_awq.engine.sequence import Scheduled, Sequence
 from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
+
+_SCORED_TOKENS = 64  # of a prompt in one step, if each needs its logits
 
 
 class Scheduler:
@@ -27,7 +30,7 @@ class Scheduler:
 
     def add(self, seq: Sequence) -> None:
         (self.running if seq.block_table else self.waiting)[seq] = None
-        if seq in self.waiting and seq.target_len < FOREVER:  # a caller of `generate` does not queue behind a batch job
+        if seq in self.waiting and seq.keeps_blocks:  # a caller of `generate` does not queue behind a batch job
             self.waiting.move_to_end(seq, last=False)
 
     def finish(self, seq: Sequence, reason: str, error: Exception | None = None) -> None:
@@ -37,17 +40,31 @@ class Scheduler:
         if not seq.keeps_blocks:
             self.blocks.truncate(seq, 0)
 
-    def schedule(self) -> list[Scheduled]:
+    def schedule(self, ahead: Mapping[Sequence, int]) -> list[Scheduled]:
+        """`ahead` has the sequences whose next token is still being chosen, each with its row in that step."""
         self.failed, batch, budget = [], [], self.token_budget
         for seq in list(self.running):
-            is_decoding = seq.num_computed == len(seq.token_ids) - 1
-            if len(seq.token_ids) < seq.target_len and (is_decoding or budget > 0) and self._make_room(seq):
+            length, seq.lookahead = len(seq.token_ids), [~ahead[seq]] if seq in ahead else []
+            if seq.lookahead:  # it may turn out to have ended, so nothing is pre-empted for it
+                if length + 1 < min(seq.target_len, seq.max_len) and seq in self.running and self.blocks.allocate(seq):
+                    batch.append(Scheduled(seq, length, length + 1, 1))
+                continue
+            is_decoding = seq.num_computed == length - 1
+            if length < seq.target_len and (is_decoding or budget > 0) and self._make_room(seq):
                 batch.append(item := self._slice(seq, max(budget, 1)))
                 budget -= 0 if is_decoding else item.stop - item.start
-        while budget > 0 and self.waiting and (admitted := self._admit(batch)):
+        while budget > 0 and self.waiting and (admitted := self._admit(batch, ahead)):
             batch.append(item := self._slice(admitted, budget))
             budget -= item.stop - item.start
         return batch
+
+    def with_draft(self, item: Scheduled, draft: list[int]) -> Scheduled:
+        """If there are blocks for it."""
+        item.seq.lookahead = draft
+        if self.blocks.allocate(item.seq):
+            return Scheduled(item.seq, item.start, item.stop + len(draft), 1 + len(draft))
+        item.seq.lookahead = []
+        return item
 
     def advance(self, item: Scheduled, is_alone: bool) -> None:
         seq = item.seq
@@ -63,6 +80,8 @@ class Scheduler:
 
     def _slice(self, seq: Sequence, budget: int) -> Scheduled:
         start, length = seq.num_computed, len(seq.token_ids)
+        if seq.scores_prompt:
+            return Scheduled(seq, start, stop := min(length - 1, start + min(budget, _SCORED_TOKENS)), stop - start)
         stop = min(length, start + (min(budget, self.piece) if seq.num_exact == start else budget))
         return Scheduled(seq, start, stop, max(stop - max(start, length - seq.num_logits), 0))
 
@@ -70,7 +89,7 @@ class Scheduler:
         while seq in self.running:
             if self.blocks.allocate(seq, self.token_budget):
                 return True
-            if (newest := next(reversed(self.running))).target_len < FOREVER:  # its caller waits for all its rows
+            if (newest := next(reversed(self.running))).keeps_blocks:
                 self._fail(newest)
             else:
                 del self.running[newest]
@@ -80,16 +99,16 @@ class Scheduler:
                 self.num_preemptions += 1
         return False
 
-    def _admit(self, batch: list[Scheduled]) -> Sequence | None:
+    def _admit(self, batch: list[Scheduled], ahead: Mapping[Sequence, int]) -> Sequence | None:
         seq = next(iter(self.waiting))
-        is_paced = seq.target_len < FOREVER
-        if len(self.running) >= self.max_num_seqs and batch and not is_paced:
+        seq.lookahead, is_paced = [], seq.keeps_blocks
+        if seq in ahead or (len(self.running) >= self.max_num_seqs and (batch or ahead) and not is_paced):
             return None
         prefix = self.blocks.cached_prefix(seq, self.piece)
         if _is_being_computed(seq, len(prefix), batch):
             return None
         if not self.blocks.admit(seq, prefix, 0 if is_paced else len(batch), self.token_budget):
-            if is_paced or not batch:
+            if is_paced or not (batch or ahead):
                 self._fail(seq)
             return None
         if not seq.started:

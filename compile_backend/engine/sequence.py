@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers import MaxTimeCriteria, StoppingCriteria
 
 from accelerate_awq.custom_ops.screen import Screen
+from accelerate_awq.engine.drafter import Drafter
 
 FOREVER = sys.maxsize // 2
 
@@ -66,6 +67,18 @@ class StopRules:
         return "length" if len(seq.token_ids) - seq.prompt_len >= self.max_new_tokens else None
 
 
+class Grammar(Protocol):
+    """It ends an answer by allowing only end tokens."""
+
+    def bitmask(self, draft: list[int]) -> np.ndarray:
+        """int32 `[rows, vocabulary / 32]`: what may come now, and after each token of `draft` that is allowed."""
+
+    def accept(self, token_id: int) -> None: ...
+
+    def forced(self) -> list[int]:
+        """Tokens that spell what must come next."""
+
+
 class Token(NamedTuple):
     id: int
     logprob: float | None = None  # the model's own, before any penalty or temperature
@@ -85,9 +98,14 @@ class Sequence:
         self.prompt_len, self.sampling, self.stop, self.seed = len(self.token_ids), sampling, stop, seed
         self.position_offset = 0  # of a token's position from its index, as after an image
         self.num_logits = 1  # how many of its last tokens need logits
-        self.target_len = FOREVER  # a caller who reads each token before the next is computed raises this as it goes
-        self.keeps_blocks = False  # whether its caller frees them, and not its end
+        self.target_len = FOREVER  # at which it pauses, for a caller who must see each token before the next step
+        self.keeps_blocks = False  # its caller frees them and waits for all its rows, so it is never pre-empted
         self.screen: Screen | None = None
+        self.grammar: Grammar | None = None
+        self.prompt_logprobs: list[Token] | None = None  # a list gets the prompt's tokens from the second on
+        self.prediction: list[int] = []  # what the caller expects the answer to be
+        self.drafter: Drafter | None = None
+        self.lookahead: list[int] = []  # further tokens for this step: a draft, or `~row` for one still being chosen
 
         self.block_table: list[int] = []
         self.window_table: list[int] = []  # the same for layers with a window; blocks left behind are the null block
@@ -103,7 +121,15 @@ class Sequence:
         self.error: Exception | None = None
         self.started = self.finished = 0.0
         self.timestamps: list[float] | None = None  # of each new token, if wanted
-        self.screened_steps = 0  # after its prompt
+        self.num_steps = self.screened_steps = 0  # after its prompt
+
+    @property
+    def max_len(self) -> int:
+        return self.prompt_len + self.stop.max_new_tokens
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_len - 1
 
     @property
     def output_ids(self) -> list[int]:
@@ -120,6 +146,13 @@ class Scheduled(NamedTuple):
     start: int
     stop: int
     num_logits: int
+
+
+class Row(NamedTuple):
+    """The place of a token that is to be chosen: after `seq`, and after this much of its draft."""
+
+    seq: Sequence
+    draft: list[int]
 
 
 class Output(NamedTuple):

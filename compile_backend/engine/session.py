@@ -20,6 +20,7 @@ from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.screen import Screen
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.engine import lm_head
+from accelerate_awq.engine.drafter import Drafter
 from accelerate_awq.engine.engine import Engine
 from accelerate_awq.engine.probe import Unsupported
 from accelerate_awq.engine.runner import Runner
@@ -38,6 +39,7 @@ class Options:
     screen: bool = True
     int8: bool = False
     prefix_cache: bool = True
+    speculate: bool = True
 
 
 class EngineCache:
@@ -133,14 +135,19 @@ class Session:
         obstacle = lm_head.screen_obstacle(self.model, self._fingerprint.tensors.values())
         return obstacle or (None if self.engine.runner.has_open_head else "the logits are changed after it")
 
+    @property
+    def speculation_obstacle(self) -> str | None:
+        return self.engine.speculator.obstacle if self.options.speculate else "speculate=False"
+
     def add(self, seqs: Collection[Sequence]) -> None:
-        self.share_prefixes([seq for seq in seqs if not seq.num_computed])
+        self.share_prefixes([seq for seq in seqs if not seq.num_computed and not seq.scores_prompt])
+        speculates = self.speculation_obstacle is None
         for seq in seqs:
-            if (
-                seq.sampling.num_deciding_logits <= lm_head.MAX_TOP_K
-                and seq.stop.max_new_tokens >= lm_head.MIN_NEW_TOKENS
-            ):
+            is_long = seq.stop.max_new_tokens >= lm_head.MIN_NEW_TOKENS
+            if is_long and seq.sampling.num_deciding_logits <= lm_head.MAX_TOP_K:
                 seq.screen = self._screen
+            if is_long and speculates and not seq.sampling.processors:  # which may keep a state
+                seq.drafter = Drafter(seq.prompt_len, seq.prediction)
         self.engine.add(seqs)
 
     def share_prefixes(self, seqs: Collection[Sequence]) -> None:

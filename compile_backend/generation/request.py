@@ -39,8 +39,13 @@ class Tally:
     cached: int = 0  # prompt tokens that were not computed again
     compiled: int = 0  # steps after the prompt
     screened: int = 0  # of the compiled steps, those whose head was screened
-    drafts: int = 0  # of the compiled steps, those that checked several tokens
+    drafts: int = 0  # compiled steps that checked several tokens for transformers' loop
+    accepted: int = 0  # tokens that speculation gained beyond one for each step
     eager: Counter[str] = field(default_factory=Counter)  # by reason
+
+    @property
+    def tokens_per_step(self) -> float:
+        return 1 + self.accepted / max(self.compiled, 1)
 
 
 class Request:
@@ -115,14 +120,17 @@ class Request:
             )
         paged, others = started
         try:
-            sequences = decode(self._session, paged.seqs, input_ids, others, settings, streamer)
+            sequences = decode(
+                self._session, paged.seqs, input_ids, others, settings, streamer, self._is_seen(settings, paged.cache)
+            )
         finally:
             self.tally.on_engine, self.tally.cached = True, sum(seq.num_cached for seq in paged.seqs)
         steps = sequences.shape[1] - input_ids.shape[1] - 1
         paged.mask = torch.nn.functional.pad(paged.mask, (0, steps), value=True)
         self.tally.screened = max(seq.screened_steps for seq in paged.seqs)
+        self.tally.accepted = max(steps - max(seq.num_steps for seq in paged.seqs), 0)
         self._count(self._session.engine.runner.obstacle)
-        self._count(self._session.engine.runner.obstacle, steps)
+        self._count(self._session.engine.runner.obstacle, steps - self.tally.accepted)
         results: dict[str, Any] = {"sequences": sequences, CACHE_ARGUMENT: paged.cache}
         return GenerateDecoderOnlyOutput(**results) if settings.return_dict_in_generate else sequences
 
@@ -144,7 +152,7 @@ class Request:
             int(given.get_seq_length()),
             {x.shape[-1] for x in map(call.get, ("attention_mask", "position_ids")) if x is not None},
         )
-        is_seen = settings.return_dict_in_generate or any(x is given for x in self._kwargs.values())
+        is_seen = self._is_seen(settings, given)
         if widths - {length} or (known and not widths) or known >= length or (is_seen and rows > 1):
             return None
         mask = _mask_of(call, length)
@@ -167,6 +175,10 @@ class Request:
                 seed,
             )
         return paged, StoppingCriteriaList(stop.criteria)
+
+    def _is_seen(self, settings: GenerationConfig, given: object) -> bool:
+        """Whether the caller gets this cache."""
+        return bool(settings.return_dict_in_generate) or any(x is given for x in self._kwargs.values())
 
     def _forward(self, *args: Any, **kwargs: Any) -> Any:
         call = kwargs | dict(zip(("input_ids", "further positional arguments"), args, strict=False))

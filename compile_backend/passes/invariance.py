@@ -1,4 +1,4 @@
-"""Whether a step gives a token's keys and values the same bits, whatever other tokens it has."""
+"""Up to how many tokens a step gives each the same bits, whatever the others are."""
 
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -6,6 +6,7 @@ from torch.fx.node import map_arg
 
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.registry import ANY_ROWS
 from accelerate_awq.passes import matching as m
 
 # These move values, or round each once. Most others, such as silu, round a vector and a loop's remainder differently.
@@ -14,23 +15,23 @@ _EXACT |= {"view", "reshape", "flatten", "unflatten", "expand", "unsqueeze", "sq
 _EXACT |= {"to", "float", "type_as", "dropout", "neg", "add", "sub", "mul", "cos", "sin"}
 
 
-def is_batch_invariant(graph: Graph) -> bool:
+def invariant_rows(graph: Graph) -> int:
     attentions = graph.find_nodes(op="call_function", target=ops.paged_attention)
     if not attentions:
-        return False
+        return 0
     selections = (node for node in graph.find_nodes(op="call_method", target="index_select") if node.args[1] == 0)
     head = max(selections, default=graph.output_node())
-    return all(_is_invariant(node) for node in graph.nodes if node < max(head, *attentions))
+    return min(_invariant_rows(node) for node in graph.nodes if node < max(head, *attentions))
 
 
-def _is_invariant(node: Node) -> bool:
+def _invariant_rows(node: Node) -> int:
     if node.target in ops.REFERENCES:
         args = map_arg(node.args, m.value)
         kernel = device_for(m.value(node.args[0]).device).kernels.by_op.get(m.call(node).op)
-        return kernel is not None and kernel.is_batch_invariant(*args) and kernel.accepts(*args)
+        return kernel.invariant_rows(*args) if kernel is not None and kernel.accepts(*args) else 0
     if not node.op.startswith("call") or not (
         isinstance(result := m.value(node), Tensor) and result.is_floating_point()
     ):
-        return True
+        return ANY_ROWS
     is_outer_product = m.name_of(node) == "matmul" and m.value(node.args[0]).shape[-1] == 1
-    return bool(is_outer_product or m.name_of(node) in _EXACT)
+    return ANY_ROWS if is_outer_product or m.name_of(node) in _EXACT else 0

@@ -9,9 +9,20 @@ from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import has_bfloat16_matmul
 from accelerate_awq.custom_ops.cpu.build import BuildError, chosen_isa, load_library
 from accelerate_awq.custom_ops.layouts import DENSE, PANELS, PANELS_INT8
-from accelerate_awq.custom_ops.registry import FLOAT_TYPES, Device, Kernel, Kernels, KernelsUnavailable
+from accelerate_awq.custom_ops.registry import (
+    ANY_ROWS,
+    FLOAT_TYPES,
+    Device,
+    Kernel,
+    Kernels,
+    KernelsUnavailable,
+    RowCost,
+)
 
 _MAX_DENSE_ROWS = 16  # above this torch's own matmul wins, in the types that it has instructions for
+_MIN_INT8_ROWS = 8
+_ROW_COSTS = {"avx512vnni": RowCost(0.09, 0.2, 4), "portable": RowCost(0.7, 0.7)}
+_ROW_COST = RowCost(0.27, 0.33, 2)
 
 
 def _is_float(x: Tensor) -> bool:
@@ -22,10 +33,11 @@ def _is_emulated(x: Tensor) -> bool:
     return x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and not has_bfloat16_matmul())
 
 
-def _is_batch_invariant(call: Call) -> bool:
+def _invariant_rows(call: Call) -> int:
     """Many rows take other arithmetic in the 8-bit mode, and where they are left to torch."""
-    layout = getattr(call, "layout", PANELS.name)
-    return layout == PANELS.name or (layout == DENSE and _is_emulated(call.x))
+    if (layout := getattr(call, "layout", PANELS.name)) == PANELS_INT8.name:
+        return _MIN_INT8_ROWS - 1
+    return _MAX_DENSE_ROWS if layout == DENSE and not _is_emulated(call.x) else ANY_ROWS
 
 
 def _can_project(x: Tensor, weights: Sequence[Tensor], layout: str) -> bool:
@@ -67,7 +79,7 @@ def native_kernels(isa: str | None = None) -> Kernels:
 
     def kernel(op: str) -> Kernel:
         run = getattr(library, op).default
-        return Kernel(run, lambda *a: _ACCEPTS[op](Call(op, a)), lambda *a: _is_batch_invariant(Call(op, a)))
+        return Kernel(run, lambda *a: _ACCEPTS[op](Call(op, a)), lambda *a: _invariant_rows(Call(op, a)))
 
     has_integers = isa != "portable"
     arithmetic = "float32 sums (of 16-bit integer products in 16-bit models)" if has_integers else "float32 arithmetic"
@@ -76,6 +88,7 @@ def native_kernels(isa: str | None = None) -> Kernels:
         {op: kernel(op) for op in _ACCEPTS},
         int8_layout=PANELS_INT8.name if has_integers else None,
         checksums=library.checksums,
+        row_cost=_ROW_COSTS.get(isa, _ROW_COST),
     )
 
 

@@ -7,8 +7,10 @@ from pathlib import Path
 import torch
 
 from accelerate_awq.custom_ops.layouts import ROWS
-from accelerate_awq.custom_ops.registry import Device, Journal, Kernel, Kernels, KernelsUnavailable
+from accelerate_awq.custom_ops.registry import Device, Journal, Kernel, Kernels, KernelsUnavailable, RowCost
+from accelerate_awq.custom_ops.transfers import Transfers
 
+_ROW_COST = RowCost(0.02, 0.02)  # an estimate
 _SOURCES = Path(__file__).parents[1] / "triton"
 
 
@@ -31,7 +33,7 @@ def triton_kernels() -> Kernels:
         return Kernel(tuned, lambda *args: family.accepts(args))
 
     by_op = {op: kernel(family) for op, family in FAMILIES.items()}
-    return Kernels(f"Triton {triton.__version__}, float32 sums", by_op, journal)
+    return Kernels(f"Triton {triton.__version__}, float32 sums", by_op, journal, row_cost=_ROW_COST)
 
 
 CUDA = Device(
@@ -41,6 +43,7 @@ CUDA = Device(
     load_kernels=triton_kernels,
     uses_inductor=True,
     captures_graphs=True,
+    transfers=Transfers,
 )
 ROCM = replace(CUDA, name="ROCm", claims=lambda where: where.type == "cuda" and torch.version.hip is not None)
 XPU = replace(CUDA, name="XPU", claims=lambda where: where.type == "xpu", captures_graphs=False)

@@ -101,6 +101,8 @@ def test_a_shared_prefix_is_computed_once_and_a_full_pool_preempts(qwen, small):
     with session_of(small, tokens=128) as session:
         before = session.engine.scheduler.num_preemptions
         session.add(seqs)
+        for seq in seqs:  # so that neither ends before the other has grown
+            seq.drafter = None
         session.engine.complete(seqs)
     assert ([seq.num_cached for seq in seqs], engine_of(small).scheduler.num_preemptions - before) == ([0, 32], 1)
     assert [seq.output_ids for seq in seqs] == [alone(qwen.twin, seq.token_ids[:40].tolist(), 50) for seq in seqs]
@@ -109,8 +111,8 @@ def test_a_shared_prefix_is_computed_once_and_a_full_pool_preempts(qwen, small):
 def test_one_step_takes_answers_and_slices_of_several_prompts(small, monkeypatch):
     steps, seqs = [], [sequence(ids(length, length), 9) for length in (5, 100, 300)]
     with session_of(small) as session:
-        run = session.engine.runner.run
-        monkeypatch.setattr(session.engine.runner, "run", lambda batch, *a: steps.append(batch) or run(batch, *a))
+        step = session.engine.runner.step
+        monkeypatch.setattr(session.engine.runner, "step", lambda batch, *a: steps.append(batch) or step(batch, *a))
         session.add(seqs[:1])
         session.engine.step()
         session.add(seqs[1:])

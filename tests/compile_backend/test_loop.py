@@ -100,7 +100,7 @@ def test_a_head_that_is_changed_in_place_gets_a_new_screen():
     model.generate(prompt(4), **GREEDY)
     model.lm_head.weight.data.copy_(model.lm_head.weight.flip(0))
     assert torch.equal(model.generate(prompt(4), **GREEDY), twin_of(model).generate(prompt(4), **GREEDY))
-    assert screened(model) == 15
+    assert screened(model) == 15 - last_request(model).accepted
 
 
 def test_logits_that_are_capped_after_the_head_are_not_screened():
@@ -112,8 +112,8 @@ def test_logits_that_are_capped_after_the_head_are_not_screened():
 
 def test_a_long_prompt_goes_through_in_chunks(qwen, monkeypatch):
     qwen.model.generate(prompt(3), **GREEDY)
-    rows, run = [], (runner := engine_of(qwen.model).runner).run
-    monkeypatch.setattr(runner, "run", lambda *a: rows.append(sum(x.stop - x.start for x in a[0])) or run(*a))
+    rows, step = [], (runner := engine_of(qwen.model).runner).step
+    monkeypatch.setattr(runner, "step", lambda *a: rows.append(sum(x.stop - x.start for x in a[0])) or step(*a))
     inputs = padded(2, 700)
     output = assert_same_generation(qwen.model, qwen.twin, inputs.pop("inputs"), max_new_tokens=1, **inputs)
     assert max(rows) == 256

@@ -44,7 +44,7 @@ def test_the_command_streams_the_answer_and_then_its_speed(folder, capsys):
     output = capsys.readouterr()
     assert "Paris" in output.out
     assert QUESTION not in output.out
-    assert output.err.strip().endswith("tokens/s")
+    assert " tokens/s" in output.err
 
 
 def test_500_greedy_tokens_are_the_same_with_and_without_the_screen(folder):

@@ -4,10 +4,13 @@ import pytest
 import torch
 import transformers as hf
 
+from accelerate_awq.engine.batch import BatchShape, InputBuffers
 from accelerate_awq.engine.sampler import Sampler
-from accelerate_awq.engine.sequence import FOREVER, Bias, SamplingParams, Sequence
+from accelerate_awq.engine.sequence import FOREVER, Bias, SamplingParams, Scheduled, Sequence
 from accelerate_awq.generation.rules import sampling_params
+from accelerate_awq.model_patches.kv_cache import KVCache, LayerSpec
 
+CPU = torch.device("cpu")
 VOCABULARY = 8192
 SEEN = torch.arange(0, 40, 3)[None]
 SETTINGS = {
@@ -40,8 +43,16 @@ def params(processors, do_sample=True):
     return sampling_params(processors, do_sample, SEEN.shape[1], [0], VOCABULARY)
 
 
-def choose(seqs, scores):
-    return Sampler(seqs, torch.device("cpu")).choose(scores.expand(len(seqs), -1).clone())
+def choose(seqs, scores, in_place=False):
+    batch = [Scheduled(seq, len(seq.token_ids) - 1, len(seq.token_ids), 1) for seq in seqs]
+    for seq in seqs:
+        seq.block_table = [1]
+    sampler, inputs = Sampler(CPU, False), InputBuffers(BatchShape.of(batch), KVCache([LayerSpec(((1, 1), (1, 1)), torch.float32)], 2, CPU, list))
+    inputs.fill(batch)
+    sampler.begin(batch, {})
+    sampler.bind(inputs, is_recorded=False)
+    sampler.choose(scores if in_place else scores.expand(len(seqs), -1).clone(), inputs)
+    return torch.tensor([token.id for token in sampler.fetch()()])
 
 
 def draws(processors, scores, count):
@@ -90,7 +101,7 @@ def test_a_penalty_gives_transformers_scores_to_the_bit(settings):
     scores[0, :3] = torch.tensor([-torch.inf, torch.finfo().min, 0])
     ids = torch.stack((torch.arange(12) % 5, torch.arange(12) * 7))
     expected = processor(ids, scores.clone())
-    Sampler([Sequence(row, params([processor])) for row in ids.tolist()], torch.device("cpu")).choose(scores)
+    choose([Sequence(row, params([processor])) for row in ids.tolist()], scores, in_place=True)
     assert torch.equal(scores, expected)
 
 

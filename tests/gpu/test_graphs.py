@@ -118,6 +118,18 @@ def test_a_recording_that_fails_is_survived(qwen):
         assert qwen.continues(qwen.load())
 
 
+def test_a_recording_that_runs_out_of_memory_leaves_the_others(qwen):
+    def refuse_once(op, args):
+        if errors:
+            raise errors.pop()
+        return args
+
+    errors = [torch.OutOfMemoryError()]
+    with simulated_graphs(refuse_once) as graphs, pytest.warns(FallbackWarning, match="ran out of memory"):
+        assert qwen.continues(qwen.load())
+    assert graphs.replayed >= 12
+
+
 def test_a_fused_graph_that_is_wrong_by_itself_gives_way_to_eager_steps():
     from accelerate_awq.custom_ops.devices import Kernel, Kernels
     from accelerate_awq.custom_ops.reference import norm_gated

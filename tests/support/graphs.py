@@ -1,17 +1,48 @@
-"""A CPU that records and replays as CUDA graphs do, with their traps."""
+"""A CPU that records and replays as CUDA graphs do, with their traps, and that counts what the host does."""
 
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.devices.cpu import CPU
 from accelerate_awq.custom_ops.tuning import tuner
 from support.devices import registered
+
+_READS = {"item", "tolist", "numpy", "nonzero", "cpu", "__bool__", "__int__", "__float__", "__index__", "equal"}
+
+
+class _Reads(TorchFunctionMode):
+    """On a card each of these would wait for all that has been launched."""
+
+    def __init__(self, note):
+        super().__init__()
+        self.note = note
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if getattr(function, "__name__", None) in _READS and not getattr(args[0], "is_fetched", False):
+            self.note()
+        return function(*args, **kwargs or {})
+
+
+class _Ops(TorchDispatchMode):
+    def __init__(self, counts):
+        super().__init__()
+        self.counts = counts
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.counts["ops"] += 1
+        return op(*args, **kwargs or {})
+
+
+def _refuse():
+    raise RuntimeError("operation not permitted when stream is capturing")
 
 
 class _Capture(TorchDispatchMode):
@@ -21,7 +52,7 @@ class _Capture(TorchDispatchMode):
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         if op is torch.ops.aten._local_scalar_dense.default:
-            raise RuntimeError("operation not permitted when stream is capturing")
+            _refuse()
         args = self.damage(op, args)
         self.launches.append((op, args, kwargs or {}, result := op(*args, **kwargs or {})))
         return result
@@ -36,7 +67,7 @@ class Graphs:
     def __init__(self, damage=None):
         self.damage = damage or (lambda op, args: args)
         self.recorded = self.replayed = 0
-        self.capturing = False
+        self.capturing, self.counts = False, Counter()
 
     def is_capturing(self, device):
         return self.capturing
@@ -46,24 +77,49 @@ class Graphs:
         return graph.forward
 
     def record(self, step):
-        with mock.patch.object(self, "capturing", True), _Capture(self.damage) as capture:
+        with mock.patch.object(self, "capturing", True), _Reads(_refuse), _Capture(self.damage) as capture:
             step()
         self.recorded += 1
 
         def replay():
             self.replayed += 1
-            for op, args, kwargs, result in capture.launches:
-                for kept, fresh in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
-                    if isinstance(kept, torch.Tensor) and kept.data_ptr() != fresh.data_ptr():
-                        kept.copy_(fresh)
+            self.counts["replays"] += 1
+            with _disable_current_modes():
+                for op, args, kwargs, result in capture.launches:
+                    for kept, fresh in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
+                        if isinstance(kept, torch.Tensor) and kept.data_ptr() != fresh.data_ptr():
+                            kept.copy_(fresh)
 
         return replay
 
+    def send(self, host, target):
+        target.copy_(host.clone())  # the clone stands for `pin_memory`
+
+    def fetch(self, tensors):
+        """Waiting blocks if no later step has been launched, for then the device would fall idle."""
+        copies, launched = [x.clone() for x in tensors], self.replayed
+
+        def wait():
+            self.counts["blocking reads"] += self.replayed == launched
+            for copy in copies:
+                copy.is_fetched = True
+            return copies
+
+        return wait
+
+    @contextmanager
+    def counting(self):
+        """Replays, tensor ops outside them, and blocking reads, in this thread."""
+        self.counts = Counter()
+        with _Reads(lambda: self.counts.update(["blocking reads"])), _Ops(self.counts):
+            yield self.counts
+
 
 @contextmanager
-def simulated_graphs(damage=None, device=CPU):
+def simulated_graphs(damage=None, device=CPU, overlaps=True):
     graphs = Graphs(damage)
     traits = {"uses_inductor": True, "captures_graphs": True, "recorder": lambda _: graphs}
+    traits["transfers"] = (lambda _: graphs) if overlaps else None
     with (
         registered(replace(device, name="simulated", claims=CPU.claims, **traits)),
         mock.patch.object(torch_compat, "compile_with_inductor", graphs.compile),

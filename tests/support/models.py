@@ -133,8 +133,9 @@ def last_request(model):
 
 
 def tally(model):
-    """(compiled steps, {reason: eager steps}) of the last request."""
-    return last_request(model).compiled, dict(last_request(model).eager)
+    """(tokens from compiled steps, {reason: eager steps}) of the last request, after its first token."""
+    last = last_request(model)
+    return last.compiled + last.accepted, dict(last.eager)
 
 
 def engine_of(model):
@@ -174,3 +175,16 @@ def assert_same_generation(model, twin, input_ids, tolerance=2e-3, **options):
 
 def prompt(length, batch=1, seed=0):
     return torch.randint(3, 256, (batch, length), generator=torch.Generator().manual_seed(seed))
+
+
+class Tokens:
+    """A streamer that keeps what it gets."""
+
+    def __init__(self):
+        self.chunks = []
+
+    def put(self, value):
+        self.chunks.append(value.tolist())
+
+    def end(self):
+        self.chunks.append("end")

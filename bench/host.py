@@ -1,0 +1,79 @@
+"""The host's time, on a model so small that it has no other. Versions alternate, each in a process of its own."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from accelerate_awq import accelerate_awq, quantize
+
+SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
+
+
+def cases() -> dict[str, Callable[[], float]]:
+    """Each gives microseconds."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
+    config = LlamaConfig(**sizes, vocab_size=1024, eos_token_id=None, pad_token_id=0)
+    model = quantize(AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval(), method="rtn")
+    accelerate_awq(model, **{"speculate": False} if "speculate" in accelerate_awq.__kwdefaults__ else {})
+
+    def least(call: Callable[[], object], repeats: int) -> float:
+        times = []
+        for _ in range(repeats):
+            start = time.perf_counter()
+            call()
+            times.append(time.perf_counter() - start)
+        return min(times) * 1e6
+
+    def generate(new: int, repeats: int = 5, **settings: object) -> float:
+        return least(lambda: model.generate(torch.randint(1, 1024, (1, 8)), max_new_tokens=new, **settings), repeats)
+
+    def batch(rows: int, length: int, new: int, repeats: int = 3, **settings: object) -> float:
+        prompts = torch.randint(1, 1024, (repeats, rows, length)).tolist()
+        return least(lambda: model.generate_batch(prompts.pop(), max_new_tokens=new, **settings), repeats)
+
+    return {
+        "a greedy token": lambda: (generate(130) - generate(2)) / 128,
+        "a sampled token": lambda: (generate(130, **SAMPLING) - generate(2, **SAMPLING)) / 128,
+        "a two-token request": lambda: generate(2, 20),
+        "a step of 64 sampled rows": lambda: (batch(64, 8, 34, **SAMPLING) - batch(64, 8, 2, **SAMPLING)) / 32,
+        "admitting 64 prompts": lambda: batch(64, 8, 1),
+        "3,000 prompts": lambda: batch(3000, 1, 2, 1),
+        "30,000 prompts": lambda: batch(30000, 1, 2, 1),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--baseline", metavar="PYTHON", help="of an environment that has another version of ours")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
+    args, known = parser.parse_args(), cases()
+    if args.worker:
+        for line in sys.stdin:
+            print(known[line.strip()](), flush=True)
+        return
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    workers = [subprocess.Popen([x, __file__, "--worker"], **pipes) for x in (sys.executable, args.baseline) if x]
+
+    def ask(worker: subprocess.Popen, name: str) -> float:
+        print(name, file=worker.stdin, flush=True)
+        return float(worker.stdout.readline())
+
+    for name in known:
+        field = workers[:1] if name.endswith("000 prompts") else workers
+        _, *rounds = [[ask(worker, name) for worker in field] for _ in range(args.rounds + 1)]
+        line = f"{name:<28}" + "".join(f"{statistics.median(own):12.0f} us" for own in zip(*rounds, strict=True))
+        ratios = sorted(own[-1] / own[0] for own in rounds)
+        print(line, f"  {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})" * (len(field) > 1))
+    for worker in workers:
+        worker.communicate()
+
+
+if __name__ == "__main__":
+    main()

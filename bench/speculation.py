@@ -1,0 +1,71 @@
+"""What speculation gains on a trained model, for each kind of task. It is on and off in turn, for every prompt.
+
+A ratio is the median over the prompts of a kind, with their range. An answer that has fallen into a loop is left out.
+"""
+
+import argparse
+import contextlib
+import statistics
+from collections.abc import Callable
+
+import torch
+from peers import LlamaServer
+from tasks import TASKS
+from transformers import AutoTokenizer
+
+from accelerate_awq import accelerate_awq, load
+from accelerate_awq.benchmark.measuring import Clock
+from accelerate_awq.custom_ops.chips import processor_name
+
+Contender = Callable[[list[int]], tuple[list[int], float]]  # from a prompt to its answer, and tokens/s after the first
+
+
+def loops(answer: list[int]) -> bool:
+    ending = answer[-64:]
+    return len(ending) == 64 and any(answer[-64 - period : -period] == ending for period in range(1, 65))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a 4-bit checkpoint with a chat template")
+    parser.add_argument("--tokens", type=int, default=192)
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument(
+        "--llama-server", nargs=2, metavar=("PROGRAM", "GGUF"), help="with its n-gram drafts off and on"
+    )
+    args = parser.parse_args()
+    model, tokenizer = load(args.model), AutoTokenizer.from_pretrained(args.model)
+
+    def ours(speculate: bool) -> Contender:
+        def answer(prompt: list[int]) -> tuple[list[int], float]:
+            accelerate_awq(model, speculate=speculate)
+            ids, clock = torch.tensor([prompt], device=model.device), Clock()
+            options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "streamer": clock}
+            tokens = model.generate(ids, max_new_tokens=args.tokens, **options)[0, len(prompt) :].tolist()
+            return tokens, (len(tokens) - 1) / (clock.times[-1] - clock.times[1])
+
+        return answer
+
+    with contextlib.ExitStack() as stack:
+        field = {"on": ours(True), "off": ours(False)}
+        for name, drafts in {"llama.cpp": False, "llama.cpp, n-grams": True}.items() if args.llama_server else ():
+            field[name] = stack.enter_context(LlamaServer(*args.llama_server, drafts, args.tokens)).answer
+        for contender in field.values():
+            contender(tokenizer.encode("One, two, one, two, one, two,"))
+        print(f"{args.model} on {processor_name()}, {torch.get_num_threads()} threads")
+        for kind, texts in TASKS.items():
+            chats = ([{"role": "user", "content": text}] for text in texts)
+            prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+            runs = [{name: run(prompt) for name, run in field.items()} for prompt in prompts * args.rounds]
+            if model.device.type == "cpu" and any(run["on"][0] != run["off"][0] for run in runs):
+                raise SystemExit("Speculation changed an answer.")
+            kept = [run for run in runs if not loops(run["on"][0])]
+            for name in field:
+                ratios = sorted(run["on"][1] / run[name][1] for run in kept)
+                line = f"{kind:<14}{name:<20}{statistics.median(run[name][1] for run in kept):7.1f} tokens/s"
+                ratio = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+                print(line, f"  {len(runs) - len(kept)} loops" if name == "on" else f"  {ratio}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

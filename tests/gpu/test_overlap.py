@@ -1,0 +1,204 @@
+"""The host's part in a token, on a CPU that imitates an asynchronous device with graphs."""
+
+import gc
+import random
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from accelerate_awq import accelerate_awq, quantize
+from accelerate_awq.engine.sampler import Sampler
+from accelerate_awq.engine.sequence import Bias, SamplingParams, Sequence, StopRules
+from accelerate_awq.serving.worker import News, Worker
+from support.graphs import simulated_graphs
+from support.models import Tokens, engine_of, last_request, number_tokenizer, prompt, tiny, twin_of
+
+QWEN = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
+TOKEN = {"replays": 1, "ops": 3}  # pin the inputs, send them, fetch the tokens
+
+
+@pytest.fixture(scope="module")
+def shared():
+    with simulated_graphs() as graphs:
+        yield quantize(tiny("qwen2", num_hidden_layers=1), method="rtn"), graphs
+
+
+@pytest.fixture
+def graphs(shared):
+    return shared[1]
+
+
+@pytest.fixture
+def model(shared):
+    return accelerate_awq(shared[0], speculate=False)
+
+
+def per_token(graphs, call):
+    """What 16 more tokens add to a call, for each of them."""
+    for _ in range(3):
+        call(24)
+    with graphs.counting() as short:
+        call(8)
+    with graphs.counting() as long:
+        call(24)
+    return {name: count / 16 for name, count in (long - short).items()}
+
+
+def varied(rows, new_tokens, **more):
+    def sampling(row):
+        penalties = {"repetition_penalty": 1 + row / 200, "presence_penalty": row / 100, "biases": (Bias(row, -1.0),)}
+        return SamplingParams(row / 40, row % 7 * 5, 1 - row / 200, row % 3 / 20, **penalties, **more)
+
+    texts = (prompt(3 + row % 5, seed=row)[0].tolist() for row in range(rows))
+    return [Sequence(text, sampling(row), StopRules(new_tokens), row) for row, text in enumerate(texts)]
+
+
+def complete(model, seqs):
+    with model.generate.engines.session() as session:
+        session.engine.scheduler.max_num_seqs, session.engine.scheduler.token_budget = 64, 1024
+        session.add(seqs)
+        session.engine.complete(seqs)
+    return [seq.output_ids for seq in seqs]
+
+
+@pytest.mark.parametrize("options", [{}, QWEN, {"min_new_tokens": 4, "eos_token_id": 0}], ids=str)
+def test_a_token_is_one_replay_three_ops_and_no_blocking_read(model, graphs, options):
+    assert per_token(graphs, lambda count: model.generate(prompt(5), max_new_tokens=count, **options)) == TOKEN
+
+
+def test_so_is_a_step_without_a_draft_when_speculation_is_on(model, graphs):
+    options = {"do_sample": True, "temperature": 9.0, "top_k": 0, "repetition_penalty": 1.1}
+
+    def call(count):
+        torch.manual_seed(0)
+        accelerate_awq(model).generate(prompt(5), max_new_tokens=count, **options)
+
+    assert per_token(graphs, call) == TOKEN
+
+
+def test_so_is_a_step_of_64_rows_with_64_settings(model, graphs):
+    assert per_token(graphs, lambda count: complete(model, varied(64, count))) == TOKEN
+
+
+def test_log_probabilities_add_no_blocking_read(model, graphs):
+    counts = per_token(graphs, lambda count: complete(model, varied(8, count, top_logprobs=20)))
+    assert (counts["replays"], counts.get("blocking reads")) == (1, None)
+
+
+def test_the_count_notices_a_wait_and_a_sampler_outside_the_graph(model, graphs):
+    def call(count, **options):
+        model.generate(prompt(5), max_new_tokens=count, **options)
+
+    custom = [lambda input_ids, scores: torch.zeros(1, dtype=torch.bool)]
+    assert per_token(graphs, lambda count: call(count, stopping_criteria=custom))["blocking reads"] >= 1
+    with mock.patch.object(Sampler, "is_recordable", False):
+        assert per_token(graphs, call)["ops"] > TOKEN["ops"]
+
+
+@pytest.mark.parametrize("speculate", [False, True])
+@pytest.mark.parametrize("stop", ["eos_token_id", "stop_strings", "max_new_tokens"])
+@pytest.mark.parametrize("rows", [1, 3])
+def test_tokens_streams_and_caches_are_those_of_a_host_that_waits(model, stop, rows, speculate):
+    ids = prompt(13, rows)
+    token = int(twin_of(model).generate(ids, max_new_tokens=9, repetition_penalty=1.2)[0, -1])
+    options = {"max_new_tokens": 20, "repetition_penalty": 1.2, "tokenizer": number_tokenizer()}
+    options[stop] = {"eos_token_id": token, "stop_strings": str(token), "max_new_tokens": 9}[stop]
+
+    def run(model):
+        output = model.generate(ids, streamer=(streamer := Tokens()), return_dict_in_generate=rows == 1, **options)
+        keys = output.past_key_values.layers[0].keys if rows == 1 else torch.zeros(0)
+        return (output.sequences if rows == 1 else output).tolist(), streamer.chunks, keys
+
+    *expected, expected_keys = run(twin_of(model))
+    for _ in range(3):
+        *actual, keys = run(accelerate_awq(model, speculate=speculate))
+        assert actual == expected
+        torch.testing.assert_close(keys, expected_keys, atol=1e-4, rtol=0)
+    assert last_request(model).on_engine
+    assert engine_of(model).overlaps
+
+
+def test_drafts_are_replayed(model, graphs):
+    ids = twin_of(model).generate(prompt(4), max_new_tokens=120)
+    for _ in range(3):
+        accelerate_awq(model).generate(ids, max_new_tokens=60)
+    recorded, replayed = graphs.recorded, graphs.replayed
+    assert torch.equal(model.generate(ids, max_new_tokens=60), twin_of(model).generate(ids, max_new_tokens=60))
+    assert last_request(model).accepted > 0
+    assert (graphs.recorded, graphs.replayed - replayed) == (recorded, 1 + last_request(model).compiled)
+
+
+def test_a_server_that_pre_empts_and_loses_clients_gives_the_solo_answers(model):
+    def requests():
+        seqs = varied(24, 40)
+        for seq in seqs:
+            seq.stop = replace(seq.stop, eos_token_ids=frozenset(range(0, 256, 50)))
+        return seqs
+
+    solo, seqs = [complete(model, [seq])[0] for seq in requests()], requests()
+    with ExitStack() as stack:
+        session = stack.enter_context(accelerate_awq(model).generate.engines.session())
+        stack.callback(setattr, session.engine.limits, "fixed", None)
+        session.engine.fix_cache(12)
+        worker, streamed, arrivals = Worker(session), {seq: [] for seq in seqs}, [[seq] for seq in seqs]
+        while arrivals or session.engine.scheduler.has_work:
+            leaving = [seq.id for seq in seqs[::5] if len(streamed[seq]) >= 3]
+            for seq, token, _ in worker.step(News([arrivals.pop()] if arrivals else [], leaving)):
+                streamed[seq].append(token.id)
+        assert session.engine.scheduler.num_preemptions > 0
+        assert session.engine.blocks.num_free == 12
+    for index, seq in enumerate(seqs):
+        assert streamed[seq] == (solo[index] if index % 5 else solo[index][: len(streamed[seq])])
+
+
+def test_an_interrupt_between_two_launches_spoils_no_other_sequence(model, graphs):
+    expected, seqs, fetch, waits = complete(model, varied(3, 20)), varied(3, 20), graphs.fetch, Counter()
+
+    def interrupted(tensors):
+        wait = fetch(tensors)
+
+        def sometimes():
+            waits["all"] += 1
+            if waits["all"] % 4 == 0:
+                raise KeyboardInterrupt
+            return wait()
+
+        return sometimes
+
+    with model.generate.engines.session() as session, mock.patch.object(graphs, "fetch", interrupted):
+        session.add(seqs)
+        while session.engine.scheduler.has_work:
+            try:
+                session.engine.step()
+            except KeyboardInterrupt:
+                waits["interrupts"] += 1
+    assert waits["interrupts"] >= 5
+    assert [seq.output_ids for seq in seqs] == expected
+
+
+def test_after_2000_requests_every_step_is_a_replay_and_nothing_has_grown(model, graphs):
+    choices, engine_steps = random.Random(0), Counter()
+
+    def serve(requests):
+        while requests > 0:
+            rows = choices.randint(1, 12)
+            texts = [choices.choices(range(256), k=choices.randint(1, 40)) for _ in range(rows)]
+            model.generate_batch(texts, max_new_tokens=choices.randint(1, 4))
+            requests -= rows
+        gc.collect()
+        tensors = (x.untyped_storage() for x in gc.get_objects() if type(x) is torch.Tensor)
+        return graphs.recorded, sum({x.data_ptr(): x.nbytes() for x in tensors}.values())
+
+    serve(1400)
+    choices.seed(0)
+    before = serve(300)
+    runner = engine_of(model).runner
+    step = runner.step
+    with mock.patch.object(runner, "step", lambda *args: (engine_steps.update("n"), step(*args))):
+        replayed = graphs.replayed
+        assert serve(300) == before
+    assert graphs.replayed - replayed == engine_steps["n"] > 0
