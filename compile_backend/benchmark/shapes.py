@@ -18,14 +18,17 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], int, bool]] = {  # family, `_FIELD
     "qwen2.5-7b": ("qwen2", (3584, 18944, 28, 28, 4), 152064, False),
     "qwen2.5-14b": ("qwen2", (5120, 13824, 48, 40, 8), 152064, False),
     "llama-2-7b": ("llama", (4096, 11008, 32, 32, 32), 32000, False),
+    "qwen3.5-0.8b": ("qwen3_5_text", (1024, 3584, 24, 8, 2), 248320, True),
 }
+_OTHER_SETTINGS = {"qwen3.5-0.8b": {"linear_num_key_heads": 16, "linear_num_value_heads": 16}}
+_MIN_PACKED_OUTPUTS = 64  # narrower layers, such as a delta net's two gates, stay in 16 bits
 
 
 def shape_config(name: str) -> PreTrainedConfig:
     if name.lower() not in SHAPES:
         raise ValueError(f"The shape {name!r} is unknown. Choose from {', '.join(SHAPES)}.")
     family, sizes, vocabulary, tied = SHAPES[name.lower()]
-    settings: dict[str, Any] = dict(zip(_FIELDS, sizes, strict=True))
+    settings: dict[str, Any] = dict(zip(_FIELDS, sizes, strict=True)) | _OTHER_SETTINGS.get(name.lower(), {})
     settings |= {"vocab_size": vocabulary, "tie_word_embeddings": tied, "max_position_embeddings": 32768}
     return AutoConfig.for_model(family, **settings, bos_token_id=None, eos_token_id=None, dtype="float16")
 
@@ -37,19 +40,21 @@ def write_checkpoint(config: PreTrainedConfig, folder: Path) -> None:
     generator = torch.Generator().manual_seed(0)
     layers = {f"model.layers.{index}": layer for index, layer in enumerate(model.model.layers)}
     others = {"model.embed_tokens": model.model.embed_tokens, "model.norm": model.model.norm}
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    dense = [name for name, module in linears.items() if module.out_features < _MIN_PACKED_OUTPUTS]
     files: dict[str, str] = {}
     for path, part in (layers | others | ({} if config.tie_word_embeddings else {"lm_head": model.lm_head})).items():
         tensors = {
             f"{name}.{kind}": tensor
             for name, module in part.named_modules(prefix=path)
-            for kind, tensor in _random_tensors(module, path in layers, generator).items()
+            for kind, tensor in _random_tensors(module, path in layers and name not in dense, generator).items()
         }
         save_file(tensors, folder / f"{path}.safetensors", {"format": "pt"})
         files |= dict.fromkeys(tensors, f"{path}.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     described = {
         "architectures": [type(model).__name__],
-        "quantization_config": AwqConfig(group_size=GROUP_SIZE).to_dict(),
+        "quantization_config": AwqConfig(group_size=GROUP_SIZE, modules_to_not_convert=dense or None).to_dict(),
     }
     (folder / "config.json").write_text(json.dumps(config.to_dict() | described))
 

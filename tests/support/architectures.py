@@ -44,7 +44,7 @@ _SIZES = {  # each setting that a config has, and that is a number by default, t
 }
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
-_CONV = {"layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]}
+_CONV = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]}
 _SHARED = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
 _INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 4, "indexer_compress_ratio": 2}
 _CHANGES = {  # what the rules get wrong, or leave out
