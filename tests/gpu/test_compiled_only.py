@@ -15,7 +15,7 @@ FAMILIES = ["llama", "qwen2", "qwen3", "mistral"]
 
 @pytest.fixture(scope="module")
 def steps():
-    return json.loads(run_python("-m", "support.fake_cuda", *FAMILIES).stdout.splitlines()[-1])
+    return json.loads(run_python("-m", "support.fake_cuda", *FAMILIES, "qwen3.5-0.8b").stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "prompts"])
@@ -44,6 +44,13 @@ def test_a_user_s_own_compiled_forward_is_one_cuda_graph(steps, backend, op, cou
     found = steps[backend]
     assert (found["graphs"], found["cuda graphs"], found["on_the_host"]) == (1, 1, [])
     assert found["calls"].count(op) == count
+
+
+def test_a_delta_net_is_in_the_one_graph_and_writes_its_states_in_place(steps):
+    step = steps["qwen3.5-0.8b"]
+    assert (step["graphs"], step["on_the_host"], step["cache_sized_buffers"]) == (1, [], [])
+    ours = [call for call in step["calls"] if call in ("causal_conv", "gated_delta_rule", "paged_attention")]
+    assert ours == ["causal_conv", "gated_delta_rule", "paged_attention"]
 
 
 def test_prompts_launch_what_decoding_does(steps):

@@ -45,11 +45,24 @@ _SIZES = {  # each setting that a config has, and that is a number by default, t
 _SIZE_OF = {name: size for size, names in _SIZES.items() for name in names.split()}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 _CONV = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "full_attn_idxs": [1]}
-_SHARED = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
-_INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32, "indexer_budget": 4, "indexer_compress_ratio": 2}
+_SHARED = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+}
+_INDEXER = {
+    "indexer_n_heads": 2,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 32,
+    "indexer_budget": 4,
+    "indexer_compress_ratio": 2,
+}
 _CHANGES = {  # what the rules get wrong, or leave out
     "bamba": {"attn_layer_indices": [1]},
-    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 64}},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"ffn_hidden_size": 64},
+    },
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "gemma3n_text": _SHARED | {"activation_sparsity_pattern": [0.9, 0.0, 0.0, 0.0]},
@@ -93,7 +106,9 @@ def tiny_config(kind, changes=()):
         elif name == "is_decoder":
             settings[name] = True
     depth = vars(default).get("num_hidden_layers")
-    lists = {name: x for name, x in vars(default).items() if isinstance(x, list) and len(x) == depth and hasattr(kind, name)}
+    lists = {
+        name: x for name, x in vars(default).items() if isinstance(x, list) and len(x) == depth and hasattr(kind, name)
+    }
     if lists:
         types = [str(row) for row in zip(*lists.values(), strict=True)]
         kept = sorted({types.index(row) for row in types})[:4]
@@ -130,7 +145,7 @@ def judge(name):
         except Exception as error:
             return Verdict("no twin", first_line(error))
         try:
-            return _compare(accelerate_awq(quantize(model, method="rtn")))
+            return compare(accelerate_awq(quantize(model, method="rtn")))
         except Exception as error:
             return Verdict("crashed", first_line(error))
 
@@ -142,7 +157,7 @@ def _answer(model, ids, with_logits=False):
     return (tokens, torch.stack(output.logits)) if with_logits else tokens
 
 
-def _compare(model):
+def compare(model):
     twin, prompts = twin_of(model), [prompt(9), prompt(4, seed=1)]
     (tokens, logits), (_, actual) = (_answer(each, prompts[0], with_logits=True) for each in (twin, model))
     if not (error := (actual - logits).abs().max() / logits.abs().max()) < 1e-3:

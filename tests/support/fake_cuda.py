@@ -19,6 +19,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from accelerate_awq import accelerate_awq
 from accelerate_awq.backend import compile_graph
+from accelerate_awq.benchmark.shapes import SHAPES, shape_config
 from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.chips import chip_named
 from accelerate_awq.custom_ops.samples import Samples, map_tensors
@@ -27,10 +28,11 @@ from accelerate_awq.custom_ops.triton.launching import diverting
 from accelerate_awq.custom_ops.triton.offline import stand_in_driver
 from accelerate_awq.model_patches import attention
 from accelerate_awq.model_patches.decoder import Decoder
-from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE, LayerSpec
+from accelerate_awq.model_patches.kv_cache import KVCache, LayerSpec, StateSpec
 from accelerate_awq.model_patches.linear import AwqLinear
 
 CHIP = chip_named("sm_80")
+_CACHE_SIZED = r"empty_strided_cuda\(\((?:\d, \w+, 16, \d+|\w+, 262144|\w+, 4, 6144)\)"
 OPTIONS = {
     "compile_threads": 1,
     "force_disable_caches": True,
@@ -78,7 +80,11 @@ def install():
 
 def meta_model(family, layers, quantized=True):
     with torch.device("meta"):
-        config = AutoConfig.for_model(family, num_hidden_layers=layers, **SHAPE)
+        if family in SHAPES:  # its layers repeat, so a few hold every kind
+            config = shape_config(family)
+            config.num_hidden_layers, config.layer_types = layers, config.layer_types[-layers:]
+        else:
+            config = AutoConfig.for_model(family, num_hidden_layers=layers, **SHAPE)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
     for path, module in list(model.model.named_modules()):
         if quantized and isinstance(module, torch.nn.Linear):
@@ -112,26 +118,37 @@ def compile_until_it_would_run(function, arguments, compiler, **options):
     raise AssertionError("nothing was compiled")
 
 
+def specs_of(config):
+    """What the engine's probe would find."""
+    window = getattr(config, "sliding_window", None) or 0
+    keys = LayerSpec(((config.num_key_value_heads, config.head_dim),) * 2, torch.float16, sliding_window=window)
+    if "linear_attention" not in getattr(config, "layer_types", ()):
+        return [keys] * config.num_hidden_layers
+    state = (config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim)
+    inputs = (2 * config.linear_num_key_heads * state[1] + state[0] * state[2], config.linear_conv_kernel_dim)
+    states = (StateSpec(True, 0, inputs, torch.float16, True), StateSpec(False, 0, state, torch.float32, False))
+    return [LayerSpec(states=states) if kind == "linear_attention" else keys for kind in config.layer_types]
+
+
 def compile_ours(model, tokens=1, seqs=1):
     """The fused graph, after Inductor has compiled it."""
-    window = getattr(model.config, "sliding_window", None) or 0
-    spec = LayerSpec(((SHAPE["num_key_value_heads"], SHAPE["head_dim"]),) * 2, torch.float16, sliding_window=window)
     with FakeTensorMode(allow_non_fake_inputs=True):
         move_to_fake_cuda(model)
-        pools = [
-            [torch.empty((heads, 7, BLOCK_SIZE, dim), dtype=spec.dtype, device="cuda:0") for heads, dim in spec.shapes]
-            for _ in range(model.config.num_hidden_layers)
-        ]
+        cache = KVCache(specs_of(model.config), 7, torch.device("cuda:0"), lambda: None)
         wide = (torch.empty(size, dtype=torch.int64, device="cuda:0") for size in (tokens, tokens, tokens, seqs))
         narrow = (torch.empty(size, dtype=torch.int32, device="cuda:0") for size in (seqs, seqs + 1, (seqs, 64)))
-        batch = attention.ForwardBatch(*wide, *narrow)
+        batch = attention.ForwardBatch(
+            *wide, *narrow, state_indices=torch.empty((seqs, 2), dtype=torch.int32, device="cuda:0")
+        )
     for tensor in batch[:7]:
         torch_compat.mark_varying(tensor, range(tensor.ndim))
-    for pool in (pool for own in pools for pool in own):
-        torch_compat.mark_varying(pool, (1,))
+    torch_compat.mark_varying(batch.state_indices, (0,))
+    pools, growing = cache.named_tensors()
+    for name, pool in pools.items():
+        torch_compat.mark_varying(pool, growing[name])
     stand_in, head = Decoder(model).stand_in({})
     head.logits_indices = batch.logits_indices
-    arguments = attention.with_paged_attention(stand_in), [spec] * len(pools), pools, batch
+    arguments = attention.with_paged_attention(stand_in), cache.specs, cache.layers, batch
     calls = []
 
     def compiler(module, inputs):
@@ -224,11 +241,11 @@ def describe(family, tokens=1, seqs=1):
     found = {
         "graphs": len(wrappers),
         "on_the_host": on_the_host(),
-        "cache_sized_buffers": re.findall(r"empty_strided_cuda\(\(8, \w+, 16, 128\)", wrapper()),
+        "cache_sized_buffers": re.findall(_CACHE_SIZED, wrapper()),
         "masks": wrapper().count("torch.bool)"),
         "calls": calls,
     }
-    if tokens == seqs:  # from one layer's attention to the next is exactly one layer
+    if tokens == seqs and family not in SHAPES:  # from one layer's attention to the next is exactly one layer
         first, second = (index for index, call in enumerate(calls) if "paged_attention" in call)
         ours = iter(nodes[[node.target for node in nodes].index(ops.paged_attention) :])
         layer = [(call, next(ours) if call in FAMILIES else None) for call in calls[first:second]]
