@@ -199,6 +199,31 @@ def linear_residual(
     return (projected + residual).contiguous()
 
 
+def add_lora(
+    x: Tensor,
+    norm_weight: Tensor | None,
+    eps: float,
+    offset: float,
+    bases: Sequence[Tensor],
+    lora_a: Sequence[Tensor],
+    lora_b: Sequence[Tensor],
+    scalings: Sequence[float],
+    activation: str | None,
+) -> list[Tensor]:
+    """An optional `rms_norm`, then `base + x @ A.T @ B.T * scaling` for the result of each of several layers on it.
+
+    All have one rank. With an `activation` the layers are a gate and an up, and the result is `activation(gate) * up`.
+    """
+    if norm_weight is not None:
+        x = _part(rms_norm, x, norm_weight, eps, offset, None)
+    results = [
+        base + F.linear(F.linear(x.to(a.dtype), a), b) * scaling
+        for base, a, b, scaling in zip(bases, lora_a, lora_b, scalings, strict=True)
+    ]
+    results = results if activation is None else [ACTIVATIONS[activation](results[0]) * results[1]]
+    return [result.to(x.dtype).contiguous() for result in results]
+
+
 def screened_head(
     x: Tensor,
     norm_weight: Tensor | None,

@@ -98,6 +98,28 @@ class Samples:
     def norm_gated(self, *sizes: Any, activation: str = "silu", **options: Any) -> Arguments:
         return *self.norm_linears(*sizes, **options), activation
 
+    def add_lora(
+        self,
+        rows: int,
+        inputs: int,
+        widths: Sequence[int],
+        rank: int,
+        offset: float | None = 0.0,
+        activation: str | None = None,
+        in_float32: bool = True,
+    ) -> Arguments:
+        """PEFT keeps adapters in float32, unless it is told not to."""
+
+        def weight(outputs: int, inputs: int) -> Tensor:
+            return (self.floats(outputs, inputs) * inputs**-0.5).to(torch.float32 if in_float32 else self.dtype)
+
+        return (
+            *(self.floats(rows, inputs), None if offset is None else self.floats(inputs), 1e-5, offset or 0.0),
+            [self.floats(rows, width) for width in widths],
+            *([weight(rank, inputs) for _ in widths], [weight(width, rank) for width in widths]),
+            *([2.0 / (1 + index) for index in range(len(widths))], activation),
+        )
+
     def screened_head(self, rows: int, inputs: int, outputs: int, k: int) -> Arguments:
         weight = self.floats(outputs, inputs) * inputs**-0.5
         return self.floats(rows, inputs), self.floats(inputs), 1e-5, 0.0, weight, None, *Screen.of(weight), None, k

@@ -16,7 +16,7 @@ from accelerate_awq.passes.rewriting import fuse, fuse_many, needs_gradient
 
 
 @dataclass(frozen=True)
-class _Linear:
+class Linear:
     node: Node
     x: Node
     weight: Node
@@ -36,7 +36,7 @@ class _Linear:
 def fuse_gates(graph: Graph) -> None:
     for node in graph.nodes:
         for activated, up in m.operands(node, "mul"):
-            activation = _activation(activated)
+            activation = activation_of(activated)
             layers = activation and _gate_and_up(activated.args[0], up)
             if layers:
                 fuse(node, ops.norm_gated, (*_arguments(layers), activation))
@@ -46,7 +46,7 @@ def fuse_gates(graph: Graph) -> None:
 def fuse_residuals(graph: Graph) -> None:
     for node in graph.nodes:
         for branch, residual in m.operands(node, "add"):
-            layer = _linear(m.private_source(branch))
+            layer = linear_of(m.private_source(branch))
             if layer and m.is_tensor(residual) and m.alike(m.value(layer.node), m.value(residual)):
                 tensors = (layer.weight, layer.scales, layer.zeros, layer.bias)
                 sizes = (layer.layout, layer.group_size, layer.width)
@@ -57,19 +57,19 @@ def fuse_residuals(graph: Graph) -> None:
 def fuse_shared_inputs(graph: Graph) -> None:
     """Q, K and V become one op, and so does the output head with the last norm."""
     groups = defaultdict(list)
-    for layer in filter(None, map(_linear, graph.nodes)):
+    for layer in filter(None, map(linear_of, graph.nodes)):
         groups[layer.kind].append(layer.node)
     for nodes in groups.values():
-        layers = list(filter(None, map(_linear, nodes)))  # read afresh: fusing another group may have changed the input
+        layers = list(filter(None, map(linear_of, nodes)))  # afresh: fusing another group may have changed the input
         call = Call("norm_linears", _arguments(layers))
         gains_nothing = len(layers) == 1 and call.norm_weight is None and call.layout != DENSE
         if not gains_nothing and not any(map(needs_gradient, nodes)):
             fuse_many(nodes, ops.norm_linears, call.args, at=nodes[0])
 
 
-def _linear(node: Any) -> _Linear | None:
+def linear_of(node: Any) -> Linear | None:
     if m.calls(node, ops.awq_matmul):
-        layer = _Linear(node, *node.args)
+        layer = Linear(node, *node.args)
         return layer if isinstance(layer.group_size, int) and isinstance(layer.width, int) else None
     if m.name_of(node) != "linear":
         return None
@@ -80,10 +80,10 @@ def _linear(node: Any) -> _Linear | None:
     shape = m.value(weight).shape
     if len(shape) != 2 or not isinstance(shape[0], int) or (bias is not None and m.value(bias).shape != shape[:1]):
         return None
-    return _Linear(node, x, weight, None, None, bias, DENSE, 0, shape[0])
+    return Linear(node, x, weight, None, None, bias, DENSE, 0, shape[0])
 
 
-def _arguments(layers: Sequence[_Linear]) -> tuple[Any, ...]:
+def _arguments(layers: Sequence[Linear]) -> tuple[Any, ...]:
     """The arguments of `norm_linears`. The norm before the layers moves in if only they use it."""
     first = layers[0]
     norm = m.private_source(first.x, users=len(layers))
@@ -105,24 +105,24 @@ def _arguments(layers: Sequence[_Linear]) -> tuple[Any, ...]:
     )
 
 
-def _activation(node: Any) -> str | None:
+def activation_of(node: Any) -> str | None:
     name = m.name_of(node)
     if name not in ("silu", "gelu") or len(node.users) != 1:
         return None
     return "gelu_tanh" if name == "gelu" and m.argument(node, 1, "approximate") == "tanh" else name
 
 
-def _gate_and_up(gate: Any, up: Any) -> list[_Linear] | None:
+def _gate_and_up(gate: Any, up: Any) -> list[Linear] | None:
     """Two layers on one input, or the one layer of which `gate` is the first half and `up` the second."""
     gate, up = m.private_source(gate), m.private_source(up)
-    if (first := _linear(gate)) and (second := _linear(up)):
+    if (first := linear_of(gate)) and (second := linear_of(up)):
         return [first, second] if first.kind == second.kind and first.width == second.width else None
     if m.name_of(gate) != "getitem" or m.name_of(up) != "getitem":
         return None
     chunk = gate.args[0]
     if m.name_of(chunk) != "chunk" or (gate.args, up.args) != ((chunk, 0), (chunk, 1)) or len(chunk.users) != 2:
         return None
-    both = _linear(m.private_source(chunk.args[0]))
+    both = linear_of(m.private_source(chunk.args[0]))
     if both is None or both.width % 2 or m.argument(chunk, 1, "chunks") != 2:
         return None
     return [both] if m.is_last_dim(m.argument(chunk, 2, "dim", 0), both.node) else None

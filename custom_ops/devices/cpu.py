@@ -60,6 +60,7 @@ _ACCEPTS: dict[str, Callable[[Call], bool]] = {
     "norm_linears": lambda a: _can_project(a.x, a.weights, a.layout),
     "norm_gated": lambda a: _can_gate(a.x, a.weights, a.layout, a.out_features),
     "linear_residual": lambda a: _can_project(a.x, [a.weight], a.layout),
+    "add_lora": lambda a: all(map(_is_float, (a.x, *a.bases, *a.lora_a, *a.lora_b))),
     "paged_attention": lambda a: _is_float(a.query),
     "causal_conv": lambda a: _is_float(a.x) and a.states.is_contiguous(),
     "gated_delta_rule": lambda a: _is_float(a.query) and a.states.is_contiguous(),

@@ -12,6 +12,7 @@ from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.samples import Arguments, Heads, Samples, tensors_in
 from accelerate_awq.custom_ops.triton import attention, experts, projection
+from accelerate_awq.custom_ops.triton.lora import Adapters
 from accelerate_awq.custom_ops.triton.norm import rms_norm
 from accelerate_awq.custom_ops.triton.recurrent import Convolutions, DeltaRules
 from accelerate_awq.custom_ops.triton.rotary import rotary
@@ -200,6 +201,7 @@ FAMILIES: dict[str, Family] = {
     family.op: family
     for family in (
         *map(Projections, ("awq_matmul", "norm_linears", "norm_gated", "linear_residual")),
+        Adapters("add_lora"),
         Experts("expert_matmul"),
         Attentions("paged_attention"),
         Convolutions("causal_conv"),

@@ -12,7 +12,7 @@ from accelerate_awq.custom_ops.triton.products import dot_tile, gemv_tile, load_
 
 
 @triton.jit
-def _locate(WIDTHS: tl.constexpr, COUNT: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
+def locate(WIDTHS: tl.constexpr, COUNT: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
     """Which of the first `COUNT` layers this block works on, and which of its columns."""
     tile = tl.program_id(1)
     slot = tile * 0
@@ -24,7 +24,7 @@ def _locate(WIDTHS: tl.constexpr, COUNT: tl.constexpr, BLOCK_N: tl.constexpr) ->
 
 
 @triton.jit
-def _pick(options: tl.tuple, slot: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+def pick(options: tl.tuple, slot: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     chosen = options[0]
     for index in tl.static_range(1, COUNT):
         chosen = tl.where(slot == index, options[index], chosen)
@@ -41,12 +41,12 @@ def _layer(
     slot: tl.tensor,
     COUNT: tl.constexpr,
 ) -> tl.tuple:
-    tensors = _pick(words, slot, COUNT), _pick(scales, slot, COUNT), _pick(zeros, slot, COUNT)
-    return tensors[0], tensors[1], tensors[2], _pick(STRIDES, slot, COUNT), _pick(WIDTHS, slot, COUNT)
+    tensors = pick(words, slot, COUNT), pick(scales, slot, COUNT), pick(zeros, slot, COUNT)
+    return tensors[0], tensors[1], tensors[2], pick(STRIDES, slot, COUNT), pick(WIDTHS, slot, COUNT)
 
 
 @triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         share = tl.sigmoid(x)
     elif ACTIVATION == "gelu_tanh":
@@ -70,18 +70,18 @@ def _emit(
     WIDTHS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    width = _pick(WIDTHS, slot, len(outs))
+    width = pick(WIDTHS, slot, len(outs))
     row, column = row[:, None], column[None, :]
     inside = (row < rows) & (column < width)
     if biases is not None:
-        total += tl.load(_pick(biases, slot, len(outs)) + column, column < width, other=0).to(tl.float32)
+        total += tl.load(pick(biases, slot, len(outs)) + column, column < width, other=0).to(tl.float32)
     if ACTIVATION is not None:
         if biases is not None:
             up += tl.load(biases[1] + column, column < width, other=0).to(tl.float32)
-        total = _activate(total, ACTIVATION) * up
+        total = activate(total, ACTIVATION) * up
     if residual is not None:
         total += tl.load(residual + row * width + column, inside, other=0).to(tl.float32)
-    tl.store(_pick(outs, slot, len(outs)) + row * width + column, total, inside)
+    tl.store(pick(outs, slot, len(outs)) + row * width + column, total, inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -115,7 +115,7 @@ def project_kernel(
 
     `inputs` and `span` are no constants, so that layers and splits that differ only in them share a binary.
     """
-    slot, column = _locate(WIDTHS, len(outs), BLOCK_N)
+    slot, column = locate(WIDTHS, len(outs), BLOCK_N)
     first_row = tl.program_id(0).to(tl.int64) * BLOCK_M
     row = first_row + tl.arange(0, BLOCK_M)
     start = tl.program_id(2) * span
@@ -142,7 +142,7 @@ def project_kernel(
     else:
         partials += (tl.program_id(2) * rows + row[:, None]) * STARTS[len(words)] + column[None, :]
         inside = (row[:, None] < rows) & (column[None, :] < layer[4])
-        tl.store(partials + _pick(STARTS, slot, len(outs)), total, inside)
+        tl.store(partials + pick(STARTS, slot, len(outs)), total, inside)
         if ACTIVATION is not None:
             tl.store(partials + STARTS[1], up, inside)
 
@@ -162,14 +162,14 @@ def finish_kernel(
     BLOCK_N: tl.constexpr,
 ) -> None:
     """Add `partials` `[splits, rows, all layers' outputs]` in a fixed order, and end as `project_kernel` would have."""
-    slot, column = _locate(WIDTHS, len(outs), BLOCK_N)
+    slot, column = locate(WIDTHS, len(outs), BLOCK_N)
     row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
-    inside = column[None, :] < _pick(WIDTHS, slot, len(outs))
+    inside = column[None, :] < pick(WIDTHS, slot, len(outs))
     total, up = tl.zeros((1, BLOCK_N), tl.float32), tl.zeros((1, BLOCK_N), tl.float32)
     for split in tl.static_range(MAX_SPLITS):
         inside &= split < splits
         part = partials + (split * rows + row[:, None]) * STARTS[len(WIDTHS)] + column[None, :]
-        total += tl.load(part + _pick(STARTS, slot, len(outs)), inside, other=0).to(tl.float32)
+        total += tl.load(part + pick(STARTS, slot, len(outs)), inside, other=0).to(tl.float32)
         if ACTIVATION is not None:
             up += tl.load(part + STARTS[1], inside, other=0).to(tl.float32)
     _emit(total, up, biases, residual, outs, slot, row, column, rows, WIDTHS, ACTIVATION)
@@ -191,9 +191,9 @@ def dequantize_kernel(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """Write the layers' weights one under another, as `[all outputs, INPUTS]`."""
-    slot, column = _locate(WIDTHS, len(words), BLOCK_N)
+    slot, column = locate(WIDTHS, len(words), BLOCK_N)
     layer = _layer(words, scales, zeros, STRIDES, WIDTHS, slot, len(words))
     first = tl.program_id(0) * BLOCK_K
     steps, scale = load_steps(layer, column, first, GROUP, BLOCK_K, TYPE, False)
-    dense += (_pick(STARTS, slot, len(words)) + column[:, None]).to(tl.int64) * INPUTS
+    dense += (pick(STARTS, slot, len(words)) + column[:, None]).to(tl.int64) * INPUTS
     tl.store(dense + first + tl.arange(0, BLOCK_K)[None, :], scaled(steps, scale, TYPE), column[:, None] < layer[4])

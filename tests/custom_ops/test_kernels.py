@@ -22,7 +22,7 @@ from support.devices import TRITON_DEVICE, bounds_checked, registered
 from support.op_cases import DTYPES, among_nans, cases, example
 
 LAYER_OPS = ["awq_matmul", "expert_matmul", "rotary", "rms_norm", "norm_linears", "norm_gated", "linear_residual"]
-LAYER_OPS += ["paged_attention"]
+LAYER_OPS += ["paged_attention", "add_lora"]
 OPS = [*LAYER_OPS, "penalize", "sample"]
 NATIVE = supported_isas()
 BUILDS = [*NATIVE, "triton"]
@@ -165,6 +165,25 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_company(isa, dtype, group):
         together = tensors_in(kernel(isa, op)(x, *rest))[0]
         for rows in (1, 2, 3, 4, 7, 9, 23, 24, 50):
             assert torch.equal(tensors_in(kernel(isa, op)(x[-rows:], *rest))[0], together[-rows:])
+
+
+@pytest.mark.parametrize("isa", NATIVE)
+@pytest.mark.parametrize("activation", [None, "silu"])
+def test_a_row_of_an_adapter_s_update_has_the_same_bits_in_any_company(isa, activation):
+    call = Call("add_lora", Samples("cpu", torch.float32, "panels").add_lora(103, 200, [70, 70], 19, 0.0, activation))
+    together = kernel(isa, call.op)(*call.args)[-1]
+    for rows in (1, 2, 3, 5, 50):
+        part = call.replace(x=call.x[-rows:], bases=[base[-rows:] for base in call.bases])
+        assert torch.equal(kernel(isa, call.op)(*part)[-1], together[-rows:])
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("name", ["bases", "lora_a", "lora_b"])
+def test_an_adapter_of_the_wrong_shape_is_refused(build, name):
+    call = Call("add_lora", example("add_lora", *place(build)))
+    first, second = getattr(call, name)
+    with pytest.raises(RuntimeError, match="shape"):
+        kernel(build, call.op)(*call.replace(**{name: [first, second[:, 1:]]}))
 
 
 @pytest.mark.parametrize("isa", NATIVE)

@@ -19,6 +19,7 @@ def example(op, device, layout, dtype=torch.float32):
         "linear_residual": (3, 128, 72, 64),
         "norm_linears": (3, 128, [72, 16], 64),
         "norm_gated": (3, 128, [72, 72], 64),
+        "add_lora": (3, 100, [72, 16], 8),
         "screened_head": (3, 100, 300, 5),
         "rms_norm": (3, 100),
         "rotary": (2, 3, heads),
@@ -52,6 +53,11 @@ def cases(draw, op, device, layout, dense=False, most_rows=400, most_outputs=150
         widths = draw(st.sampled_from([[outputs, outputs], [128], [256]]))
         activation = draw(st.sampled_from(sorted(ACTIVATIONS)))
         return samples.norm_gated(rows, inputs, widths, group, bias, draw(OFFSETS), activation=activation)
+    if op == "add_lora":
+        activation = draw(st.sampled_from([None, None, *sorted(ACTIVATIONS)]))
+        widths = [outputs] * 2 if activation else draw(st.lists(st.integers(1, most_outputs), min_size=1, max_size=3))
+        rank = draw(st.sampled_from([16, 8, 1, 5, 35]))
+        return samples.add_lora(rows, inputs, widths, rank, draw(OFFSETS), activation, draw(st.booleans()))
     if op == "rms_norm":
         return samples.rms_norm(rows, inputs, draw(OFFSETS) or 0.0, draw(st.booleans()))
     if op == "penalize":

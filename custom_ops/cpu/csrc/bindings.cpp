@@ -73,6 +73,11 @@ void check_indices(const T* indices, int64_t count, int64_t limit, const char* n
   for (int64_t i = 0; i < count; ++i) TORCH_CHECK(indices[i] >= 0 && indices[i] < limit, "there is no ", name, " ", indices[i], " among ", limit);
 }
 
+Activation activation_named(c10::string_view name) {
+  TORCH_CHECK(name == "silu" || name == "gelu" || name == "gelu_tanh", "no activation ", name);
+  return name == "silu" ? Activation::silu : name == "gelu" ? Activation::gelu : Activation::gelu_tanh;
+}
+
 class Projector : public Arguments {
  public:
   Projector(const Tensor& x, c10::string_view layout, int64_t group) : x_(x) {
@@ -193,14 +198,36 @@ Tensor norm_gated(const Tensor& x, const Optional& norm_weight, double eps, doub
                   int64_t group, at::IntArrayRef outputs, c10::string_view activation) {
   const bool halved = outputs.size() == 1 && outputs[0] % (2 * kTile) == 0;
   TORCH_CHECK(halved || (outputs.size() == 2 && outputs[0] == outputs[1]), "no gate and up in the widths ", outputs);
-  TORCH_CHECK(activation == "silu" || activation == "gelu" || activation == "gelu_tanh", "no activation ", activation);
   Projector call(x, layout, group);
   call.job.norm = call.norm(norm_weight, call.job.inputs, eps, offset);
-  call.job.activation = activation == "silu" ? Activation::silu : activation == "gelu" ? Activation::gelu : Activation::gelu_tanh;
+  call.job.activation = activation_named(activation);
   call.layers(weights, scales, zeros, biases, outputs);
   Tensor out = call.result(outputs[0] / (halved ? 2 : 1));
   project(call.job);
   return out;
+}
+
+std::vector<Tensor> add_adapters(const Tensor& x, const Optional& norm_weight, double eps, double offset, at::TensorList bases,
+                                 at::TensorList lora_a, at::TensorList lora_b, at::ArrayRef<double> scalings,
+                                 std::optional<c10::string_view> activation) {
+  const size_t count = bases.size();
+  TORCH_CHECK(x.dim() > 0 && x.size(-1) > 0, "the input has no features");
+  TORCH_CHECK(count > 0 && lora_a.size() == count && lora_b.size() == count && scalings.size() == count,
+              "the lists that describe the adapters differ in length");
+  TORCH_CHECK(!activation || count == 2, "an activation takes a gate and an up, not ", count, " layers");
+  Arguments args;
+  const int64_t inputs = x.size(-1), rank = lora_a[0].size(0);
+  LowRank job{args.floats(x, x.sizes(), "the input"), x.numel() / inputs, inputs, rank, args.norm(norm_weight, inputs, eps, offset)};
+  job.activation = activation ? activation_named(*activation) : Activation::none;
+  std::vector<Tensor> results;
+  for (size_t i = 0; i < count; ++i) {
+    const int64_t outputs = lora_b[activation ? 0 : i].size(0);
+    if (!activation || i == 0) job.results.push_back(strided(results.emplace_back(with_width(x, outputs))));
+    job.adapters.push_back({args.floats(bases[i], results.back().sizes(), "a layer's result"), args.floats(lora_a[i], {rank, inputs}, "lora_a"),
+                            args.floats(lora_b[i], {outputs, rank}, "lora_b"), outputs, float(scalings[i])});
+  }
+  add_lora(job);
+  return results;
 }
 
 Tensor screened_head(const Tensor& x, const Optional& norm_weight, double eps, double offset, const Tensor& weight,
@@ -454,6 +481,7 @@ AWQ_DEFINE_LIBRARY(AWQ_LIBRARY, library) {
   library.def("norm_linears", &norm_linears);
   library.def("norm_gated", &norm_gated);
   library.def("linear_residual", &linear_residual);
+  library.def("add_lora", &add_adapters);
   library.def("screened_head", &screened_head);
   library.def("paged_attention", &paged_attention);
   library.def("causal_conv", &causal_conv);

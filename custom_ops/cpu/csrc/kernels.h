@@ -54,6 +54,22 @@ struct Projection {
   std::vector<Floats> results;
 };
 
+struct Adapter {
+  Floats base, a, b;  // [rows, outputs], [rank, inputs] and [outputs, rank]
+  int64_t outputs;
+  float scaling;
+};
+
+// The arguments of `add_lora`.
+struct LowRank {
+  Floats x;  // [rows, inputs]
+  int64_t rows, inputs, rank;
+  Norm norm;
+  std::vector<Adapter> adapters;
+  Activation activation;
+  std::vector<Floats> results;
+};
+
 // The arguments of `paged_attention`.
 struct Attention {
   int64_t tokens, seqs, heads, kv_heads, head_dim, rotary_dim, num_slots, block_size, table_width;
@@ -97,6 +113,7 @@ struct Screening {
 };
 
 void project(const Projection& job);
+void add_lora(const LowRank& job);
 void screen(const Screening& job);
 void attend(const Attention& job);
 void penalize(float* logits, int64_t vocab_size, const Penalties& row);

@@ -54,13 +54,6 @@ void prepare_for_codes_in_place(const Staged& in, float* x, float* sums) {
   }
 }
 
-Vec activate(Vec x, Activation activation) {
-  if (activation == Activation::silu) return x / (1.f + exponential(-x));
-  if (activation == Activation::gelu_tanh) return x / (1.f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
-  for (int lane = 0; lane < kLanes; ++lane) x[lane] *= .5f * (1.f + std::erf(x[lane] * 0.70710678f));
-  return x;
-}
-
 // `product(layer, tile, tiles, room, out)` fills `out` [tiles, rows, kTile] with at most `run` tiles from `tile` on. It may
 // use `room` floats of its own.
 template <class Product>

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 #include <memory>
 #include <new>
@@ -232,6 +233,13 @@ AWQ_INLINE Vec exponential(Vec x) {
   Vec series = splat(1.f / 5040);
   AWQ_UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) series = series * r + term;
   return x < -87.f ? Vec{} : series * (Vec)(((Words)shifted + 127) << 23);
+}
+
+inline Vec activate(Vec x, Activation activation) {
+  if (activation == Activation::silu) return x / (1.f + exponential(-x));
+  if (activation == Activation::gelu_tanh) return x / (1.f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
+  for (int lane = 0; lane < kLanes; ++lane) x[lane] *= .5f * (1.f + std::erf(x[lane] * 0.70710678f));
+  return x;
 }
 
 // Uninitialised floats that start on a cache line.

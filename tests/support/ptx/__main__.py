@@ -37,6 +37,8 @@ def calls(samples):
     yield "few rows, merged gate", "norm_gated", samples.norm_gated(20, 192, [160], 64, activation="gelu")
     yield "many rows", "linear_residual", samples.linear_residual(130, 256, 144, 128)
     yield "very many rows", "awq_matmul", samples.awq_matmul(520, 60, 24, 20)
+    yield "adapters", "add_lora", samples.add_lora(3, 208, [80, 16, 16], 8, offset=1.0, in_float32=False)
+    yield "adapters, gated", "add_lora", samples.add_lora(18, 96, [72, 72], 20, None, "silu")
     yield "experts", "expert_matmul", samples.expert_matmul(3, 128, 72, 64)
     yield "norm", "rms_norm", samples.rms_norm(3, 112)
     yield "rotary", "rotary", samples.rotary(2, 3, wide)
