@@ -98,6 +98,8 @@ def main() -> None:
                     for name, contender in field.items():
                         if (found := contender.measure(prompts, level))["errors"]:
                             raise RuntimeError(f"{name} failed: {found['errors']}")
+                        if (got := found.get("tokens")) != (asked := found.get("tokens_asked")):
+                            print(f"Warning: {name} sent {got} tokens of {asked}.", file=sys.stderr)
                         rates[name].append(found["tokens_per_s"])
                 report(f"{level} at once", rates, list(ours))
 

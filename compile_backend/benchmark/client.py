@@ -23,10 +23,15 @@ class Timing:
     first_token: float
     latency: float
     tokens: int
+    tokens_asked: int
 
 
 class Client:
-    def __init__(self, url: str, api_key: str | None, model: str | None, ignore_eos: bool) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, model: str | None, ignore_eos: bool, fields: dict[str, Any] | None = None
+    ) -> None:
+        """`fields` are added to each request."""
+        self.url = url
         self._url = urlsplit(url if "://" in url else f"http://{url}")
         if self._url.scheme not in ("http", "https") or not self._url.hostname:
             raise ValueError(f"{url} is no server's address. Give one such as http://127.0.0.1:8000.")
@@ -34,7 +39,7 @@ class Client:
         self._headers = {"Content-Type": "application/json"} | (
             {"Authorization": f"Bearer {api_key}"} if api_key else {}
         )
-        self._extra = {"ignore_eos": True} if ignore_eos else {}
+        self._extra = ({"ignore_eos": True} if ignore_eos else {}) | (fields or {})
         try:
             self.model = model or json.load(self._open("/models", None))["data"][0]["id"]
         except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
@@ -55,6 +60,8 @@ class Client:
             "concurrency": concurrency,
             "requests": len(timings),
             "errors": dict(errors),
+            "tokens": sum(each.tokens for each in timings),
+            "tokens_asked": sum(each.tokens_asked for each in timings),
             "tokens_per_s": sum(each.tokens for each in timings) / seconds,
             "requests_per_s": len(timings) / seconds,
             "first_token_ms": _spread([each.first_token for each in timings], (99,)),
@@ -81,7 +88,9 @@ class Client:
         except (OSError, HTTPException, ValueError) as error:
             return str(error)
         end = time.perf_counter()
-        return Timing((first or end) - start, end - start, counted or chunks) if is_whole else "the stream broke off"
+        if not is_whole:
+            return "the stream broke off"
+        return Timing((first or end) - start, end - start, counted or chunks, prompt.new_tokens)
 
     def _open(self, route: str, body: dict[str, Any] | None) -> HTTPResponse:
         kind = HTTPSConnection if self._url.scheme == "https" else HTTPConnection

@@ -31,15 +31,16 @@ def synthetic(count: int, length: int, new_tokens: int, luck: random.Random) -> 
 def sharegpt(file: Path) -> list[Prompt]:
     """Each conversation's first question, with about as many new tokens as its first answer has."""
     try:
-        text = file.read_bytes().decode("utf-8-sig")
+        text = (raw := file.read_bytes()).decode(json.detect_encoding(raw))
         is_list = text.lstrip().startswith("[")
         entries = json.loads(text) if is_list else [json.loads(line) for line in text.split("\n") if line.strip()]
         pairs = [_first_exchange(entry["conversations"]) for entry in entries]
     except OSError as error:
         raise ValueError(f"{file} cannot be read ({error.strerror}). Name a ShareGPT file.") from error
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)[:200]
         shape = '[{"conversations": [{"from": "human", "value": ...}, {"from": "gpt", "value": ...}]}]'
-        raise ValueError(f"{file} is not in ShareGPT's format ({error!r}). Write {shape} in UTF-8.") from error
+        raise ValueError(f"{file} is not in ShareGPT's format ({cause}). Write {shape} in UTF-8.") from error
     usable = [pair for pair in pairs if pair and all(0 < len(turn) <= _MAX_CHARACTERS for turn in pair)]
     if not usable:
         raise ValueError(f"{file} has no question and answer of up to {_MAX_CHARACTERS} characters each. Use another.")
@@ -47,5 +48,6 @@ def sharegpt(file: Path) -> list[Prompt]:
 
 
 def _first_exchange(turns: list[dict[str, Any]]) -> tuple[str, ...]:
-    start = next((index for index, turn in enumerate(turns[:-1]) if turn["from"] in ("human", "user")), len(turns))
+    speakers = [str(turn["from"]).strip().lower() for turn in turns[:-1]]
+    start = next((index for index, speaker in enumerate(speakers) if speaker in ("human", "user")), len(turns))
     return tuple(str(turn["value"]) for turn in turns[start : start + 2])

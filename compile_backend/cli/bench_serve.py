@@ -9,8 +9,6 @@ from typing import Annotated, Any
 
 import typer
 
-from accelerate_awq.benchmark import workloads
-from accelerate_awq.benchmark.client import Client
 from accelerate_awq.cli.options import numbers
 
 _TIMES = {"first_token_ms": "TTFT", "per_token_ms": "TPOT", "latency_ms": "latency"}
@@ -34,6 +32,9 @@ def bench_serve(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Measure a server: time to first token (TTFT), time per output token (TPOT), latency and throughput."""
+    from accelerate_awq.benchmark import workloads
+    from accelerate_awq.benchmark.client import Client
+
     levels, luck = numbers("--concurrency", concurrency), random.Random(seed)
     stored = [] if dataset is None else workloads.sharegpt(dataset)
     luck.shuffle(stored)
@@ -45,6 +46,9 @@ def bench_serve(
         rows.append(row := client.measure(prompts, level))
         for reason, times in row["errors"].items():
             print(f"Warning: {times} requests failed at concurrency {level}: {reason}", file=sys.stderr)
+        if row["tokens"] != row["tokens_asked"]:
+            counts = f"{row['tokens']} tokens came at concurrency {level}, and {row['tokens_asked']} were asked for"
+            print(f"Warning: {counts}. Compare only runs that have the same number.", file=sys.stderr)
         if not as_json:
             _print(row, with_header=len(rows) == 1)
     if as_json:

@@ -1,14 +1,13 @@
 """`accelerate-awq serve`."""
 
 import os
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from accelerate_awq.api import load
 from accelerate_awq.cli import options
-from accelerate_awq.engine.probe import Unsupported
-from accelerate_awq.generation.config import ConfigReader
 
 
 def serve(
@@ -18,7 +17,19 @@ def serve(
     api_key: Annotated[
         str | None, typer.Option(envvar="ACCELERATE_AWQ_API_KEY", help="What clients must send as their key.")
     ] = None,
+    allowed_origins: Annotated[
+        list[str] | None, typer.Option(metavar="ORIGINS", help="Web pages that may call the server, with commas, or *.")
+    ] = None,
     name: Annotated[str | None, typer.Option(help="What clients call the model.", show_default="MODEL")] = None,
+    lora: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=PATH", help="An adapter, as a further model. May be repeated.")
+    ] = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(help="A file with a Jinja template.", show_default="the model's")
+    ] = None,
+    max_model_len: Annotated[
+        int | None, typer.Option(min=2, help="The most tokens in a prompt and its answer.", show_default="the model's")
+    ] = None,
     max_batch: Annotated[
         int | None, typer.Option(min=1, help="Answers in one step.", show_default="32 on a CPU, otherwise 256")
     ] = None,
@@ -35,43 +46,69 @@ def serve(
     mode: options.ModeOption = "reduce-overhead",
     activations: options.ActivationsOption = None,
     prefix_cache: options.PrefixCacheFlag = True,
+    speculate: options.SpeculateFlag = True,
+    revision: options.RevisionOption = None,
+    trust_remote_code: options.TrustRemoteCodeFlag = False,
 ) -> None:
-    """Answer OpenAI's chat and completions API, with continuous batching."""
+    """Answer OpenAI's chat, completions and responses API, with continuous batching."""
+    from accelerate_awq.api import load
+    from accelerate_awq.engine.probe import Unsupported
+    from accelerate_awq.generation.config import ConfigReader
+
     try:
-        from accelerate_awq.serving import server, worker
+        from accelerate_awq.serving import adapters, server, startup
         from accelerate_awq.serving.admission import Served
+        from accelerate_awq.serving.worker import Worker
     except ImportError as error:
         raise ImportError(f"Serving needs this package's `serve` extra ({error}): pip install '.[serve]'") from error
     if api_key is not None and not api_key.strip():
         raise ValueError("The API key is empty. Give one, or leave the option out to serve without.")
     if tensor_parallel and quantize:
         raise ValueError("--tensor-parallel splits a 4-bit checkpoint. Run `accelerate-awq quantize` first.")
+    if tensor_parallel and lora:
+        raise ValueError("--tensor-parallel cannot split an adapter. Merge it before quantising, or run replicas.")
+    origins = server.parse_origins(allowed_origins or [])
+    paths = adapters.parse_adapters(lora or [], name := name or model)
+    template = None if chat_template is None else _read_template(chat_template)
 
+    hub = options.hub(revision, trust_remote_code)
     is_first = not tensor_parallel or os.environ.get("RANK", "0") == "0"
-    listener = server.bind(host, port) if is_first else None
-    loaded: Any
-    if tensor_parallel:
-        loaded = load(
-            model,
-            tensor_parallel=True,
-            device_map=device,
-            dtype=dtype.value,
-            mode=mode,
-            activations=activations,
-            prefix_cache=prefix_cache,
-        )
-    else:
-        loaded = options.open_model(model, quantize, device, dtype, mode, activations, prefix_cache)
-    tokenizer = options.need_tokenizer(model)
-    reader = ConfigReader(loaded, tokenizer=tokenizer, num_beams=1)
-    with loaded.generate.engines.session() as session:
+    with ExitStack() as stack:
+        listener = stack.enter_context(server.bind(host, port)) if is_first else None
+        loaded: Any
+        if tensor_parallel:
+            settings: dict[str, Any] = {"device_map": device, "dtype": dtype.value, "mode": mode, **hub}
+            settings |= {"activations": activations, "prefix_cache": prefix_cache, "speculate": speculate}
+            loaded = load(model, tensor_parallel=True, **settings)
+        else:
+            loaded = options.open_model(model, quantize, device, dtype, mode, activations, prefix_cache, hub, speculate)
+        tokenizer = options.need_tokenizer(model, hub)
+        tokenizer.chat_template = template or tokenizer.chat_template
+        reader = ConfigReader(loaded, tokenizer=tokenizer, num_beams=1)
+        sessions = {name: stack.enter_context(loaded.generate.engines.session())}  # which packs the weights for good
+        for own_name, path in paths.items():
+            sessions[own_name] = stack.enter_context(adapters.with_adapter(loaded, path).generate.engines.session())
         try:
             reader.check()
-            context = worker.prepare(session, max_batch, cache_tokens)
+            context = startup.prepare(list(sessions.values()), max_batch, cache_tokens, max_model_len)
         except Unsupported as error:
             raise ValueError(f"{model} cannot be served: {error}. Its `generate` still works.") from error
+        served = Served(list(sessions), tokenizer, reader, sessions[name].engine.runner.vocab_size, context)
         if listener is None:
-            server.follow(session)
+            server.follow(Worker(sessions, served.grammars))
         else:
-            served = Served(name or model, tokenizer, reader, session.engine.runner.vocab_size, context)
-            server.lead(listener, served, session, max_queue, api_key)
+            server.lead(listener, served, Worker(sessions, served.grammars), max_queue, api_key, origins)
+
+
+def _read_template(file: Path) -> str:
+    from jinja2 import TemplateSyntaxError
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        text = file.expanduser().read_text(encoding="utf-8-sig")
+        render_jinja_template([], chat_template=text)
+    except (OSError, UnicodeError, TemplateSyntaxError) as error:
+        raise ValueError(f"{file} does not read as a chat template ({error}). Give a Jinja file in UTF-8.") from error
+    if "messages" not in text or text.lstrip().startswith('{"') or '"chat_template"' in text:
+        raise ValueError(f"{file} is not a chat template. Give a file with only the Jinja text.")
+    return text

@@ -1,75 +1,147 @@
 """From a request's fields to sequences, or to a refusal."""
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
 
 from accelerate_awq.engine.sequence import Bias, SamplingParams, Sequence, StopRules
-from accelerate_awq.generation.config import ConfigReader
-from accelerate_awq.serving.protocol import MAX_CHOICES, Asking, Chat, Completion, Refusal
+from accelerate_awq.generation.config import ConfigReader, eos_token_ids
+from accelerate_awq.serving.conversation import ToolUse, template_messages, tool_use
+from accelerate_awq.serving.grammar import GrammarError, Grammars
+from accelerate_awq.serving.lark import answer_grammar
+from accelerate_awq.serving.parsing import FormatParser, OwnParser, Parser
+from accelerate_awq.serving.prompts import Prompts, TooLong
+from accelerate_awq.serving.protocol import MAX_CHOICES, Asking, Chat, Completion, text_of
+from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving.text import Detokenizer
+
+MAX_LOGPROBS = 1 << 21  # that a request makes the server hold
 
 _CUTS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0, "temperature": 1.0}  # with OpenAI's defaults
 _COMPLETION_TOKENS = 16  # OpenAI's default
 
 
 @dataclass(frozen=True)
+class Admitted:
+    model: str
+    seqs: list[Sequence]  # `n` for each prompt
+    parser: Callable[[], Parser] = Parser
+    max_calls: int | None = None
+
+
 class Served:
-    """The one model."""
+    """The model, under its own name and those of its adapters."""
 
-    name: str
-    tokenizer: Any
-    reader: ConfigReader
-    vocabulary: int
-    context: int
+    def __init__(
+        self, names: list[str], tokenizer: PreTrainedTokenizerBase, reader: ConfigReader, vocabulary: int, context: int
+    ) -> None:
+        self.names, self.vocabulary, self.context, self._reader = names, vocabulary, context, reader
+        self.prompts, self.detokenizer = Prompts(tokenizer), Detokenizer(tokenizer)
+        self._own_ends = frozenset({tokenizer.eos_token_id} - {None})
+        self._chat_ends = eos_token_ids(reader.config) | self._own_ends | self.prompts.markup.end_ids
+        self.grammars = Grammars(tokenizer, vocabulary, self._chat_ends)
 
-    def check_name(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            raise Refusal(404, f"This server has only the model {self.name!r}.", "model", "model_not_found")
+    def check_name(self, name: str | None) -> str:
+        if name is not None and name not in self.names:
+            models = f"model{'s' * (len(self.names) > 1)} {', '.join(map(repr, self.names))}"
+            raise Refusal(404, f"This server has only the {models}.", "model", "model_not_found")
+        return name or self.names[0]
 
-    def sequences_for(self, asking: Chat | Completion) -> list[Sequence]:
-        self.check_name(asking.model)
-        is_chat, choices = isinstance(asking, Chat), asking.n or 1
-        if isinstance(asking, Chat):
-            prompts = [self._conversation(asking)]
-        elif len(asking.prompts) * choices > MAX_CHOICES:
+    def admit_chat(self, chat: Chat) -> Admitted:
+        model, markup = self.check_name(chat.model), self.prompts.markup
+        messages, tools = template_messages(chat.messages, markup), tool_use(chat, markup)
+        pieces = self.prompts.render(messages, tools.offered, chat.chat_template_kwargs)
+        prompt = self._fitting(partial(self.prompts.encode_chat, pieces), "messages")
+        seqs = self._sequences(chat, [prompt], "messages", self._chat_ends)
+        if chat.prediction is not None:
+            predicted = self.prompts.encode_start(text_of(chat.prediction.content, "prediction"), self.context)
+            for seq in seqs:
+                seq.prediction = predicted
+        state = markup.thought_state(pieces[-1])
+        is_constrained = self._constrain(chat, seqs, tools, state)
+        parser: Callable[[], Parser] = Parser
+        if markup.own and not is_constrained:
+            parser = partial(OwnParser, markup, tools, pieces[-1])
+        elif tools.allowed or state != "closed":
+            parser = partial(FormatParser, markup, tools, state)
+        return Admitted(model, seqs, parser, None if tools.is_parallel else 1)
+
+    def admit_completion(self, asking: Completion) -> Admitted:
+        model = self.check_name(asking.model)
+        if len(asking.prompts) * (asking.n or 1) > MAX_CHOICES:
             raise Refusal(400, f"A request may have {MAX_CHOICES} choices. Send fewer prompts at a time.", "prompt")
-        else:
-            prompts = [self.tokenizer.encode(p, verbose=False) if isinstance(p, str) else p for p in asking.prompts]
+        prompts = [
+            self._fitting(partial(self.prompts.encode, prompt, True), "prompt") if isinstance(prompt, str) else prompt
+            for prompt in asking.prompts
+        ]
+        ends = self._own_ends if asking.answer_schema is None else self._chat_ends
+        self._constrain(asking, seqs := self._sequences(asking, prompts, "prompt", ends), ToolUse(), "closed")
+        for seq in seqs if asking.echo and asking.logprobs is not None else ():
+            seq.prompt_logprobs = []
+        return Admitted(model, seqs)
 
-        param, seqs = "messages" if is_chat else "prompt", []
-        for prompt in prompts:
-            if not prompt or min(prompt) < 0 or max(prompt) >= self.vocabulary:
-                raise Refusal(400, f"A prompt must have tokens, with ids under {self.vocabulary}.", param)
-            if (needed := len(prompt) + (asking.max_tokens or 1)) > self.context:
-                sizes = f"this request needs {needed}, of which {len(prompt)} are its prompt"
-                message = f"The context holds {self.context} tokens, but {sizes}. Shorten it, or lower max_tokens."
-                raise Refusal(400, message, param, "context_length_exceeded")
-            room = self.context - len(prompt)
-            count = asking.max_tokens or (room if is_chat else min(room, _COMPLETION_TOKENS))
+    def _fitting(self, encode: Callable[[int], list[int]], param: str) -> list[int]:
+        try:
+            return encode(self.context)
+        except TooLong:
+            raise self._too_long("this request's prompt alone has more", param) from None
+
+    def _too_long(self, sizes: str, param: str) -> Refusal:
+        # LangChain and LiteLLM know this error by its first words.
+        message = f"This model's maximum context length is {self.context} tokens, but {sizes}."
+        return Refusal(400, f"{message} Shorten it, or lower max_tokens.", param, "context_length_exceeded")
+
+    def _sequences(self, asking: Asking, prompts: list[list[int]], param: str, ends: frozenset[int]) -> list[Sequence]:
+        counts = [self._num_new_tokens(asking, prompt, param) for prompt in prompts]
+        if asking.alternatives is not None:
+            echoed = sum(map(len, prompts)) if isinstance(asking, Completion) and asking.echo else 0
+            held = (echoed + (0 if asking.stream else sum(counts))) * (asking.n or 1) * (asking.alternatives + 1)
+            if held > MAX_LOGPROBS:
+                problem = f"An answer may have {MAX_LOGPROBS} log-probabilities, and this one could have {held}."
+                raise Refusal(400, f"{problem} Ask for fewer choices, tokens or alternatives.", "logprobs")
+        seqs = []
+        for prompt, count in zip(prompts, counts, strict=True):
             seeds = random.Random(None if asking.seed is None else str(asking.seed))  # an int would lose its sign
-            seqs += [
-                Sequence(prompt, *self._rules(asking, prompt, count), seeds.getrandbits(62)) for _ in range(choices)
-            ]
+            for _ in range(asking.n or 1):
+                seqs.append(Sequence(prompt, *self._rules(asking, prompt, count, ends), seeds.getrandbits(62)))
         return seqs
 
-    def _conversation(self, chat: Chat) -> list[int]:
-        if not self.tokenizer.chat_template:
-            raise Refusal(400, "This model has no chat template. Use /v1/completions.", "messages")
-        try:
-            messages = [message.plain() for message in chat.messages]
-            text = self.tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-        except TemplateError as error:
-            raise Refusal(400, f"The model's chat template refuses these messages: {error}", "messages") from error
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    def _num_new_tokens(self, asking: Asking, prompt: list[int], param: str) -> int:
+        if (needed := len(prompt) + (1 if asking.max_tokens is None else asking.max_tokens)) > self.context:
+            raise self._too_long(f"this request needs {needed}, of which {len(prompt)} are its prompt", param)
+        if not prompt or min(prompt) < 0 or max(prompt) >= self.vocabulary:
+            raise Refusal(400, f"A prompt must have tokens, with ids under {self.vocabulary}.", param)
+        if asking.max_tokens is not None:
+            return max(asking.max_tokens, 1)  # the answer drops a token that was not asked for
+        return min(self.context - len(prompt), self.context if isinstance(asking, Chat) else _COMPLETION_TOKENS)
 
-    def _rules(self, asking: Asking, prompt: list[int], count: int) -> tuple[SamplingParams, StopRules]:
+    def _constrain(self, asking: Asking, seqs: list[Sequence], tools: ToolUse, thought_state: str) -> bool:
+        if (schema := asking.answer_schema) is None and not (tools.is_required or tools.is_strict):
+            return False
+        if asking.ignore_eos:
+            raise Refusal(400, "An answer that follows a schema has to end. Leave out ignore_eos.", "ignore_eos")
+        source = answer_grammar(self.prompts.markup, schema, tools, thought_state)
+        try:
+            matchers = self.grammars.compile(source, len(seqs))
+        except GrammarError as error:
+            param = "tools" if schema is None else "response_format"
+            raise Refusal(400, f"The schema cannot be compiled: {error}. Change it, or leave it out.", param) from error
+        for seq, matcher in zip(seqs, matchers, strict=True):
+            seq.grammar = matcher
+        return True
+
+    def _rules(
+        self, asking: Asking, prompt: list[int], count: int, ends: frozenset[int]
+    ) -> tuple[SamplingParams, StopRules]:
         """What the request leaves open is as in the model's generation config, and otherwise as at OpenAI."""
         biases = tuple(Bias(*item) for item in sorted((asking.logit_bias or {}).items()))
         if not all(0 <= bias.token_id < self.vocabulary for bias in biases):
             raise Refusal(400, f"logit_bias takes token ids under {self.vocabulary}.", "logit_bias")
-        config, changes = self.reader.config, dict[str, Any]()
+        config, changes = self._reader.config, dict[str, Any]()
         for name, default in _CUTS.items():
             values = getattr(asking, name), getattr(config, name) if config.do_sample else None, default
             changes[name] = max(next(value for value in values if value is not None), 0)
@@ -77,10 +149,9 @@ class Served:
             changes = dict.fromkeys(_CUTS)
         changes |= {"do_sample": bool(changes["temperature"]), "max_new_tokens": count}
         changes["repetition_penalty"] = asking.repetition_penalty or config.repetition_penalty
-        sampling, stop = self.reader.rules_for(prompt, self.vocabulary, **changes)
+        sampling, stop = self._reader.rules_for(prompt, self.vocabulary, **changes)
         penalties: dict[str, Any] = {
             name: getattr(asking, name) or 0.0 for name in ("presence_penalty", "frequency_penalty")
         }
         sampling = replace(sampling, **penalties, biases=sampling.biases + biases, top_logprobs=asking.alternatives)
-        ends = frozenset[int]() if asking.ignore_eos else stop.eos_token_ids | {self.tokenizer.eos_token_id}
-        return sampling, replace(stop, eos_token_ids=ends)
+        return sampling, replace(stop, eos_token_ids=frozenset() if asking.ignore_eos else stop.eos_token_ids | ends)

@@ -1,106 +1,118 @@
-"""OpenAI's shapes for an answer, whole or in chunks."""
+"""What the answers of all routes share: each choice's tokens become parts, until it ends."""
 
 import time
 import uuid
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from accelerate_awq.engine.sequence import Output, Sequence, Token
-from accelerate_awq.serving.admission import Served
-from accelerate_awq.serving.protocol import Asking, Chat
-from accelerate_awq.serving.text import TextStream
-
-Json = dict[str, Any]
-
-_CONTEXT_TOKENS = 4
-_IMPOSSIBLE = -9999.0  # JSON has no infinity
+from accelerate_awq.serving.admission import Admitted
+from accelerate_awq.serving.parsing import Call, Parser, Text
+from accelerate_awq.serving.protocol import Asking, Json
+from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving.text import Detokenizer, TextStream
 
 
 @dataclass
-class _Choice:
+class Choice:
     index: int
+    seq: Sequence
     stream: TextStream
-    text: str = ""
-    tokens: list[Token] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)  # of each token, in the choice's text
+    parser: Parser
     finish: str | None = None
-    sent: tuple[int, int] = (0, 0)  # characters and tokens
+    has_begun: bool = False  # whether anything of it was sent
+    num_tokens: int = 0
+    num_thought_tokens: int = 0
+    num_calls: int = 0
+    length: int = 0  # in characters
+    # What has not been sent yet. Tokens and their offsets in the text are kept only for their log-probabilities.
+    parts: list[Text | Call] = field(default_factory=list)
+    tokens: list[Token] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)
+
+    def text(self, is_thought: bool = False) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text) and part.is_thought == is_thought)
 
 
 class Answer:
-    def __init__(
-        self, served: Served, asking: Asking, seqs: list[Sequence], spell: Callable[[int], tuple[str, bytes]]
-    ) -> None:
-        self._asking, self._is_chat, self._spell = asking, isinstance(asking, Chat), spell
-        self._choices = {}
-        for index, seq in enumerate(seqs):
-            context = [] if self._is_chat else seq.token_ids[-_CONTEXT_TOKENS:].tolist()
-            self._choices[seq] = _Choice(index, TextStream(served.tokenizer, context, asking.stops))
-        name = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}"
-        self._head = {"id": name, "created": int(time.time()), "model": served.name}
+    """Subclasses give it the shapes of a route. In those, a long list may be an iterator."""
+
+    id_prefix = ""
+    trailer = "data: [DONE]\n\n"
+
+    def __init__(self, detokenizer: Detokenizer, asking: Asking, admitted: Admitted) -> None:
+        self.id, self.created = self.id_prefix + uuid.uuid4().hex, int(time.time())
+        self.model, self.streams = admitted.model, bool(asking.stream)
+        self.has_logprobs = asking.alternatives is not None
+        self._detokenizer, self._asking, self._max_calls = detokenizer, asking, admitted.max_calls
+        self.choices: dict[Sequence, Choice] = {}
+        for index, seq in enumerate(admitted.seqs):
+            parser = admitted.parser()
+            stream = TextStream(detokenizer, self._continues(seq), asking.stops, parser.markers)
+            self.choices[seq] = Choice(index, seq, stream, parser)
+        self._prompts, self._num_open = admitted.seqs[:: asking.n or 1], len(admitted.seqs)
 
     @property
     def is_finished(self) -> bool:
-        return all(choice.finish for choice in self._choices.values())
+        return not self._num_open
 
-    def has_ended(self, seq: Sequence) -> bool:
-        return self._choices[seq].finish is not None
+    @property
+    def num_prompt_tokens(self) -> int:
+        return sum(seq.prompt_len for seq in self._prompts)
 
-    def take(self, output: Output) -> Json | None:
-        """The chunk that `output` completes, if the answer is streamed."""
+    @property
+    def num_cached_tokens(self) -> int:
+        return sum(seq.num_cached for seq in self._prompts)
+
+    @property
+    def num_new_tokens(self) -> int:
+        return sum(choice.num_tokens for choice in self.choices.values())
+
+    def take(self, output: Output) -> list[Json]:
+        """The events that `output` completes, if the answer is streamed."""
         seq, token, reason = output
-        if (choice := self._choices[seq]).finish or token is None:
-            return None
-        choice.tokens.append(token)
-        choice.offsets.append(len(choice.text))
-        choice.text += choice.stream.add(None if token.id in seq.stop.eos_token_ids else token.id, reason is not None)
+        if (choice := self.choices[seq]).finish or token is None:
+            return []
+        if self._asking.max_tokens == 0:
+            choice.finish = "length"
+        else:
+            self._add(choice, token, reason)
+        self._num_open -= choice.finish is not None
+        if not self.streams or not (choice.finish or choice.parts):
+            return []
+        events = self._events(choice)
+        choice.has_begun, choice.parts, choice.tokens, choice.offsets = True, [], [], []
+        return events
+
+    def first_events(self) -> list[Json]:
+        return []
+
+    def last_events(self) -> list[Json]:
+        raise NotImplementedError
+
+    def error_event(self, refusal: Refusal) -> Json:
+        return {"error": refusal.error}
+
+    def whole(self) -> Json:
+        raise NotImplementedError
+
+    def _events(self, choice: Choice) -> list[Json]:
+        raise NotImplementedError
+
+    def _continues(self, seq: Sequence) -> bool:
+        return False
+
+    def _add(self, choice: Choice, token: Token, reason: str | None) -> None:
+        if self.has_logprobs:
+            choice.tokens.append(token)
+            choice.offsets.append(choice.length)
+        text = choice.stream.add(None if token.id in choice.seq.stop.eos_token_ids else token.id, reason is not None)
         choice.finish = "stop" if choice.stream.is_stopped else reason
-        if not self._asking.stream or not (choice.finish or len(choice.text) > choice.sent[0]):
-            return None
-        chunk = self._body([self._news(choice)])
-        choice.sent = len(choice.text), len(choice.tokens)
-        return chunk
-
-    def ending(self) -> Json | None:
-        """The whole answer, or a stream's last chunk if it wants one."""
-        prompts = list(self._choices)[:: self._asking.n or 1]
-        read, written = sum(seq.prompt_len for seq in prompts), sum(len(c.tokens) for c in self._choices.values())
-        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        details = {"prompt_tokens_details": {"cached_tokens": sum(seq.num_cached for seq in prompts)}}
-        if not self._asking.stream:
-            return self._body(list(map(self._news, self._choices.values()))) | {"usage": usage | details}
-        options = self._asking.stream_options
-        return self._body([]) | {"usage": usage | details} if options and options.include_usage else None
-
-    def _body(self, choices: list[Json]) -> Json:
-        kind = "chat.completion" + ".chunk" * bool(self._asking.stream) if self._is_chat else "text_completion"
-        return {**self._head, "object": kind, "choices": choices}
-
-    def _news(self, choice: _Choice) -> Json:
-        text, first = choice.text[choice.sent[0] :], choice.sent[1]
-        logprobs = None if self._asking.alternatives is None else self._logprobs(choice, first)
-        news: Json = {"index": choice.index, "logprobs": logprobs, "finish_reason": choice.finish}
-        if not self._is_chat:
-            return news | {"text": text}
-        message = {"content": text} if first else {"role": "assistant", "content": text}
-        return news | {"delta" if self._asking.stream else "message": message}
-
-    def _logprobs(self, choice: _Choice, first: int) -> Json:
-        def entry(token: int, logprob: float | None) -> Json:
-            text, raw = self._spell(token)
-            is_number = logprob is not None and logprob > _IMPOSSIBLE
-            return {"token": text, "logprob": logprob if is_number else _IMPOSSIBLE, "bytes": list(raw)}
-
-        content = [
-            entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top_logprobs]}
-            for token in choice.tokens[first:]
-        ]
-        if self._is_chat:
-            return {"content": content}
-        return {
-            "tokens": [own["token"] for own in content],
-            "token_logprobs": [own["logprob"] for own in content],
-            "top_logprobs": [{e["token"]: e["logprob"] for e in (*own["top_logprobs"], own)} for own in content],
-            "text_offset": choice.offsets[first:],
-        }
+        choice.length += len(text)
+        for part in choice.parser.feed(text, is_last=choice.finish is not None):
+            choice.parts.append(part)
+            choice.num_calls += isinstance(part, Call)
+            if choice.num_calls == self._max_calls:
+                choice.finish = "stop"
+                break
+        choice.num_tokens += 1
+        choice.num_thought_tokens += choice.parser.is_thinking

@@ -2,32 +2,38 @@
 
 import asyncio
 import hmac
-import json
 import time
-from collections.abc import Callable
-from functools import cache, partial
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 from fastapi import Depends, FastAPI, Request
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
 
-from accelerate_awq.engine.sequence import Sequence
+from accelerate_awq.serving import tokens
 from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.answers import Answer
-from accelerate_awq.serving.protocol import Chat, Completion, Refusal, parse
-from accelerate_awq.serving.service import Inbox, Service
-from accelerate_awq.serving.text import spelling
+from accelerate_awq.serving.completions import ChatAnswer, CompletionAnswer
+from accelerate_awq.serving.protocol import Chat, Completion, Detokenize, Json, Kind, Tokenize, parse
+from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving.reply import Reply
+from accelerate_awq.serving.request_log import RequestLog
+from accelerate_awq.serving.responses import ResponsesAnswer
+from accelerate_awq.serving.responses_request import ResponsesRequest
+from accelerate_awq.serving.service import Service
 
 MAX_BODY_BYTES = 4 << 20
-_QUICK_BODY_BYTES = 16 << 10  # a longer text is tokenised in a thread, so that streams go on meanwhile
+_SMALL_BODY_BYTES = 64 << 10
 _BODY_SECONDS = 30
-_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+
+Result = TypeVar("Result")
 
 
-def create_app(served: Served, service: Service, api_key: str | None) -> FastAPI:
+def create_app(served: Served, service: Service, api_key: str | None, origins: Sequence[str] = ()) -> FastAPI:
     async def check_key(request: Request) -> None:
         scheme, _, given = request.headers.get("authorization", "").partition(" ")
         if api_key and not (
@@ -35,54 +41,84 @@ def create_app(served: Served, service: Service, api_key: str | None) -> FastAPI
         ):
             raise Refusal(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
-    app, guarded = FastAPI(openapi_url=None), [Depends(check_key)]
-    card = {"id": served.name, "object": "model", "created": int(time.time()), "owned_by": "accelerate-awq"}
-    card["max_model_len"] = served.context
-    spell = cache(partial(spelling, served.tokenizer))
+    app, guarded, created = FastAPI(openapi_url=None), [Depends(check_key)], int(time.time())
+    # Requests are read in threads, so that streams go on. Few large ones go at a time, and they hold up no small one.
+    small, large = ThreadPoolExecutor(8), ThreadPoolExecutor(2)
 
-    async def reply(kind: Callable[[bytes], Chat | Completion], request: Request) -> Response:
-        def admit() -> _Reply:
-            seqs = served.sequences_for(asking := kind(body))
-            return _Reply(service, seqs, Answer(served, asking, seqs, spell), bool(asking.stream))
-
+    async def read(request: Request, kind: type[Kind], work: Callable[[Kind], Result]) -> Result:
         body = await _json_body(request)
-        service.check_room(1)
-        return admit() if len(body) < _QUICK_BODY_BYTES else await asyncio.to_thread(admit)
+        pool = small if len(body) < _SMALL_BODY_BYTES else large
+        return await asyncio.get_running_loop().run_in_executor(pool, lambda: work(parse(kind, body)))
+
+    async def reply(request: Request, kind: type[Kind], admit: Callable[[Kind], Answer]) -> Response:
+        def admit_if_room(asking: Kind) -> Answer:
+            service.check_room(1)
+            return admit(asking)
+
+        return Reply(service, await read(request, kind, admit_if_room))
+
+    def card(name: str) -> Json:
+        found = {"id": name, "object": "model", "created": created, "owned_by": "accelerate-awq"}
+        return found | {"max_model_len": served.context, "parent": None if name == served.names[0] else served.names[0]}
 
     @app.post("/v1/chat/completions", dependencies=guarded)
     async def chat(request: Request) -> Response:
-        return await reply(partial(parse, Chat), request)
+        return await reply(request, Chat, lambda chat: ChatAnswer(served.detokenizer, chat, served.admit_chat(chat)))
 
     @app.post("/v1/completions", dependencies=guarded)
     async def complete(request: Request) -> Response:
-        return await reply(partial(parse, Completion), request)
+        def admit(asking: Completion) -> Answer:
+            return CompletionAnswer(served.detokenizer, asking, served.admit_completion(asking))
+
+        return await reply(request, Completion, admit)
+
+    @app.post("/v1/responses", dependencies=guarded)
+    async def respond(request: Request) -> Response:
+        def admit(asking: ResponsesRequest) -> Answer:
+            return ResponsesAnswer(served.detokenizer, chat := asking.as_chat(), served.admit_chat(chat))
+
+        return await reply(request, ResponsesRequest, admit)
+
+    @app.post("/tokenize", dependencies=guarded)
+    async def tokenize(request: Request) -> Response:
+        return await read(request, Tokenize, lambda asking: JSONResponse(tokens.tokenize(served, asking)))
+
+    @app.post("/detokenize", dependencies=guarded)
+    async def detokenize(request: Request) -> Response:
+        return await read(request, Detokenize, lambda asking: JSONResponse(tokens.detokenize(served, asking)))
 
     @app.get("/v1/models", dependencies=guarded)
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card]})
+        return JSONResponse({"object": "list", "data": list(map(card, served.names))})
 
     @app.get("/v1/models/{name:path}", dependencies=guarded)
     async def model(name: str) -> Response:
-        served.check_name(name)
-        return JSONResponse(card)
+        return JSONResponse(card(served.check_name(name)))
 
     @app.get("/health")
     async def health() -> Response:
         if service.failure is not None:
             service.check_room(1)
-        blocks, preemptions = service.engine.blocks, service.engine.scheduler.num_preemptions
-        used = 1 - blocks.num_free / blocks.num_blocks
+        used, preemptions = max(lane.cache_used() for lane in service.lanes.values()), sum(service.preemptions.values())
         return JSONResponse({"status": "ok", "requests": service.load, "cache_used": used, "preemptions": preemptions})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def refuse(_: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            error = Refusal(error.status_code, f"{error.detail}. POST to /v1/chat/completions or /v1/completions.")
+            routes = "/v1/chat/completions, /v1/completions or /v1/responses"
+            error = Refusal(error.status_code, f"{error.detail}. POST to {routes}.")
         return (
             error if isinstance(error, Refusal) else Refusal(500, "The server failed; its log says why.")
         ).response()
 
     for kind in (Refusal, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
+    if origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    app.add_middleware(RequestLog)
     return app
 
 
@@ -105,55 +141,3 @@ async def _json_body(request: Request) -> bytes:
         return await asyncio.wait_for(read(), _BODY_SECONDS)
     except (ClientDisconnect, asyncio.TimeoutError) as error:
         raise Refusal(408, "The body did not arrive whole. Send the request again.") from error
-
-
-class _Reply(Response):
-    """Its sequences run only while it is being sent, so however that ends, they end too."""
-
-    def __init__(self, service: Service, seqs: list[Sequence], answer: Answer, streams: bool) -> None:
-        super().__init__()
-        self._service, self._seqs, self._answer, self._streams = service, seqs, answer, streams
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def hang_up() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
-        with self._service.answering(self._seqs) as inbox:
-            sending = self._stream(inbox, send) if self._streams else self._whole(inbox, scope, receive, send)
-            tasks = [asyncio.ensure_future(work) for work in (sending, hang_up())]
-            try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for task in tasks:
-                    task.cancel()
-        for task in done:
-            task.result()
-
-    async def _next(self, inbox: Inbox) -> dict[str, Any] | None:
-        if (output := await inbox.get()).token is None:
-            raise Refusal(500, "The model failed on this request; the server's log says why.")
-        chunk = self._answer.take(output)
-        if output.finish_reason is None and self._answer.has_ended(output.seq):  # at one of the request's stop strings
-            self._service.abort([output.seq])
-        return chunk
-
-    async def _whole(self, inbox: Inbox, scope: Scope, receive: Receive, send: Send) -> None:
-        while not self._answer.is_finished:
-            await self._next(inbox)
-        await JSONResponse(self._answer.ending())(scope, receive, send)
-
-    async def _stream(self, inbox: Inbox, send: Send) -> None:
-        async def emit(chunk: dict[str, Any] | None) -> None:
-            if chunk is not None:
-                line = f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n"
-                await send({"type": "http.response.body", "body": line.encode(), "more_body": True})
-
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        try:
-            while not self._answer.is_finished:
-                await emit(await self._next(inbox))
-            await emit(self._answer.ending())
-        except Refusal as refusal:
-            await emit(refusal.body)
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})

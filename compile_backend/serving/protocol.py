@@ -1,53 +1,77 @@
-"""What a client may ask for, and how it is refused."""
+"""What a client may ask for."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from starlette.responses import JSONResponse
+
+from accelerate_awq.serving.refusal import Refusal
 
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
+MAX_MESSAGES = 2048
+MAX_TOOLS = 128
+MAX_BRACKETS = 200_000  # the parser builds all arrays and objects before any other limit applies
 
+Json = dict[str, Any]
+Item = TypeVar("Item")
+# Without fail_fast, a million wrong items make a million errors, and no other thread runs meanwhile.
+Items = Annotated[list[Item], Field(fail_fast=True)]
+Count = Annotated[int, Field(ge=1, lt=1 << 63)]
 Stop = Annotated[str, Field(min_length=1, max_length=256)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
+ToolMode = Literal["none", "auto", "required"]
 
-# Fields that are accepted only where they change nothing.
-_NEUTRAL = {"echo": False, "suffix": "", "best_of": 1, "tools": [], "tool_choice": "none", "functions": []}
-_NEUTRAL |= {"response_format": {"type": "text"}, "modalities": ["text"]}
-_WITHOUT_EFFECT = ("user", "metadata", "store", "service_tier", "parallel_tool_calls", "prompt_cache_key")
+_WITHOUT_EFFECT = {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"}
+_WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
 
 
-class Refusal(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        super().__init__(message)
-        kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-        self.status, self.body = status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+class Body(BaseModel):
+    """A field that is not declared is refused, unless it has no effect or its `neutral` value."""
 
-    def response(self) -> JSONResponse:
-        headers = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}.get(self.status)
-        return JSONResponse(self.body, self.status, headers)
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+    neutral: ClassVar[Json] = {}
+
+    model: str | None = None
 
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
 
 
-class Asking(BaseModel):
-    """OpenAI's fields, then `top_k`, `min_p`, `repetition_penalty` and `ignore_eos`. Any other is refused."""
+class JsonSchema(BaseModel):
+    content: Json | None = Field(None, alias="schema")
 
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
-    model: str | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "ResponseFormat":
+        if self.type == "json_schema" and (self.json_schema is None or self.json_schema.content is None):
+            raise ValueError("the type json_schema needs json_schema.schema")
+        return self
+
+
+class Sampled(Body):
+    """OpenAI's fields, then `top_k`, `min_p`, `repetition_penalty` and `ignore_eos`."""
+
+    neutral: ClassVar[Json] = {"echo": False, "suffix": "", "best_of": 1, "functions": [], "modalities": ["text"]}
+    neutral |= {"tools": [], "tool_choice": "none"}
+    # Routers add these to every request.
+    neutral |= dict.fromkeys(("no_stop_trim", "continue_final_message", "return_hidden_states"), False)
+    neutral |= dict.fromkeys(("skip_special_tokens", "add_generation_prompt"), True)
+    neutral |= dict.fromkeys(("separate_reasoning", "stream_reasoning", "include_reasoning"), True)
+
     temperature: Annotated[float, Field(ge=0, le=2)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    logit_bias: Annotated[dict[int, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=1024)] | None = None
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
     seed: int | None = None
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    stop: Stop | Annotated[Items[Stop], Field(max_length=16)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     top_k: Annotated[int, Field(ge=-1, le=1 << 30)] | None = None
@@ -55,9 +79,28 @@ class Asking(BaseModel):
     repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] | None = None
     ignore_eos: bool | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _count_biases(cls, given: object) -> object:
+        if isinstance(given, dict) and isinstance(biases := given.get("logit_bias"), dict) and len(biases) > 1024:
+            raise ValueError("logit_bias may have 1024 entries")
+        return given
+
+
+class Asking(Sampled):
+    max_tokens: Count | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
+    response_format: ResponseFormat | None = None
+
     @property
     def stops(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop or []
+
+    @property
+    def answer_schema(self) -> Json | None:
+        if (wanted := self.response_format) is None or wanted.type == "text":
+            return None
+        return wanted.json_schema.content if wanted.type == "json_schema" and wanted.json_schema else {"type": "object"}
 
     @property
     def alternatives(self) -> int | None:
@@ -69,22 +112,68 @@ class Part(BaseModel):
     text: str = ""
 
 
-class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[Part]
+Content = str | Items[Part]
 
-    def plain(self) -> dict[str, str]:
-        parts = [Part(type="text", text=self.content)] if isinstance(self.content, str) else self.content
-        if any(part.type != "text" for part in parts):
-            raise Refusal(400, "Only text is read, and no address is fetched. Send parts of type text.", "messages")
-        return {"role": self.role.replace("developer", "system"), "content": "\n".join(part.text for part in parts)}
+
+def text_of(content: Content | None, param: str) -> str:
+    if not isinstance(content, list):
+        return content or ""
+    if any(part.type not in ("text", "input_text", "output_text", "reasoning_text") for part in content):
+        raise Refusal(400, "Only text is read, and no address is fetched. Send parts of type text.", param)
+    return "\n".join(part.text for part in content)
+
+
+class FunctionCall(BaseModel):
+    name: str
+    arguments: str | Json
+
+
+class ToolCall(BaseModel):
+    id: str
+    function: FunctionCall
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: Content | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    tool_calls: Items[ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: None = None  # the forerunner of tool_calls, which would be lost
+
+
+class Function(BaseModel):
+    name: ToolName
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class Prediction(BaseModel):
+    type: Literal["content"]
+    content: Content
+
+
+Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+Tools = Annotated[Items[Tool], Field(max_length=MAX_TOOLS)]
 
 
 class Chat(Asking):
-    messages: Annotated[list[Message], Field(min_length=1)]
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    messages: Messages
+    max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
+    tools: Tools | None = None
+    tool_choice: ToolMode | Tool | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: Json | None = None
+    prediction: Prediction | None = None
 
     @model_validator(mode="after")
     def _settle(self) -> "Chat":
@@ -99,8 +188,10 @@ class Chat(Asking):
 
 
 class Completion(Asking):
-    prompt: Annotated[str | list[str] | list[int] | list[list[int]], Field(union_mode="left_to_right")]
+    prompt: Annotated[str | Items[str] | Items[int] | Items[Items[int]], Field(union_mode="left_to_right")]
+    max_tokens: Annotated[int, Field(ge=0, lt=1 << 63)] | None = None
     logprobs: Alternatives | None = None
+    echo: bool | None = None
 
     @property
     def prompts(self) -> list[Any]:
@@ -112,18 +203,45 @@ class Completion(Asking):
         return self.logprobs
 
 
-Kind = TypeVar("Kind", bound=Asking)
+class Tokenize(Body):
+    neutral: ClassVar[Json] = {"return_token_strs": False, "continue_final_message": False}
+
+    prompt: str | None = None
+    add_special_tokens: bool | None = None
+    messages: Messages | None = None
+    tools: Tools | None = None
+    chat_template_kwargs: Json | None = None
+    add_generation_prompt: bool = True
+
+    @model_validator(mode="after")
+    def _check(self) -> "Tokenize":
+        if (self.prompt is None) == (self.messages is None):
+            raise ValueError("give either prompt or messages")
+        if self.messages and self.add_special_tokens:
+            raise ValueError("the chat template adds the special tokens of messages, so leave out add_special_tokens")
+        return self
+
+
+class Detokenize(Body):
+    tokens: Items[int]
+
+
+Kind = TypeVar("Kind", bound=Body)
 
 
 def parse(kind: type[Kind], body: bytes) -> Kind:
+    if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
+        raise Refusal(400, f"A body may have {MAX_BRACKETS} opening brackets and braces. Send less at a time.")
     try:
         asking = kind.model_validate_json(body)
     except ValidationError as error:
-        first = error.errors()[0]
+        # Of a union's members, the one that got furthest is the one that was meant.
+        errors = error.errors(include_input=False)
+        first = max((each for each in errors if each["loc"][:1] == errors[0]["loc"][:1]), key=lambda e: len(e["loc"]))
         param = str(first["loc"][0]) if first["loc"] else None
         place = ".".join(str(part) for part in first["loc"] if str(part).replace("_", "").isalnum()) or "The body"
-        raise Refusal(400, f"{place}: {first['msg']}.", param) from error
+        raise Refusal(400, f"{place[:100]}: {first['msg'][:300]}.", param) from None
     for name, given in (asking.model_extra or {}).items():
-        if given is not None and name not in _WITHOUT_EFFECT and given != _NEUTRAL.get(name):
+        if given is not None and name not in _WITHOUT_EFFECT and given != kind.neutral.get(name):
             raise Refusal(400, f"This server does not support {name[:100]}. Leave it out.", name[:100])
     return asking

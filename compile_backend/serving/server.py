@@ -1,6 +1,9 @@
 """The server's life: bind, listen, and at a signal finish what is running."""
 
 import asyncio
+import gc
+import logging
+import re
 import signal
 import socket
 import sys
@@ -9,14 +12,17 @@ from ipaddress import ip_address
 import uvicorn
 
 from accelerate_awq.custom_ops.cpu.threads import dismiss_team
-from accelerate_awq.engine.session import Session
+from accelerate_awq.serving import request_log
 from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.app import create_app
+from accelerate_awq.serving.connections import Connection
 from accelerate_awq.serving.service import Service
 from accelerate_awq.serving.worker import Worker
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer keeps an idle connection
+# The engine's thread gives up the GIL in every kernel, and waits this long for it when another thread is busy.
+_SWITCH_SECONDS = 0.0002
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -31,15 +37,27 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def lead(listener: socket.socket, served: Served, session: Session, max_queue: int, api_key: str | None) -> None:
+def parse_origins(options: list[str]) -> list[str]:
+    origins = [origin.strip().rstrip("/").lower() for option in options for origin in option.split(",")]
+    for origin in origins:
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s\"]+", origin):
+            raise ValueError(f"--allowed-origins has {origin!r}. Give origins such as https://example.com, or *.")
+    return origins
+
+
+def lead(
+    listener: socket.socket, served: Served, worker: Worker, max_queue: int, api_key: str | None, origins: list[str]
+) -> None:
     dismiss_team()
     host, port = listener.getsockname()[:2]
-    if obstacle := session.engine.runner.obstacle:
-        print(f"Warning: steps run eagerly, because {obstacle}.", file=sys.stderr)
+    for name, lane in worker.lanes.items():
+        if obstacle := lane.engine.runner.obstacle:
+            print(f"Warning: the steps of {name} run eagerly, because {obstacle}.", file=sys.stderr)
     if not api_key and not ip_address(host).is_loopback:
         print("Warning: other hosts can reach this server, and it has no --api-key.", file=sys.stderr)
-    service = Service(session, max_queue)
-    options = uvicorn.Config(create_app(served, service, api_key), log_level="warning", lifespan="off", ws="none")
+    service = Service(worker, max_queue)
+    app = create_app(served, service, api_key, origins)
+    options = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", http=Connection)
     options.timeout_keep_alive = _KEEP_ALIVE_SECONDS
     server = uvicorn.Server(options)
     for number in _SIGNALS:  # uvicorn passes a signal on once it has finished
@@ -52,18 +70,32 @@ def lead(listener: socket.socket, served: Served, session: Session, max_queue: i
                 server.should_exit |= service.failure is not None
             serving.result()
 
+    _settle_process()
     listener.listen(options.backlog)
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    print(f"Serving {served.name} at {address}/v1, with a context of {served.context} tokens", flush=True)
+    markup = served.prompts.markup
+    calls = f"tool calls in the format {markup.name or 'of its tokenizer'}" if markup.takes_tools else "no tool calls"
+    abilities = f"a context of {served.context} tokens and {calls}"
+    print(f"Serving {', '.join(served.names)} at {address}/v1, with {abilities}", flush=True)
     asyncio.run(run())
     if service.failure is not None:
         raise service.failure
 
 
-def follow(session: Session) -> None:
+def follow(worker: Worker) -> None:
     """Every rank gets a signal, but only the first may act on it: it needs the others to finish its answers."""
     for number in _SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    worker = Worker(session)
     while worker.step(None) is not None:
         pass
+
+
+def _settle_process() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    request_log.logger.addHandler(handler)
+    request_log.logger.setLevel(logging.INFO)
+    request_log.logger.propagate = False
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.collect()
+    gc.freeze()  # a full collection would stop all threads to walk through torch and transformers

@@ -1,16 +1,20 @@
-"""The thread that runs the engine, and the queues between it and the event loop."""
+"""The thread that runs the engines, and the queues between it and the event loop."""
 
 import asyncio
 import contextlib
 import logging
 import queue
 import threading
+import time
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 
 from accelerate_awq.custom_ops.cpu.threads import sole_team
 from accelerate_awq.engine.sequence import Output, Sequence
-from accelerate_awq.engine.session import Session
-from accelerate_awq.serving.protocol import Refusal
+from accelerate_awq.serving.answers import Answer
+from accelerate_awq.serving.grammar import GrammarError
+from accelerate_awq.serving.metrics import Metrics
+from accelerate_awq.serving.refusal import Refusal
 from accelerate_awq.serving.worker import News, Worker
 
 Inbox = asyncio.Queue[Output]
@@ -18,19 +22,28 @@ Inbox = asyncio.Queue[Output]
 _HEARTBEAT_SECONDS = 2  # so that the other ranks do not time out
 
 
+@dataclass
+class _Place:
+    inbox: Inbox
+    model: str
+    arrived: float
+    last_token: float | None = None
+
+
 class Service:
     """All but `_work` belongs to the event loop's thread."""
 
-    def __init__(self, session: Session, max_queue: int) -> None:
-        self.engine, self._worker = session.engine, Worker(session)
-        self.room = self.engine.scheduler.max_num_seqs + max_queue
+    def __init__(self, worker: Worker, max_queue: int) -> None:
+        self._worker, self.lanes, self.metrics = worker, worker.lanes, Metrics(worker.lanes)
+        self.room = max(lane.engine.scheduler.max_num_seqs for lane in self.lanes.values()) + max_queue
         self.failure: Exception | None = None  # after which nothing more can be answered
-        self._inboxes: dict[Sequence, Inbox] = {}
+        self.preemptions = dict.fromkeys(self.lanes, 0)
+        self._places: dict[Sequence, _Place] = {}
         self._news: queue.SimpleQueue[News | None] = queue.SimpleQueue()
 
     @property
     def load(self) -> int:
-        return len(self._inboxes)
+        return len(self._places)
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -51,44 +64,70 @@ class Service:
             raise Refusal(429, "The queue is full. Try again in a moment.", code="rate_limit_exceeded")
 
     @contextlib.contextmanager
-    def answering(self, seqs: Collection[Sequence]) -> Iterator[Inbox]:
-        """The sequences' outputs. Leaving the block, for whatever reason, frees all that they hold."""
-        self.check_room(len(seqs))
-        inbox = Inbox()
-        self._inboxes |= dict.fromkeys(seqs, inbox)
-        self._news.put(News([list(seqs)], []))
+    def answering(self, answer: Answer) -> Iterator[Inbox]:
+        """Its sequences' outputs. Leaving the block, for whatever reason, frees all that they hold."""
+        self.check_room(len(seqs := list(answer.choices)))
+        inbox, now = Inbox(), time.perf_counter()
+        self._places |= {seq: _Place(inbox, answer.model, now) for seq in seqs}
+        self._news.put(News([(answer.model, seqs)], []))
         try:
             yield inbox
         finally:
             self.abort(seqs)
-            for seq in seqs:
-                del self._inboxes[seq]
+            for seq, choice in answer.choices.items():
+                place, metrics = self._places.pop(seq), self.metrics
+                metrics.finished.labels(place.model, choice.finish or "abort").inc()
+                if place.last_token is not None:
+                    metrics.latency.labels(place.model).observe(place.last_token - place.arrived)
+                    metrics.prompt_lengths.labels(place.model).observe(seq.prompt_len)
+                    metrics.answer_lengths.labels(place.model).observe(choice.num_tokens)
 
     def abort(self, seqs: Collection[Sequence]) -> None:
         self._news.put(News([], [seq.id for seq in seqs]))
 
     def _deliver(self, outputs: list[Output]) -> None:
+        now = time.perf_counter()
         for output in outputs:
-            if (inbox := self._inboxes.get(output.seq)) is not None:
-                inbox.put_nowait(output)
+            if (place := self._places.get(output.seq)) is not None:
+                place.inbox.put_nowait(output)
+                if output.token is not None:
+                    self._count_token(output.seq, place, now)
+        for name, lane in self.lanes.items():
+            if new := lane.engine.scheduler.num_preemptions - self.preemptions[name]:
+                self.metrics.preemptions.labels(name).inc(new)
+                self.preemptions[name] += new
+
+    def _count_token(self, seq: Sequence, place: _Place, now: float) -> None:
+        metrics, name = self.metrics, place.model
+        metrics.new_tokens.labels(name).inc()
+        if place.last_token is None:
+            metrics.first_token.labels(name).observe(now - place.arrived)
+            metrics.prompt_tokens.labels(name).inc(seq.prompt_len)
+            metrics.cache_queries.labels(name).inc(seq.prompt_len)
+            metrics.cache_hits.labels(name).inc(seq.num_cached)
+        else:
+            metrics.between_tokens.labels(name).observe(now - place.last_token)
+        place.last_token = now
 
     def _fail(self, error: Exception) -> None:
         self.failure = error
-        self._deliver([Output(seq, None, "error") for seq in self._inboxes])
+        self._deliver([Output(seq, None, "error") for seq in self._places])
 
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
             with sole_team():
                 while (outputs := self._worker.step(self._take_news())) is not None:
-                    loop.call_soon_threadsafe(self._deliver, outputs)
+                    if outputs:
+                        loop.call_soon_threadsafe(self._deliver, outputs)
                     for error in {output.seq.error for output in outputs if output.token is None}:
-                        logging.getLogger(__name__).error("A request failed", exc_info=error)
+                        if not isinstance(error, GrammarError):
+                            logging.getLogger(__name__).error("A request failed", exc_info=error)
         except Exception as error:
             loop.call_soon_threadsafe(self._fail, error)
 
     def _take_news(self) -> News | None:
         """All that has come, after a wait if there is no work. None once the server stops."""
-        gathered, waits = News([], []), not self.engine.scheduler.has_work
+        gathered, waits = News([], []), not self._worker.has_work
         while waits or not self._news.empty():
             try:
                 if (news := self._news.get(timeout=_HEARTBEAT_SECONDS)) is None:

@@ -1,57 +1,105 @@
 """From tokens to text as they come: never half a character, and never the start of a stop string."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any
 
+from tokenizers import Tokenizer, models
+from tokenizers.decoders import Decoder, DecodeStream
+from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-_BROKEN = "\ufffd"
-_LONGEST_WAIT = 8  # tokens; bytes that are no character by then never will be
+_LONGEST_WAIT = 32  # tokens; bytes that are no character by then never will be
+
+
+class Detokenizer:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.backend: Tokenizer = getattr(tokenizer, "backend_tokenizer", None) or _backend_for(tokenizer)
+        # Decoders treat the start of a text specially. After this word, tokens read as in the middle of one.
+        self.anchor: list[int] = tokenizer.encode("a", add_special_tokens=False)[-1:]
+        self.special_ids = {token_id for token_id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self.special_ids |= set(tokenizer.all_special_ids)
+        self.spelling = cache(self._spelling)
+
+    def after(self, context: list[int], ids: list[int], skip_special_tokens: bool) -> str:
+        before, now = (self.backend.decode(each, skip_special_tokens) for each in (context, context + ids))
+        return now[len(before) :]
+
+    def _spelling(self, token_id: int) -> tuple[str, bytes]:
+        """A token as it reads in the middle of a text, and its bytes, which may be part of a character."""
+        if "\ufffd" not in (text := self.after(self.anchor, [token_id], skip_special_tokens=False)):
+            return text, text.encode()
+        piece = self.backend.id_to_token(token_id)
+        if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
+            raw = bytes.fromhex(match[1])
+        else:
+            raw = bytes(map(_byte_of().__getitem__, piece)) if set(piece) <= _byte_of().keys() else text.encode()
+        return raw.decode(errors="backslashreplace"), raw
 
 
 class TextStream:
-    def __init__(self, tokenizer: Any, context: Sequence[int], stops: Sequence[str]) -> None:
-        """`context` is the end of the text that this continues, which decides whether a space comes first."""
-        self._tokenizer, self._stops = tokenizer, stops
-        self._tokens, self._known = list(context), len(context)  # the first `_known` have been turned into text
-        self._held = ""
-        self.is_stopped = False
+    def __init__(
+        self,
+        detokenizer: Detokenizer,
+        continues: bool = False,
+        stops: Sequence[str] = (),
+        markers: Mapping[int, str] | None = None,
+        skip_special_tokens: bool = True,
+    ) -> None:
+        """`continues` says that text comes before, so that a first space is kept. `markers` respell tokens."""
+        self._detokenizer, self._stops, self._markers = detokenizer, stops, markers or {}
+        self._skips, self._held, self.is_stopped = skip_special_tokens, "", False
+        self._start(detokenizer.anchor if continues else [])
 
-    def add(self, token: int | None, is_last: bool) -> str:
-        self._tokens += [] if token is None else [token]
-        before, now = (_decode(self._tokenizer, ids) for ids in (self._tokens[: self._known], self._tokens))
-        waits = now.endswith(_BROKEN) and len(self._tokens) - self._known < _LONGEST_WAIT
-        if is_last or (len(now) > len(before) and not waits):
-            self._held += now[len(before) :]
-            self._tokens = self._tokens[self._known :]
-            self._known = len(self._tokens)
-        if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
+    def add(self, token_id: int | None, is_last: bool) -> str:
+        if token_id is not None:
+            self._held += self._flush() + self._markers[token_id] if token_id in self._markers else self._step(token_id)
+        if is_last:
+            self._held += self._flush()
+        held, stops = self._held, self._stops
+        if found := [at for stop in stops if (at := held.find(stop)) >= 0]:
             self.is_stopped = True
-            return self._held[: min(found)]
-        starts = (at for at in range(len(self._held)) if any(stop.startswith(self._held[at:]) for stop in self._stops))
-        safe = len(self._held) if is_last else next(starts, len(self._held))
-        text, self._held = self._held[:safe], self._held[safe:]
+            return held[: min(found)]
+        starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in stops))
+        safe = len(held) if is_last or not stops else next(starts, len(held))
+        self._held = held[safe:]
+        return held[:safe]
+
+    def _start(self, context: list[int]) -> None:
+        self._stream, self._context, self._pending = DecodeStream(context, self._skips), context, list[int]()
+
+    def _step(self, token_id: int) -> str:
+        if self._skips and token_id in self._detokenizer.special_ids:
+            return ""
+        self._pending.append(token_id)
+        try:
+            text = self._stream.step(self._detokenizer.backend, token_id)
+        except Exception:  # it has no narrower type. With byte fallback, a stray byte spoils characters already sent
+            return self._flush()
+        if text is None:
+            return self._flush() if len(self._pending) >= _LONGEST_WAIT else ""
+        self._context, self._pending = self._detokenizer.anchor, []
+        return text
+
+    def _flush(self) -> str:
+        text = self._detokenizer.after(self._context, self._pending, self._skips) if self._pending else ""
+        self._start(self._detokenizer.anchor)
         return text
 
 
-def spelling(tokenizer: Any, token: int) -> tuple[str, bytes]:
-    """A token as it reads in the middle of a text, and its bytes, which may be part of a character."""
-    anchor = tokenizer.encode("a", add_special_tokens=False)[-1:]
-    before, now = (_decode(tokenizer, ids, skip=False) for ids in (anchor, [*anchor, token]))
-    if _BROKEN not in (text := now[len(before) :]):
-        return text, text.encode()
-    piece = tokenizer.convert_ids_to_tokens(token)
-    if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
-        raw = bytes.fromhex(match[1])
-    else:
-        raw = bytes(map(_byte_of().__getitem__, piece)) if set(piece) <= _byte_of().keys() else text.encode()
-    return raw.decode(errors="backslashreplace"), raw
+class _Joiner:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self._tokenizer = tokenizer
+
+    def decode_chain(self, tokens: list[str]) -> list[str]:
+        return [self._tokenizer.convert_tokens_to_string(tokens)]
 
 
-def _decode(tokenizer: Any, ids: Sequence[int], skip: bool = True) -> str:
-    return tokenizer.decode(ids, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
+def _backend_for(tokenizer: PreTrainedTokenizerBase) -> Tokenizer:
+    """One that only decodes, for a tokenizer that is written in Python."""
+    backend = Tokenizer(models.WordLevel(tokenizer.get_vocab()))
+    backend.decoder = Decoder.custom(_Joiner(tokenizer))
+    return backend
 
 
 @cache

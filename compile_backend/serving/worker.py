@@ -1,113 +1,43 @@
-"""The server's use of the engine. Every rank runs the same steps, from the news that the first rank shares."""
+"""The server's use of its engines. Every rank runs the same steps, from the news that the first rank shares."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
-
-from accelerate_awq.custom_ops.notices import long_step
-from accelerate_awq.custom_ops.packing import ceil_div
-from accelerate_awq.custom_ops.tuning.tuner import tuning_ahead
-from accelerate_awq.engine.batch import bucket
-from accelerate_awq.engine.lm_head import MAX_ROWS, MIN_NEW_TOKENS
-from accelerate_awq.engine.sampler import NonFiniteLogits
-from accelerate_awq.engine.sequence import Output, SamplingParams, Sequence, StopRules
+from accelerate_awq.engine.sequence import Output, Sequence
 from accelerate_awq.engine.session import Session
-from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
 from accelerate_awq.model_patches.parallel import ranks
-
-_CPU_CACHE_TOKENS = 32768
-_CPU_SHARE, _ACCELERATOR_SHARE = 0.25, 0.8  # of the free memory
+from accelerate_awq.serving.grammar import Grammars, Matcher
+from accelerate_awq.serving.lane import Lane
 
 
 class News(NamedTuple):
-    arrivals: list[list[Sequence]]  # of each request
-    departures: list[int]  # their ids
+    arrivals: list[tuple[str, list[Sequence]]]  # each request's model and choices
+    departures: list[int]  # ids of sequences
 
 
 class Worker:
-    def __init__(self, session: Session) -> None:
-        self._session, self._seqs = session, dict[int, Sequence]()
+    """The model and each of its adapters have an engine. Those that have work take a step in turn."""
+
+    def __init__(self, sessions: dict[str, Session], grammars: Grammars) -> None:
+        self.lanes = {name: Lane(session) for name, session in sessions.items()}
+        self._is_split = any(lane.engine.runner.is_split for lane in self.lanes.values())
+        self._grammars, self._seqs = grammars, dict[int, tuple[Lane, Sequence]]()
+
+    @property
+    def has_work(self) -> bool:
+        return any(lane.has_work for lane in self.lanes.values())
 
     def step(self, news: News | None) -> list[Output] | None:
         """None, from the first rank, ends the work of all."""
-        engine = self._session.engine
-        if (news := ranks.first_ones(news) if engine.runner.is_split else news) is None:
+        follows = news is None
+        if (news := ranks.first_ones(news) if self._is_split else news) is None:
             return None
-        for seqs in news.arrivals:
-            self._seqs |= {seq.id: seq for seq in seqs}
-            self._session.add(seqs)
-        if news.departures:
-            engine.abort([self._seqs.pop(key) for key in news.departures if key in self._seqs])
-        return engine.step()
-
-
-def prepare(session: Session, max_batch: int | None, cache_tokens: int | None) -> int:
-    """Size the batch and the cache, and warm up. Returns the most tokens that a sequence may have."""
-    engine, is_cpu = session.engine, session.model.device.type == "cpu"
-    scheduler, cache, context = engine.scheduler, engine.runner.cache, engine.runner.decoder.context_length
-    scheduler.max_num_seqs = max_batch or scheduler.max_num_seqs
-    with tuning_ahead(scheduler.token_budget + scheduler.max_num_seqs, scheduler.max_num_seqs):
-        _complete(session, [Sequence([0, 0], stop=StopRules(2))])
-    working = _working_bytes(session)
-    free = engine.limits.available_bytes() - working
-    if cache_tokens is None:
-        wanted = (
-            min(scheduler.max_num_seqs * context, _CPU_CACHE_TOKENS) if is_cpu else scheduler.max_num_seqs * context
-        )
-        share = engine.limits.share(_CPU_SHARE if is_cpu else _ACCELERATOR_SHARE)
-        num_blocks = max(min(ceil_div(wanted, BLOCK_SIZE), share, free // cache.block_bytes), 1)
-    else:
-        num_blocks = ceil_div(cache_tokens, BLOCK_SIZE)
-    if (needed := num_blocks * cache.block_bytes) > free:
-        raise torch.OutOfMemoryError(
-            f"A cache of {cache_tokens or BLOCK_SIZE} tokens needs {needed / 1e9:.1f} GB, and {cache.device} has "
-            f"{max(free, 0) / 1e9:.1f} GB free. Ask for fewer tokens, or a smaller batch."
-        )
-    engine.fix_cache(num_blocks)
-    with long_step("Warming up"):
-        _warm_up(session, context := min(context, num_blocks * BLOCK_SIZE))
-    return context
-
-
-def _working_bytes(session: Session) -> int:
-    """What the largest step takes beside the cache, once as it runs and once more in the recordings' own pool."""
-    engine, device = session.engine, session.model.device
-    if engine.runner.replays is None:
-        return 0
-    rows, tokens = engine.scheduler.max_num_seqs, engine.scheduler.token_budget
-    prompt = [0] * max(min(tokens // rows, engine.runner.decoder.context_length - 2), 1)
-    costliest = SamplingParams(temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0, top_logprobs=20)
-    taken = peak_bytes(
-        device, lambda: _complete(session, [Sequence(prompt, costliest, StopRules(2)) for _ in range(rows)])
-    )
-    return 2 * (max(ranks.from_all(taken)) if engine.runner.is_split else taken)
-
-
-def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
-    """The most that tensors take during `work`, beyond what they take after it."""
-    if device.type == "cpu":
-        return 0
-    torch.accelerator.reset_peak_memory_stats(device)
-    work()
-    return torch.accelerator.max_memory_allocated(device) - torch.accelerator.memory_allocated(device)
-
-
-def _warm_up(session: Session, context: int) -> None:
-    """Tune and record the step for every size of batch that differs, and for each range of prompt lengths."""
-    engine, most = session.engine, session.engine.scheduler.max_num_seqs
-    sizes = (1, 2, MAX_ROWS + 1) if engine.runner.replays is None else map(bucket, range(1, most + 1))
-    rounds = [[[0]] * rows for rows in sorted({min(size, most) for size in sizes})]
-    if session.model.device.type != "cpu":
-        lengths = sorted(set(map(bucket, range(2, min(context // 2, engine.scheduler.token_budget)))))
-        rounds += [[[index % engine.runner.vocab_size] * length] for index, length in enumerate(lengths * 2)]
-    for prompts in rounds:
-        _complete(session, [Sequence(prompt, stop=StopRules(MIN_NEW_TOKENS)) for prompt in prompts])
-
-
-def _complete(session: Session, seqs: list[Sequence]) -> None:
-    session.add(seqs)
-    session.engine.complete(seqs)
-    for seq in seqs:
-        if seq.error is not None and not isinstance(seq.error, NonFiniteLogits):
-            raise seq.error
+        for name, seqs in news.arrivals:
+            for seq in seqs:
+                self._seqs[seq.id] = self.lanes[name], seq
+                if follows and isinstance(seq.grammar, Matcher):
+                    seq.grammar.start(self._grammars)
+            self.lanes[name].add(seqs)
+        gone = [self._seqs.pop(key) for key in news.departures if key in self._seqs]
+        for lane in self.lanes.values() if gone else ():
+            lane.engine.abort([seq for own, seq in gone if own is lane])
+        return [output for lane in self.lanes.values() if lane.has_work for output in lane.step()]

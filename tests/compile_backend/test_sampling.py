@@ -47,7 +47,10 @@ def choose(seqs, scores, in_place=False):
     batch = [Scheduled(seq, len(seq.token_ids) - 1, len(seq.token_ids), 1) for seq in seqs]
     for seq in seqs:
         seq.block_table = [1]
-    sampler, inputs = Sampler(CPU, False), InputBuffers(BatchShape.of(batch), KVCache([LayerSpec(((1, 1), (1, 1)), torch.float32)], 2, CPU, list))
+    sampler, inputs = (
+        Sampler(CPU, False),
+        InputBuffers(BatchShape.of(batch), KVCache([LayerSpec(((1, 1), (1, 1)), torch.float32)], 2, CPU, list)),
+    )
     inputs.fill(batch)
     sampler.begin(batch, {})
     sampler.bind(inputs, is_recorded=False)

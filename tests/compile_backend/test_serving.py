@@ -4,26 +4,21 @@ import json
 import shutil
 import signal
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection
 
 import pytest
 import torch
-from tokenizers import ByteLevelBPETokenizer
-from transformers import GenerationConfig, PreTrainedTokenizerFast
+from transformers import GenerationConfig
 
 from accelerate_awq import quantize
-from accelerate_awq.serving.text import TextStream, spelling
 from support.models import number_tokenizer, prompt, tiny, twin_of
 from support.processes import run_command
-from support.servers import KEY, serving
+from support.servers import CHAT, COMPLETE, KEY, ask, send, serving, wait_for
 
 openai = pytest.importorskip("openai")
 
 HELLO = [{"role": "user", "content": "5 6 7"}]
 GREEDY = {"model": "tiny", "temperature": 0, "max_tokens": 8}
-CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 
 
 @pytest.fixture(scope="module")
@@ -56,29 +51,6 @@ def greedy(twin, ids, count=8):
 
 def words(ids):
     return " ".join(map(str, ids))
-
-
-def send(server, route, body=None, **headers):
-    connection = HTTPConnection(*server.address, timeout=120)
-    content = json.dumps({"model": "tiny"} | body) if isinstance(body, dict) else body
-    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"} | headers
-    connection.request("GET" if body is None else "POST", route, content, headers)
-    return connection
-
-
-def ask(*arguments, **headers):
-    response = (connection := send(*arguments, **headers)).getresponse()
-    found = response.status, json.load(response)
-    connection.close()
-    return found
-
-
-def wait_for(server, **state):
-    for _ in range(1200):
-        if ask(server, "/health")[1].items() >= state.items():
-            return
-        time.sleep(0.02)
-    raise AssertionError(ask(server, "/health"))
 
 
 def test_chat_whole_and_streamed(server, twin):
@@ -133,15 +105,7 @@ def test_twenty_log_probabilities_are_the_twin_s(server, twin):
     assert [len(others) for others in legacy.top_logprobs] == [20] * 8
 
 
-def test_characters_that_span_tokens_come_whole():
-    bytewise = ByteLevelBPETokenizer()
-    bytewise.train_from_iterator(["a"], show_progress=False)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bytewise._tokenizer)
-    ids, stream = tokenizer.encode("é 猫!"), TextStream(tokenizer, [], [])
-    assert [stream.add(token, is_last=False) for token in ids] == ["", "é", " ", "", "", "猫", "!"]
-    assert b"".join(spelling(tokenizer, token)[1] for token in ids).decode() == "é 猫!"
-
-
+CALL = {"id": "a", "function": {"name": "f", "arguments": "{}"}}
 BAD = [
     (CHAT, "{", 400, "Invalid JSON"),
     (CHAT, "[]", 400, "The body"),
@@ -150,9 +114,27 @@ BAD = [
     (CHAT, {"messages": [{"role": "king", "content": "5"}]}, 400, "messages.0.role"),
     (CHAT, {"messages": HELLO, "temperature": float("nan")}, 400, "temperature"),
     (CHAT, {"messages": HELLO, "logprobs": True, "top_logprobs": 21}, 400, "top_logprobs"),
-    (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "does not support tools"),
+    (CHAT, {"messages": HELLO, "tools": [{"type": "function"}]}, 400, "tools.0.function"),
+    (CHAT, {"messages": HELLO, "tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "no known format"),
+    (CHAT, {"messages": HELLO, "tool_choice": "required"}, 400, "not in tools"),
+    (CHAT, {"messages": [{"role": "assistant", "tool_calls": [CALL]}]}, 400, "writes tool calls in no known"),
+    (CHAT, {"messages": [{"role": "tool", "tool_call_id": "a", "content": "5"}]}, 400, "no call before it"),
+    (CHAT, {"messages": HELLO, "response_format": {"type": "json_schema"}}, 400, "needs json_schema.schema"),
+    (CHAT, {"messages": HELLO, "chat_template_kwargs": {"chat_template": "5"}}, 400, "not a variable"),
+    (CHAT, {"messages": HELLO, "reasoning_effort": "low"}, 400, "does not support reasoning_effort"),
+    (CHAT, {"messages": HELLO, "skip_special_tokens": False}, 400, "does not support skip_special_tokens"),
+    (CHAT, {"messages": HELLO, "max_tokens": 10**4300 - 1}, 400, "max_tokens"),
+    (CHAT, {"messages": HELLO * 2049}, 400, "at most 2048 items"),
+    (CHAT, {"messages": HELLO, "n": 64, "logprobs": True, "top_logprobs": 20}, 400, "2097152 log-probabilities"),
+    (CHAT, {"messages": HELLO, "metadata": [[]] * 200_000}, 400, "200000 opening brackets"),
+    ("/v1/responses", {"input": "5", "previous_response_id": "a"}, 400, "stores nothing"),
+    ("/v1/responses", {"input": [{"type": "item_reference"}]}, 400, "type must be message"),
+    ("/v1/responses", {"input": "5", "tools": [{"type": "web_search"}]}, 400, "tools.0"),
+    ("/tokenize", {}, 400, "either prompt or messages"),
+    ("/detokenize", {"tokens": [-1]}, 400, "with ids under 256"),
+    (COMPLETE, {"prompt": "5 " * 100_000}, 400, "maximum context length is 4096 tokens, but this request's prompt"),
     (CHAT, {"messages": HELLO, "logit_bias": {"256": 1}}, 400, "under 256"),
-    (CHAT, {"messages": HELLO, "max_tokens": 4092}, 400, "holds 4096 tokens, but this request needs 4097"),
+    (CHAT, {"messages": HELLO, "max_tokens": 4092}, 400, "is 4096 tokens, but this request needs 4097"),
     (CHAT, {"messages": HELLO, "n": 65}, 400, "takes 64 answers"),
     (CHAT, {"messages": HELLO, "model": "other"}, 404, "only the model 'tiny'"),
     (COMPLETE, {"prompt": ""}, 400, "must have tokens"),
@@ -168,6 +150,55 @@ def test_a_bad_request_gets_openai_s_error(server, route, body, status, message)
     found, answer = ask(server, route, body)
     assert (found, answer["error"].keys()) == (status, {"message", "type", "param", "code"})
     assert message in answer["error"]["message"]
+
+
+def test_no_number_is_too_long_for_an_answer(server):
+    names = ("seed", "n", "top_k", "temperature", "logprobs", "user", "best_of", "stop", "prompt", "max_tokens")
+    for digits in ("9" * 4300, "-" + "9" * 4299, "9" * 4301):
+        fields = [f'"{name}": {digits}' for name in names] + [
+            f'"prompt": [{digits}]',
+            f'"logit_bias": {{"{digits}": 1}}',
+        ]
+        assert {ask(server, COMPLETE, f'{{"prompt": "5", {field}}}')[0] for field in fields} <= {200, 400}
+
+
+def test_what_routers_and_clients_add_changes_nothing(server, twin):
+    fields = dict.fromkeys(("no_stop_trim", "continue_final_message", "return_hidden_states"), False)
+    fields |= dict.fromkeys(
+        ("skip_special_tokens", "separate_reasoning", "stream_reasoning", "include_reasoning"), True
+    )
+    expected = words(greedy(twin, [2, 5, 6, 7, 3]))
+    fields |= {"safety_identifier": "a", "tool_choice": "auto", "prediction": {"type": "content", "content": expected}}
+    assert ask(server, CHAT, GREEDY | fields | {"messages": HELLO})[1]["choices"][0]["message"]["content"] == expected
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("count", [0, 2])
+def test_echo_gives_the_prompt_s_log_probabilities(server, twin, stream, count):
+    ids = prompt(300, seed=9)[0].tolist()  # over a step's budget; after the first time, its prefix is cached too
+    whole = ids + greedy(twin, ids)[:count]
+    expected = twin(torch.tensor([whole])).logits[0, :-1].log_softmax(-1)
+    options = GREEDY | {"max_tokens": count, "echo": True, "logprobs": 1, "stream": stream}
+    found = server.client.completions.create(prompt=ids, **options)
+    choices = [chunk.choices[0] for chunk in (found if stream else [found])]
+    tokens, own, top, offsets = (
+        [item for choice in choices for item in getattr(choice.logprobs, name)]
+        for name in ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+    )
+    assert (text := "".join(choice.text for choice in choices), choices[-1].finish_reason) == (words(whole), "length")
+    assert (own[0], top[0], list(map(int, tokens))) == (None, None, whole)
+    assert own[1:] == pytest.approx(expected.gather(1, torch.tensor(whole)[1:, None])[:, 0].tolist(), abs=2e-3)
+    assert [max(each.values()) for each in top[1:]] == pytest.approx(expected.amax(1).tolist(), abs=2e-3)
+    assert [int(text[offset:].split()[0]) for offset in offsets] == whole
+    assert stream or found.usage.completion_tokens == count
+
+
+def test_tokenize_and_detokenize(server):
+    expected = {"count": 5, "max_model_len": 4096, "tokens": [2, 5, 6, 7, 3]}
+    assert ask(server, "/tokenize", {"messages": HELLO}) == (200, expected)
+    assert ask(server, "/tokenize", {"prompt": "5 " * 5000})[1]["count"] == 5000
+    assert ask(server, "/detokenize", {"tokens": [5, 6]}) == (200, {"prompt": "5 6"})
+    assert ask(server, "/tokenize", {"prompt": "5"}, Authorization="")[0] == 401
 
 
 def test_the_key_the_size_and_the_type_are_checked(server):
@@ -204,9 +235,11 @@ def test_256_clients_at_once(server, twin):
     prompts = [prompt(3 + 5 * seed, seed=seed)[0].tolist() for seed in range(8)]
     expected = [" " + words(greedy(twin, ids, 16)) for ids in prompts]
 
+    small = [row for row in BAD if len(str(row[1])) < 50_000]
+
     def visit(number):
         if number % 8 == 0:
-            route, body, status, _ = BAD[number // 8 % len(BAD)]
+            route, body, status, _ = small[number // 8 % len(small)]
             assert ask(server, route, body)[0] in (status, 429)
             return "bad"
         if number % 8 == 1:
@@ -245,7 +278,7 @@ def test_200_clients_on_a_small_cache_get_their_solo_answers_by_the_model_s_conf
 
 
 def test_bench_serve(server, tmp_path, capsys):
-    turns = [{"from": "system", "value": "1"}, {"from": "human", "value": "5 6"}, {"from": "gpt", "value": "7 " * 12}]
+    turns = [{"from": "system", "value": "1"}, {"from": "Human", "value": "5 6"}, {"from": "gpt", "value": "7 " * 12}]
     (tmp_path / "chats.json").write_text(json.dumps([{"conversations": turns}, {"conversations": []}]))
     common = ("bench-serve", server.url, "--api-key", KEY, "--concurrency", "1,4")
     assert run_command(*common, "--dataset", tmp_path / "chats.json", "--json") == 0
@@ -255,16 +288,30 @@ def test_bench_serve(server, tmp_path, capsys):
     assert rows[1]["first_token_ms"]["mean"] < rows[1]["latency_ms"]["mean"] <= rows[1]["latency_ms"]["p99"]
     assert run_command(*common, "--decode", 3) == 0
     assert "TPOT P99" in capsys.readouterr().out
+    assert [(row["tokens"], row["tokens_asked"]) for row in rows] == [(24, 24), (96, 96)]
     assert "status 401" in run_command("bench-serve", server.url)
-    assert "context holds" in run_command(*common, "--decode", 5000)
-    (tmp_path / "chats.json").write_text("[5]")
-    assert "not in ShareGPT's format" in run_command(*common, "--dataset", tmp_path / "chats.json")
+    assert "maximum context length" in run_command(*common, "--decode", 5000)
+    for content in (b"[5]", b"[" + b"0," * 9999 + b"\xe9"):
+        (tmp_path / "chats.json").write_bytes(content)
+        message = run_command(*common, "--dataset", tmp_path / "chats.json")
+        assert ("not in ShareGPT's format" in message, len(message) < 500) == (True, True)
 
 
 def test_mistakes_at_the_start(server, folder):
     assert "Choose another --host or --port" in run_command("serve", folder, "--port", server.address[1])
     assert "key is empty" in run_command("serve", folder, "--api-key", "")
     assert "Ask for fewer tokens" in run_command("serve", folder, "--port", 0, "--cache-tokens", 10**12)
+    for message, *options in (
+        ("model's context is 4096", "--max-model-len", 5000),
+        ("cache holds 32 tokens", "--max-model-len", 64, "--cache-tokens", 32),
+        ("Give NAME=PATH", "--lora", folder),
+        ("is taken", "--lora", "a=b", "--lora", "a=c"),
+        ("does not load as an adapter", "--lora", f"a={folder}"),
+        ("Give origins such as", "--allowed-origins", '["*"]'),
+        ("does not read as a chat template", "--chat-template", folder / "missing"),
+        ("only the Jinja text", "--chat-template", folder / "config.json"),
+    ):
+        assert message in run_command("serve", folder, "--port", 0, "--mode", "eager", *options)
     assert "torchrun" in run_command("serve", folder, "--port", 0, "--tensor-parallel")
 
 

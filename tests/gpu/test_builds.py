@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from accelerate_awq.engine import memory
-from accelerate_awq.serving import worker
+from accelerate_awq.serving import startup
 from support.graphs import simulated_graphs
 from support.processes import run_python
 
@@ -30,12 +30,12 @@ def test_no_size_of_prompt_or_batch_builds_or_times_a_kernel_once_the_server_is_
 
 def test_the_server_s_cache_leaves_room_for_its_largest_step(qwen, monkeypatch):
     monkeypatch.setattr(memory.CacheLimits, "available_bytes", lambda self: 16 << 20)
-    monkeypatch.setattr(worker, "_warm_up", lambda *_: None)
-    monkeypatch.setattr(worker, "peak_bytes", lambda device, work: work() or 7 << 20)
+    monkeypatch.setattr(startup, "_warm_up", lambda *_: None)
+    monkeypatch.setattr(startup, "peak_bytes", lambda device, work: work() or 7 << 20)
     with simulated_graphs(), qwen.load().generate.engines.session() as session:
         limits, block_bytes = session.engine.limits, session.engine.runner.cache.block_bytes
         room = (16 - 2 * 7) << 20
         with pytest.raises(torch.OutOfMemoryError, match="Ask for fewer tokens, or a smaller batch"):
-            worker.prepare(session, 8, (room // block_bytes + 1) * 16)
-        worker.prepare(session, 8, None)
+            startup.prepare([session], 8, (room // block_bytes + 1) * 16, None)
+        startup.prepare([session], 8, None, None)
         assert room - block_bytes < limits.fixed * block_bytes <= room

@@ -144,7 +144,7 @@ def test_a_server_that_pre_empts_and_loses_clients_gives_the_solo_answers(model)
         session = stack.enter_context(accelerate_awq(model).generate.engines.session())
         stack.callback(setattr, session.engine.limits, "fixed", None)
         session.engine.fix_cache(12)
-        worker, streamed, arrivals = Worker(session), {seq: [] for seq in seqs}, [[seq] for seq in seqs]
+        worker, streamed, arrivals = Worker({"": session}, None), {seq: [] for seq in seqs}, [("", [x]) for x in seqs]
         while arrivals or session.engine.scheduler.has_work:
             leaving = [seq.id for seq in seqs[::5] if len(streamed[seq]) >= 3]
             for seq, token, _ in worker.step(News([arrivals.pop()] if arrivals else [], leaving)):

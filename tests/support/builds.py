@@ -26,7 +26,7 @@ from accelerate_awq.custom_ops.triton.offline import compiling_for
 from accelerate_awq.custom_ops.tuning import tuner
 from accelerate_awq.engine.sequence import SamplingParams, Sequence, StopRules
 from accelerate_awq.model_patches.linear import AwqLinear
-from accelerate_awq.serving.worker import prepare
+from accelerate_awq.serving.startup import prepare
 from support.graphs import simulated_graphs
 
 CHIP = chip_named("sm_90")
@@ -121,7 +121,7 @@ def main():
             one_layer_of("qwen2.5-7b").generate(torch.arange(20)[None], max_new_tokens=4, do_sample=True)
     with new_process(), one_layer_of("qwen2.5-0.5b").generate.engines.session() as session:
         with part(report, "warm-up"):
-            context = prepare(session, max_batch=40, cache_tokens=None)
+            context = prepare([session], max_batch=40, cache_tokens=None, max_model_len=None)
         with part(report, "serving"):
             for count, longest in ((1, 2), (2, 20), (3, 150), (40, 3), (5, 400), (1, 3000), (9, 900), (17, 9)):
                 lengths = [min(choices.randint(longest // 2, longest), context - 4) for _ in range(count)]

@@ -1,10 +1,13 @@
 """The real server, in a process of its own on loopback."""
 
+import json
 import re
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
+from http.client import HTTPConnection
 from types import SimpleNamespace
 
 import psutil
@@ -13,6 +16,7 @@ import pytest
 from support.processes import environment
 
 KEY = "test key"
+CHAT, COMPLETE = "/v1/chat/completions", "/v1/completions"
 
 
 def torchrun(ranks):
@@ -31,9 +35,9 @@ def torchrun(ranks):
 
 
 @contextmanager
-def serving(folder, *options, launcher=()):
+def serving(folder, *options, launcher=(), program=("-m", "accelerate_awq")):
     openai = pytest.importorskip("openai")
-    arguments = [*launcher, "-m", "accelerate_awq", "serve", folder, "--name", "tiny", "--port", 0, "--api-key", KEY]
+    arguments = [*launcher, *program, "serve", folder, "--name", "tiny", "--port", 0, "--api-key", KEY]
     command = [sys.executable, *map(str, [*arguments, "--device", "cpu", "--dtype", "float32", *options])]
     with (
         tempfile.TemporaryFile("a+") as errors,
@@ -56,3 +60,26 @@ def serving(folder, *options, launcher=()):
         finally:
             for member in filter(psutil.Process.is_running, family):
                 member.kill()
+
+
+def send(server, route, body=None, **headers):
+    connection = HTTPConnection(*server.address, timeout=120)
+    content = json.dumps({"model": "tiny"} | body) if isinstance(body, dict) else body
+    headers = {"Authorization": f"Bearer {KEY}", "Content-Type": "application/json"} | headers
+    connection.request("GET" if body is None else "POST", route, content, headers)
+    return connection
+
+
+def ask(*arguments, **headers):
+    response = (connection := send(*arguments, **headers)).getresponse()
+    found = response.status, json.load(response)
+    connection.close()
+    return found
+
+
+def wait_for(server, **state):
+    for _ in range(1200):
+        if ask(server, "/health")[1].items() >= state.items():
+            return
+        time.sleep(0.02)
+    raise AssertionError(ask(server, "/health"))

@@ -3,7 +3,6 @@
 import inspect
 import json
 from importlib import import_module, metadata
-from types import SimpleNamespace
 
 import torch
 import typer
@@ -60,7 +59,7 @@ def server():
     from accelerate_awq.serving.app import create_app
     from accelerate_awq.serving.protocol import Chat, Completion
 
-    routes = create_app(SimpleNamespace(name="", context=0, tokenizer=None), None, None).routes
+    routes = create_app(None, None, None).routes
     return {
         "routes": [f"{method} {route.path}" for route in routes for method in route.methods],
         **{kind.__name__: list(kind.model_fields) for kind in (Chat, Completion)},

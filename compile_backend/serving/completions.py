@@ -1,0 +1,118 @@
+"""The shapes of /v1/chat/completions and /v1/completions, whole or in chunks."""
+
+from collections.abc import Iterator
+
+from accelerate_awq.engine.sequence import Sequence, Token
+from accelerate_awq.serving.admission import Admitted
+from accelerate_awq.serving.answers import Answer, Choice
+from accelerate_awq.serving.parsing import Call
+from accelerate_awq.serving.protocol import Completion, Json
+from accelerate_awq.serving.text import Detokenizer, TextStream
+
+_IMPOSSIBLE = -9999.0  # JSON has no infinity
+
+
+class _Choices(Answer):
+    kinds = ("", "")  # of a whole answer, and of a chunk
+
+    def whole(self) -> Json:
+        return self._body(map(self._news, self.choices.values())) | self._usage()
+
+    def last_events(self) -> list[Json]:
+        return [self._body([]) | self._usage()] if self._ends_with_usage else []
+
+    @property
+    def _ends_with_usage(self) -> bool:
+        return bool(self._asking.stream_options and self._asking.stream_options.include_usage)
+
+    def _events(self, choice: Choice) -> list[Json]:
+        return [self._body([self._news(choice)]) | ({"usage": None} if self._ends_with_usage else {})]
+
+    def _news(self, choice: Choice) -> Json:
+        raise NotImplementedError
+
+    def _body(self, choices: list[Json] | Iterator[Json]) -> Json:
+        head = {"id": self.id, "created": self.created, "model": self.model}
+        return head | {"object": self.kinds[self.streams], "choices": choices}
+
+    def _usage(self) -> Json:
+        read, written = self.num_prompt_tokens, self.num_new_tokens
+        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return {"usage": usage | {"prompt_tokens_details": {"cached_tokens": self.num_cached_tokens}}}
+
+
+class ChatAnswer(_Choices):
+    id_prefix, kinds = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
+
+    def _news(self, choice: Choice) -> Json:
+        message: Json = {} if choice.has_begun else {"role": "assistant"}
+        message["content"] = choice.text() or (None if choice.num_calls else "")
+        if thought := choice.text(is_thought=True):
+            message["reasoning_content"] = thought
+        if calls := [part for part in choice.parts if isinstance(part, Call)]:
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                | ({"index": index} if self.streams else {})
+                for index, call in enumerate(calls, choice.num_calls - len(calls))
+            ]
+        finish = "tool_calls" if choice.num_calls and choice.finish == "stop" else choice.finish
+        logprobs = {"content": map(self._logprobs, choice.tokens)} if self.has_logprobs else None
+        news = {"index": choice.index, "logprobs": logprobs, "finish_reason": finish}
+        return news | {"delta" if self.streams else "message": message}
+
+    def _logprobs(self, token: Token) -> Json:
+        def entry(token_id: int, logprob: float | None) -> Json:
+            text, raw = self._detokenizer.spelling(token_id)
+            return {"token": text, "logprob": _finite(logprob), "bytes": list(raw)}
+
+        return entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top_logprobs]}
+
+
+class CompletionAnswer(_Choices):
+    id_prefix, kinds = "cmpl-", ("text_completion", "text_completion")
+
+    def __init__(self, detokenizer: Detokenizer, asking: Completion, admitted: Admitted) -> None:
+        super().__init__(detokenizer, asking, admitted)
+        self._echoes = list(map(self._echo, asking.prompts, self._prompts)) if asking.echo else []
+        for choice in self.choices.values() if asking.echo else ():
+            choice.length = len(self._echoes[choice.index // (asking.n or 1)][0])
+
+    def _continues(self, seq: Sequence) -> bool:
+        return not self._detokenizer.special_ids.issuperset(seq.token_ids)
+
+    def _echo(self, prompt: str | list[int], seq: Sequence) -> tuple[str, list[int]]:
+        """The prompt's text, and the offset of each token in it."""
+        stream, texts, offsets = TextStream(self._detokenizer, skip_special_tokens=False), [], [0]
+        for number, token_id in enumerate(seq.token_ids, 1):
+            texts.append(stream.add(token_id, is_last=number == seq.prompt_len))
+            offsets.append(offsets[-1] + len(texts[-1]))
+        text = prompt if isinstance(prompt, str) else "".join(texts)
+        added = max(offsets.pop() - len(text), 0)  # by the tokenizer, before a text
+        return text, [max(offset - added, 0) for offset in offsets]
+
+    def _news(self, choice: Choice) -> Json:
+        text, tokens, offsets = choice.text(), choice.tokens, choice.offsets
+        if self._echoes and not choice.has_begun:
+            prompt, starts = self._echoes[choice.index // (self._asking.n or 1)]
+            text, offsets = prompt + text, starts + offsets
+            tokens = [Token(choice.seq.token_ids[0]), *(choice.seq.prompt_logprobs or ()), *tokens]
+        logprobs = {
+            "tokens": (self._detokenizer.spelling(token.id)[0] for token in tokens),
+            "token_logprobs": (None if token.logprob is None else _finite(token.logprob) for token in tokens),
+            "top_logprobs": map(self._top_logprobs, tokens),
+            "text_offset": iter(offsets),
+        }
+        news = {"index": choice.index, "text": text, "finish_reason": choice.finish}
+        return news | {"logprobs": logprobs if self.has_logprobs else None}
+
+    def _top_logprobs(self, token: Token) -> dict[str, float] | None:
+        if token.logprob is None:  # a prompt's first
+            return None
+        found: dict[str, float] = {}
+        for token_id, logprob in (*token.top_logprobs, (token.id, token.logprob)):
+            found.setdefault(self._detokenizer.spelling(token_id)[0], _finite(logprob))  # two may be spelled alike
+        return found
+
+
+def _finite(logprob: float | None) -> float:
+    return logprob if logprob is not None and logprob > _IMPOSSIBLE else _IMPOSSIBLE

@@ -1,0 +1,39 @@
+"""A line in the log for each request, with nothing that the client wrote."""
+
+import logging
+import time
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+logger = logging.getLogger(__name__)
+
+_POLLED = ("/health", "/metrics")
+_HUNG_UP = 499  # as in nginx
+
+
+class RequestLog:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def noting(message: Message) -> None:
+            nonlocal status
+            status = message.get("status", status)
+            await send(message)
+
+        if scope["path"] in _POLLED:
+            return await self._app(scope, receive, send)
+        status, start = _HUNG_UP, time.perf_counter()
+        try:
+            await self._app(scope, receive, noting)
+        except Exception:
+            status = 500
+            raise
+        finally:
+            fields = {"route": getattr(scope.get("route"), "path", "-"), "status": status}
+            fields["seconds"] = f"{time.perf_counter() - start:.3f}"
+            if (answer := scope.get("answer")) is not None:
+                fields |= {"id": answer.id, "model": answer.model, "prompt_tokens": answer.num_prompt_tokens}
+                fields |= {"cached_tokens": answer.num_cached_tokens, "new_tokens": answer.num_new_tokens}
+                fields["finish"] = ",".join(sorted({choice.finish or "abort" for choice in answer.choices.values()}))
+            logger.info(" ".join(f"{name}={value}" for name, value in fields.items()))

@@ -1,0 +1,135 @@
+"""The shapes of /v1/responses, whole or as events."""
+
+import uuid
+from itertools import count
+
+from accelerate_awq.serving.admission import Admitted
+from accelerate_awq.serving.answers import Answer, Choice
+from accelerate_awq.serving.parsing import Call, Text
+from accelerate_awq.serving.protocol import Chat, Json, Tool
+from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving.text import Detokenizer
+
+
+class ResponsesAnswer(Answer):
+    id_prefix, trailer = "resp_", ""
+
+    def __init__(self, detokenizer: Detokenizer, chat: Chat, admitted: Admitted) -> None:
+        super().__init__(detokenizer, chat, admitted)
+        (self._choice,), self._numbers, choice = self.choices.values(), count(), chat.tool_choice or "auto"
+        self._settings = {
+            "tools": [{"type": "function"} | tool.function.model_dump() for tool in chat.tools or ()],
+            "tool_choice": {"type": "function", "name": choice.function.name} if isinstance(choice, Tool) else choice,
+            "parallel_tool_calls": chat.parallel_tool_calls is not False,
+            "temperature": chat.temperature,
+            "top_p": chat.top_p,
+            "max_output_tokens": chat.max_tokens,
+        }
+        self._items: list[Json] = []  # that are done
+        self._open: Json | None = None  # the message or thought that is being written
+        self._texts: list[str] = []  # of that
+
+    def first_events(self) -> list[Json]:
+        response = self._response("in_progress")
+        return [self._event(kind, response=response) for kind in ("created", "in_progress")]
+
+    def last_events(self) -> list[Json]:
+        return [self._event(self._status, response=self._response(self._status))]
+
+    def error_event(self, refusal: Refusal) -> Json:
+        error = {"code": "server_error" if refusal.status >= 500 else "invalid_prompt", "message": str(refusal)}
+        return self._event("failed", response=self._response("failed") | {"error": error})
+
+    def whole(self) -> Json:
+        for part in self._choice.parts:
+            self._place(part)
+        self._close(self._status)
+        return self._response(self._status)
+
+    @property
+    def _status(self) -> str:
+        return "incomplete" if self._choice.finish == "length" else "completed"
+
+    def _events(self, choice: Choice) -> list[Json]:
+        events = [event for part in choice.parts for event in self._place(part)]
+        return events + self._close(self._status) if choice.finish else events
+
+    def _place(self, part: Text | Call) -> list[Json]:
+        if isinstance(part, Call):
+            return self._close("completed") + self._call(part)
+        kind, events = "reasoning" if part.is_thought else "message", []
+        if self._open is None or self._open["type"] != kind:
+            events = self._close("completed")
+            self._open = _item("rs", kind, summary=[]) if part.is_thought else _item("msg", kind, role="assistant")
+            events.append(self._item_event("added", self._open | {"content": []}))
+            events.append(self._part_event(self._open, "content_part.added", part=_content(kind, "")))
+        self._texts.append(part.text)
+        return [*events, self._text_event(self._open, "delta", delta=part.text)]
+
+    def _call(self, call: Call) -> list[Json]:
+        item = _item("fc", "function_call", call_id=call.id, name=call.name)
+        place = {"item_id": item["id"], "output_index": len(self._items)}
+        return [
+            self._item_event("added", item | {"arguments": ""}),
+            self._event("function_call_arguments.delta", **place, delta=call.arguments),
+            self._event("function_call_arguments.done", **place, name=call.name, arguments=call.arguments),
+            self._done(item | {"arguments": call.arguments, "status": "completed"}),
+        ]
+
+    def _close(self, status: str) -> list[Json]:
+        if (item := self._open) is None:
+            return []
+        content = _content(item["type"], "".join(self._texts))
+        self._open, self._texts = None, []
+        return [
+            self._text_event(item, "done", text=content["text"]),
+            self._part_event(item, "content_part.done", part=content),
+            self._done(item | {"content": [content], "status": status}),
+        ]
+
+    def _done(self, item: Json) -> Json:
+        event = self._item_event("done", item)
+        self._items.append(item)
+        return event
+
+    def _text_event(self, item: Json, stage: str, **fields: object) -> Json:
+        if item["type"] == "reasoning":
+            return self._part_event(item, f"reasoning_text.{stage}", **fields)
+        return self._part_event(item, f"output_text.{stage}", **fields, logprobs=[])
+
+    def _part_event(self, item: Json, kind: str, **fields: object) -> Json:
+        return self._event(kind, item_id=item["id"], output_index=len(self._items), content_index=0, **fields)
+
+    def _item_event(self, stage: str, item: Json) -> Json:
+        return self._event(f"output_item.{stage}", output_index=len(self._items), item=item)
+
+    def _event(self, kind: str, **fields: object) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers), **fields}
+
+    def _response(self, status: str) -> Json:
+        read, written = self.num_prompt_tokens, self.num_new_tokens
+        usage = {
+            "input_tokens": read,
+            "input_tokens_details": {"cached_tokens": self.num_cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": written,
+            "output_tokens_details": {"reasoning_tokens": self._choice.num_thought_tokens},
+            "total_tokens": read + written,
+        }
+        head = {"id": self.id, "object": "response", "created_at": self.created, "model": self.model, "store": False}
+        return (head | self._settings) | {
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "output": list(self._items),
+            "usage": None if status == "in_progress" else usage,
+        }
+
+
+def _item(prefix: str, kind: str, **fields: object) -> Json:
+    return {"id": f"{prefix}_{uuid.uuid4().hex}", "type": kind, "status": "in_progress", **fields}
+
+
+def _content(kind: str, text: str) -> Json:
+    if kind == "reasoning":
+        return {"type": "reasoning_text", "text": text}
+    return {"type": "output_text", "text": text, "annotations": []}
