@@ -34,6 +34,9 @@ _ISA_FLAGS = {
     "avx2": _AVX2,
     "portable": [],
 }
+# Files that are compiled as one, since their headers take longer than most of them. The others must not inline
+# rowwise.cpp, whose results have to have the same bits for every caller.
+_UNITS = (("bindings",), ("project", "attend", "screen", "lora", "recurrent"), ("rowwise", "sample", "checksum"))
 
 
 class BuildError(RuntimeError):
@@ -143,12 +146,16 @@ def _build(isa: str, library: Path) -> None:
             cure = "Set CXX to a compiler with C++20 and OpenMP."
             raise BuildError(f"{compiler[0]} failed with status {result.returncode} ({cause.strip()}). {cure}")
 
+    def compile_unit(names: tuple[str, ...], target: Path) -> None:
+        (source := target.with_suffix(".cpp")).write_text("".join(f'#include "{name}.cpp"\n' for name in names))
+        run("-isystem", _TORCH / "include", "-I", SOURCES, "-c", source, "-o", target)
+
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch, ThreadPoolExecutor() as pool:
-        objects = {source: Path(scratch, f"{source.stem}.o") for source in sorted(SOURCES.glob("*.cpp"))}
-        list(pool.map(lambda source: run("-isystem", _TORCH / "include", "-c", source, "-o", objects[source]), objects))
+        objects = [Path(scratch, f"unit-{unit[0]}.o") for unit in _UNITS]
+        list(pool.map(compile_unit, _UNITS, objects))
         built = Path(scratch, library.name)
         late_binding = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-        run("-shared", *objects.values(), "-L", _TORCH / "lib", "-lc10", "-ltorch_cpu", *late_binding, "-o", built)
+        run("-shared", *objects, "-L", _TORCH / "lib", "-lc10", "-ltorch_cpu", *late_binding, "-o", built)
         content = built.read_bytes()
         built.write_bytes(content + hashlib.sha256(content).digest())
         built.replace(library)

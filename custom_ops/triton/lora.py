@@ -38,7 +38,7 @@ def shrink_kernel(
     offset: float,
     RANK: tl.constexpr,
 ) -> None:
-    """`parts` is `[splits, rows, layers, RANK]`. `squares` `[splits, rows]` is for the norm, whose factor comes later."""
+    """`parts` is `[splits, rows, layers, RANK]`. `squares` `[splits, rows]` is for the norm, applied later."""
     row = (tl.program_id(0).to(tl.int64) * _SIDE + tl.arange(0, _SIDE))[:, None]
     slot, rank = (
         tl.program_id(1) % len(lora_a),

@@ -4,7 +4,7 @@
 namespace awq {
 namespace {
 
-constexpr int64_t kSlabRows = 48;  // staged at a time
+constexpr int64_t kStagedRows = 48;  // staged at a time
 constexpr int kRanks = 4, kRows = kRegisters / 8;
 
 // low [R, kRanks] = x [R, inputs] @ a.T, for those of the kRanks rows of `a` that exist. `x` is padded with zeros.
@@ -46,9 +46,8 @@ void turn_tile(Floats b, int64_t rank, int64_t count, float* columns) {
 }  // namespace
 
 void add_lora(const LowRank& job) {
-  constexpr int kVectors = kTile / kLanes;
   const int64_t layers = job.adapters.size(), width = layers * job.rank, stride = round_up(job.inputs, 16) + 16;
-  const int64_t slab = std::min(job.rows, kSlabRows), blocks = round_up(job.rank, kRanks) / kRanks;
+  const int64_t slab = std::min(job.rows, kStagedRows), blocks = round_up(job.rank, kRanks) / kRanks;
   const bool gated = job.activation != Activation::none;
   const auto tiles_in = [&](size_t result) { return round_up(job.adapters[result].outputs, kTile) / kTile; };
   int64_t tiles = 0;
@@ -85,15 +84,15 @@ void add_lora(const LowRank& job) {
           turn_tile(job.adapters[result + side].b + tile * kTile * job.rank, job.rank, count, columns.get() + side * size);
         for (int64_t row = 0; row < rows; ++row) {
           const int64_t at = (first + row) * outputs + tile * kTile;
-          const auto updated = [&](int side, Vec (&sums)[1][kVectors]) __attribute__((always_inline)) {
+          const auto updated = [&](int side, Vec (&sums)[1][kTileVectors]) __attribute__((always_inline)) {
             gemm_block(low + row * width + (result + side) * job.rank, 0, columns.get() + side * size, kTile, job.rank, sums);
-            AWQ_UNROLL for (int v = 0; v < kVectors; ++v)
+            AWQ_UNROLL for (int v = 0; v < kTileVectors; ++v)
               if (v * kLanes < count) sums[0][v] += load(job.adapters[result + side].base, at + v * kLanes, count - v * kLanes);
           };
-          Vec out[1][kVectors] = {}, up[1][kVectors] = {};
+          Vec out[1][kTileVectors] = {}, up[1][kTileVectors] = {};
           updated(0, out);
           if (gated) updated(1, up);
-          AWQ_UNROLL for (int v = 0; v < kVectors; ++v)
+          AWQ_UNROLL for (int v = 0; v < kTileVectors; ++v)
             if (v * kLanes < count)
               store(job.results[result], at + v * kLanes, count - v * kLanes, gated ? activate(out[0][v], job.activation) * up[0][v] : out[0][v]);
         }

@@ -166,8 +166,10 @@ void project_in_pairs(const Projection& job) {
   const int64_t slab = even_slab(job.rows, kSlabRows, kGemmRows);
   const std::unique_ptr<Paired::Block[]> blocks(new Paired::Block[slab * width / kGroupMultiple]);
   const Scratch scales(slab * width / span);
+  std::vector<uint32_t> own_products(slab * width / span);
   for (int64_t first = 0; first < job.rows; first += slab) {
-    const Paired in{blocks.get(), scales.get(), std::min(slab, job.rows - first), groups, padded_group(job) / span, span / kGroupMultiple};
+    const Paired in{blocks.get(), scales.get(), own_products.data(), std::min(slab, job.rows - first),
+                    groups, padded_group(job) / span, span / kGroupMultiple};
     const bool is_unpacked = in.rows > kMaxPackedRows;
     stage_rows(job, first, in.rows, [&](const float* x, int64_t row) { pair_row(x, in, row); });
     project_slab(job, first, in.rows, is_unpacked ? 1 : kRunTiles / in.rows, is_unpacked * kSpanFloats,

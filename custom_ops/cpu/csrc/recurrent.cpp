@@ -9,8 +9,8 @@ namespace awq {
 namespace {
 
 constexpr int64_t kChannels = 256;  // of a convolution's task
-constexpr int64_t kColumns = 128;   // of a delta rule's task, which takes them a strip at a time
-constexpr int kVectors = 4, kStrip = kVectors * kLanes;
+constexpr int64_t kTaskColumns = 128;   // of a delta rule's task, which takes them a strip at a time
+constexpr int kStripVectors = 4, kStrip = kStripVectors * kLanes;
 constexpr int64_t kGrain = 16384;  // products that are worth a thread
 
 void convolve_channels(const Convolution& job, int64_t seq, int64_t first, float* scratch) {
@@ -57,13 +57,13 @@ class Strip {
   void load_from(float* state, int64_t column) {
     column_ = column, count_ = job_.value_dim - column;
     for (int64_t row = 0; row < rows_; ++row)
-      AWQ_UNROLL for (int v = 0; v < kVectors; ++v)
+      AWQ_UNROLL for (int v = 0; v < kStripVectors; ++v)
         write(at(row, v), state ? load_or_zero({state}, row * job_.value_dim + column + v * kLanes, count_ - v * kLanes) : Vec{});
   }
 
   void store_to(float* state) const {
     for (int64_t row = 0; row < rows_; ++row)
-      for (int v = 0; v < kVectors && v * kLanes < count_; ++v)
+      for (int v = 0; v < kStripVectors && v * kLanes < count_; ++v)
         store({state}, row * job_.value_dim + column_ + v * kLanes, count_ - v * kLanes, read<Vec>(at(row, v)));
   }
 
@@ -73,26 +73,26 @@ class Strip {
     if (job_.decay_rows * job_.decay_columns > 1) decay_each(index);
     else widen(job_.log_decay + index, &decay, 1), decay = std::exp(decay);
 
-    Vec change[kVectors], recalled[kVectors] = {}, result[kVectors] = {};
-    AWQ_UNROLL for (int v = 0; v < kVectors; ++v)
+    Vec change[kStripVectors], recalled[kStripVectors] = {}, result[kStripVectors] = {};
+    AWQ_UNROLL for (int v = 0; v < kStripVectors; ++v)
       change[v] = load_or_zero(job_.value, index * job_.value_dim + column_ + v * kLanes, count_ - v * kLanes);
     if (job_.beta) {
       float beta;
       widen(job_.beta + index, &beta, 1);
       for (int64_t row = 0; row < rows_; ++row)
-        AWQ_UNROLL for (int v = 0; v < kVectors; ++v) recalled[v] = multiply_add(read<Vec>(at(row, v)), splat(key[row]), recalled[v]);
-      AWQ_UNROLL for (int v = 0; v < kVectors; ++v) change[v] = (change[v] - recalled[v] * decay) * beta;
+        AWQ_UNROLL for (int v = 0; v < kStripVectors; ++v) recalled[v] = multiply_add(read<Vec>(at(row, v)), splat(key[row]), recalled[v]);
+      AWQ_UNROLL for (int v = 0; v < kStripVectors; ++v) change[v] = (change[v] - recalled[v] * decay) * beta;
     }
     float* own = state_;
     for (int64_t row = 0, rows = rows_; row < rows; ++row) {
       const Vec k = splat(key[row]), q = splat(query[row]);
-      AWQ_UNROLL for (int v = 0; v < kVectors; ++v, own += kLanes) {
+      AWQ_UNROLL for (int v = 0; v < kStripVectors; ++v, own += kLanes) {
         const Vec state = multiply_add(change[v], k, read<Vec>(own) * decay);
         write(own, state);
         result[v] = multiply_add(state, q, result[v]);
       }
     }
-    AWQ_UNROLL for (int v = 0; v < kVectors; ++v)
+    AWQ_UNROLL for (int v = 0; v < kStripVectors; ++v)
       if (v * kLanes < count_) store(job_.result, index * job_.value_dim + column_ + v * kLanes, count_ - v * kLanes, result[v]);
   }
 
@@ -103,7 +103,7 @@ class Strip {
     for (int64_t row = 0; row < rows_; ++row) {
       const Floats own = job_.log_decay + (index * job_.decay_rows + row % job_.decay_rows) * job_.decay_columns;
       const Vec shared = splat(std::exp(load(own, 0, 1)[0]));
-      for (int v = 0; v < kVectors && v * kLanes < count_; ++v) {
+      for (int v = 0; v < kStripVectors && v * kLanes < count_; ++v) {
         const Vec decay = job_.decay_columns > 1 ? exponential(load(own, column_ + v * kLanes, count_ - v * kLanes)) : shared;
         write(at(row, v), read<Vec>(at(row, v)) * decay);
       }
@@ -128,14 +128,14 @@ void run_columns(const DeltaRule& job, int64_t seq, int64_t head, int64_t first,
   float* source = slot ? job.states + (slot * job.heads + head) * size : nullptr;
   float* target = job.states + (job.seqs.state_indices[2 * seq + 1] * job.heads + head) * size;
   for (const float* state : {source, target})
-    if (state && job.value_dim <= kColumns) prefetch_all(state, size);
+    if (state && job.value_dim <= kTaskColumns) prefetch_all(state, size);
   prepared.resize(2 * tokens * dim);
   for (int64_t token = 0; token < tokens; ++token) {
     const int64_t at = ((start + token) * job.key_heads + head / (job.heads / job.key_heads)) * dim;
     prepare(job.query + at, dim, job.l2_norm, job.scale, &prepared[2 * token * dim]);
     prepare(job.key + at, dim, job.l2_norm, 1, &prepared[(2 * token + 1) * dim]);
   }
-  for (int64_t column = first; column < std::min(first + kColumns, job.value_dim); column += kStrip) {
+  for (int64_t column = first; column < std::min(first + kTaskColumns, job.value_dim); column += kStrip) {
     strip.load_from(source, column);
     for (int64_t token = 0; token < tokens; ++token)
       strip.advance((start + token) * job.heads + head, &prepared[2 * token * dim], &prepared[(2 * token + 1) * dim]);
@@ -156,13 +156,13 @@ void convolve(const Convolution& job) {
 }
 
 void apply_delta_rule(const DeltaRule& job) {
-  const int64_t parts = (job.value_dim + kColumns - 1) / kColumns;
-  const int64_t each = job.seqs.query_start_loc[job.seqs.count] * job.key_dim * std::min(job.value_dim, kColumns);
+  const int64_t parts = (job.value_dim + kTaskColumns - 1) / kTaskColumns;
+  const int64_t each = job.seqs.query_start_loc[job.seqs.count] * job.key_dim * std::min(job.value_dim, kTaskColumns);
   parallel(job.heads * parts, kGrain / (each + 1) + 1, [&](int64_t begin, int64_t end) {
     Strip strip(job);
     std::vector<float> prepared;
     for (int64_t seq = 0; seq < job.seqs.count; ++seq)
-      for (int64_t task = begin; task < end; ++task) run_columns(job, seq, task / parts, task % parts * kColumns, strip, prepared);
+      for (int64_t task = begin; task < end; ++task) run_columns(job, seq, task / parts, task % parts * kTaskColumns, strip, prepared);
   });
 }
 

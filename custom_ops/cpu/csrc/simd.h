@@ -118,7 +118,7 @@ AWQ_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-constexpr int kGemmRows = 6, kGemmVectors = kRegisters / 8, kBand = kGemmVectors * kLanes;
+constexpr int kGemmRows = 6, kGemmVectors = kRegisters / 8, kBand = kGemmVectors * kLanes, kTileVectors = kTile / kLanes;
 
 template <int R, class Body>
 AWQ_INLINE void with_rows(int64_t count, int64_t first, const Body& body) {
