@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 
 Panel = Mapping[str, Mapping[str, float]]  # for each contender, its rate in each case
 
-_COLOURS = ("#0b6bcb", "#e08a1e", "#7a8793", "#a9b4be", "#d0d6dc")
+_COLOURS = ("#0b6bcb", "#e08a1e", "#7a8793", "#a9b4be", "#d0d6dc", "#4d9b6f", "#9b6fb0", "#505a63")
 
 
 def draw(title: str, panels: Mapping[str, Panel], file: Path) -> None:
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure = Figure(figsize=(max(10, 4 * len(panels)), 3.8), layout="constrained")
     figure.suptitle(title)
     counts = [len(next(iter(panel.values()))) + 0.3 for panel in panels.values()]
     contenders = list(dict.fromkeys(name for panel in panels.values() for name in panel))
@@ -22,7 +22,7 @@ def draw(title: str, panels: Mapping[str, Panel], file: Path) -> None:
         cases, width = list(next(iter(panel.values()))), 0.85 / len(panel)
         for index, (name, found) in enumerate(panel.items()):
             places = [cases.index(case) + (index - (len(panel) - 1) / 2) * width for case in found]
-            legend[name] = axes.bar(places, list(found.values()), width, color=_COLOURS[contenders.index(name)])
+            legend[name] = axes.bar(places, list(found.values()), width, color=_COLOURS[contenders.index(name) % 8])
             axes.bar_label(legend[name], fmt="%.0f", fontsize=8)
         axes.set_xticks(range(len(cases)), cases)
         axes.set_title(f"{heading}, tokens/s", fontsize=10)

@@ -1,11 +1,13 @@
 """`accelerate-awq bench` reports what it should. How fast anything is, is not tested."""
 
+import importlib
 import json
+import sys
 
 import pytest
 
 from accelerate_awq.benchmark import shapes, table
-from support.processes import run_command
+from support.processes import TESTS, run_command
 
 SHORT = ("--prefill", "8,40", "--decode", 4, "--rounds", 1, "--device", "cpu")
 
@@ -39,3 +41,25 @@ def test_a_model_as_a_table_whose_twin_does_not_fit(qwen, capsys, monkeypatch):
 )
 def test_mistakes_are_named_before_any_work(arguments, message):
     assert message in run_command("bench", *arguments)
+
+
+def test_a_stage_for_a_card_keeps_its_rows_and_the_next_runs_however_it_ends(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(TESTS.parent / "bench")
+    on_gpu = importlib.import_module("on_gpu")
+    row = {"shape": "7b", "phase": "decode", "case": "batch 1", "peer": "eager", "ours": [2.0], "theirs": []}
+    endings = {
+        "doctor": "os.kill(os.getpid(), signal.SIGKILL)",
+        "tests": "os.kill(os.getpid(), signal.SIGSTOP)",
+        "profile": "pass",
+    }
+
+    def command_for(stage, out, _):
+        save = f"pathlib.Path({str(out / f'{stage}.jsonl')!r}).write_text({json.dumps(row)!r})"
+        return [sys.executable, "-c", f"import os, pathlib, signal; {save}; {endings[stage]}"]
+
+    monkeypatch.setattr(on_gpu, "command_for", command_for)
+    monkeypatch.setattr(on_gpu, "SECONDS", 3)
+    monkeypatch.setattr(sys, "argv", ["on_gpu.py", "--rehearse", "--out", str(tmp_path), *endings])
+    assert on_gpu.main() == 1
+    stages = json.loads((tmp_path / "results.json").read_text())["stages"].values()
+    assert [(x["status"].split()[0], x["rows"]) for x in stages] == [(x, [row]) for x in ("failed", "ran", "passed")]

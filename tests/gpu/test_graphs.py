@@ -2,15 +2,17 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 from accelerate_awq import accelerate_awq, explain
+from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.devices import Device
 from accelerate_awq.custom_ops.notices import FallbackWarning
 from support.graphs import simulated_graphs
-from support.models import GREEDY, Sample, assert_same_generation, compilations, prompt, tally, tiny, twin_of
+from support.models import GREEDY, Sample, assert_same_generation, compilations, engine_of, prompt, tally, tiny, twin_of
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +63,34 @@ class TestOneModel:
         assert graphs.recorded == recorded >= 12
         assert compilations(sample.model) <= 2
 
+    def test_short_prompts_share_one_replay_and_no_prompt_goes_to_torch_s_attention(self, shared, monkeypatch):
+        """For each new length, that would have cuDNN make a plan."""
+        sample, graphs = shared
+        monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", None)
+        sample.model.generate(prompt(1100), max_new_tokens=1)
+        for seed in range(3):
+            prompts = [prompt(length, seed=seed)[0].tolist() for length in range(2, 14)]
+            with graphs.counting() as counts:
+                results = sample.model.generate_batch(prompts, max_new_tokens=1, do_sample=False)
+        assert counts["replays"] == 1
+        assert [len(result.generated_tokens) for result in results.values()] == [1] * 12
+
+    def test_no_number_of_moves_in_memory_uses_up_the_recordings(self, shared):
+        sample, graphs = shared
+        norm, first = sample.model.model.norm, graphs.recorded
+        while graphs.recorded - first < 100:
+            norm.weight.data = norm.weight.data.clone()
+            sample.model.generate(prompt(1), max_new_tokens=1, do_sample=False)
+        assert len(engine_of(sample.model).runner.replays) == 1
+        replayed = graphs.replayed
+        assert sample.continues(sample.model)
+        assert graphs.replayed - replayed >= 12
+
+    def test_torch_s_graph_trees_are_left_to_the_user_s_own_models(self, shared):
+        _, graphs = shared
+        assert graphs.options
+        assert not any(options["triton.cudagraphs"] for options in graphs.options)
+
     def test_beams_reorder_a_padded_batch(self, shared):
         sample, _ = shared
         assert_same_generation(sample.model, sample.twin, prompt(9), num_beams=5)
@@ -110,12 +140,25 @@ def test_a_replay_that_misses_an_input_is_caught(qwen, dtype):
         assert "steps are called directly and not replayed" in explain(model)
 
 
-def test_a_recording_that_fails_is_survived(qwen):
+@pytest.mark.parametrize("good", [0, 1])
+def test_any_recording_that_fails_is_survived(qwen, good):
     def refuse(op, args):
-        raise RuntimeError("operation not permitted when stream is capturing")
+        if graphs.recorded == good:
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return args
 
-    with simulated_graphs(refuse), pytest.warns(FallbackWarning, match="not permitted"):
+    with simulated_graphs(refuse) as graphs, pytest.warns(FallbackWarning, match="not permitted"):
         assert qwen.continues(qwen.load())
+
+
+def test_where_inductor_refuses_bfloat16_the_step_is_still_fused_and_replayed(qwen):
+    refusal = mock.Mock(side_effect=RuntimeError("Tesla T4 does not support bfloat16 compilation natively"))
+    with simulated_graphs() as graphs, mock.patch.object(torch_compat, "compile_with_inductor", refusal):
+        model = qwen.load(dtype=torch.bfloat16)
+        with pytest.warns(FallbackWarning, match="Inductor failed with .*T4"):
+            assert qwen.continues(model)
+        assert "norm_gated x2" in explain(model)
+    assert (tally(model), graphs.replayed >= 12) == ((15, {}), True)
 
 
 def test_a_recording_that_runs_out_of_memory_leaves_the_others(qwen):

@@ -80,7 +80,7 @@ _CHANGES = {  # what the rules get wrong, or leave out
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "linear_attention", "hybrid"]},
     "zaya": {"num_experts_per_tok": 1},
     **dict.fromkeys(("gemma4", "gemma4_text"), _SHARED | {"global_head_dim": 64}),
-    **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), {"head_dim": 32}),
+    **{name: {"head_dim": 32} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
     **dict.fromkeys(("lfm2", "lfm2_moe"), _CONV),
     **dict.fromkeys(("qwen4_exp", "qwen4_exp_text"), _INDEXER),
 }

@@ -67,13 +67,13 @@ class Graphs:
     def __init__(self, damage=None):
         self.damage = damage or (lambda op, args: args)
         self.recorded = self.replayed = 0
-        self.capturing, self.counts = False, Counter()
+        self.capturing, self.counts, self.options = False, Counter(), []
 
     def is_capturing(self, device):
         return self.capturing
 
     def compile(self, graph, inputs, options):
-        assert not options["triton.cudagraphs"]
+        self.options.append(options)
         return graph.forward
 
     def record(self, step):
