@@ -1,6 +1,6 @@
 """One transformers model in a process of its own. It reads a scenario on each line, and answers with tokens/s.
 
-usage: python contender.py KIND FOLDER    (only the kinds "ours" and "ours-int8" import accelerate_awq)
+usage: python contender.py KIND FOLDER DEVICE
 """
 
 import json
@@ -11,7 +11,7 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
 
@@ -31,27 +31,53 @@ class Stream:
         self.tokens.put(None)
 
 
-def open_model(kind: str, folder: str) -> tuple[Any, dict[str, Any]]:
+class Tinygemm(torch.nn.Module):
+    """PyTorch's own int4 matmul, as gpt-fast and torchao use it, on random codes."""
+
+    def __init__(self, layer: torch.nn.Linear) -> None:
+        from accelerate_awq.custom_ops.torch_compat import int4_matmul, pack_int4
+
+        super().__init__()
+        self.matmul, self.bias, weight = int4_matmul, layer.bias, layer.weight
+        self.register_buffer("codes", pack_int4(torch.randint_like(weight, 1, 16, dtype=torch.uint8)))
+        self.register_buffer("scales_and_zeros", weight.new_zeros((layer.in_features // 128, layer.out_features, 2)))
+        self.scales_and_zeros[..., 0] = 0.1 * layer.in_features**-0.5
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.matmul(x.flatten(0, -2), self.codes, 128, self.scales_and_zeros).unflatten(0, x.shape[:-1])
+        return y if self.bias is None else y + self.bias
+
+
+def open_model(kind: str, folder: str, device: str = "cpu") -> tuple[Any, dict[str, Any]]:
+    """Given a 4-bit checkpoint, the kinds "eager", "compiled" and "tinygemm" take only its shape."""
     if kind.startswith("ours"):
         from accelerate_awq import load
 
         plain = {"speculate": False} if "speculate" in load.__kwdefaults__ else {}  # random weights repeat themselves
-        return load(folder, device_map="cpu", activations="int8" if kind == "ours-int8" else None, **plain), {}
+        return load(folder, device_map=device, activations="int8" if kind == "ours-int8" else None, **plain), {}
     if kind == "gptqmodel":
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cpu"), {}
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map=device), {}
+    dtype = torch.bfloat16 if device == "cpu" or kind == "tinygemm" else torch.float16
+    if vars(config := AutoConfig.from_pretrained(folder)).pop("quantization_config", None):
+        with torch.device(device):
+            model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    else:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
     if kind == "eager":
         return model, {}
+    for path, layer in list(model.model.named_modules()) if kind == "tinygemm" else ():
+        if isinstance(layer, torch.nn.Linear):
+            model.model.set_submodule(path, Tinygemm(layer))
     from transformers import CompileConfig
 
-    compiling = CompileConfig(mode="default")
+    compiling = CompileConfig(mode="default" if device == "cpu" else "reduce-overhead")
     compiling._compile_all_devices = True
     return model, {"cache_implementation": "static", "compile_config": compiling}
 
 
 def rate(model: Any, options: dict[str, Any], batch: int, prompt: int, new: int, streamed: bool = False) -> float:
     """After a short prompt the whole call counts. After a long one, the time from the first new token on."""
-    ids, stream = torch.randint(1000, (batch, prompt)), Stream()
+    ids, stream = torch.randint(1000, (batch, prompt), device=model.device), Stream()
     options = options | (SAMPLING if streamed else {"do_sample": False})
     options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": new, "streamer": stream}
     start = time.perf_counter()

@@ -13,9 +13,11 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 Scenario = dict[str, Any]
 
 
-class Transformers:
-    def __init__(self, kind: str, folder: Path, python: str = sys.executable) -> None:
-        command = [python, str(Path(__file__).with_name("contender.py")), kind, str(folder)]
+class Worker:
+    """A script in a process of its own, which answers each scenario with a rate."""
+
+    def __init__(self, python: str, script: str, *arguments: object) -> None:
+        command = [python, str(Path(__file__).with_name(script)), *map(str, arguments)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
     def rate(self, scenario: Scenario) -> float:
@@ -23,10 +25,15 @@ class Transformers:
         for line in self._process.stdout:
             if line.startswith("rate "):
                 return float(line.split()[1])
-        raise RuntimeError(f"{self._process.args[2]} stopped")
+        raise RuntimeError(f"This stopped: {' '.join(self._process.args)}")
 
     def close(self) -> None:
         self._process.communicate()
+
+
+class Transformers(Worker):
+    def __init__(self, kind: str, folder: Path, python: str = sys.executable, device: str = "cpu") -> None:
+        super().__init__(python, "contender.py", kind, folder, device)
 
 
 class LlamaCpp:
@@ -50,6 +57,19 @@ class LlamaCpp:
     def _run(self, program: str, *arguments: object) -> str:
         command = [str(self._programs / program), *self._common, *map(str, arguments)]
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+class IkLlamaCpp(LlamaCpp):
+    """With its weights repacked at run time and without; the better counts."""
+
+    def rate(self, scenario: Scenario) -> float:
+        batch, prompt, new = scenario["batch"], scenario["prompt"], scenario["new"]
+        if batch > 1:
+            output = self._run("llama-batched-bench", "-npl", batch, "-npp", prompt, "-ntg", new, "-c", 2048, "-rtr")
+            return float([line for line in output.splitlines() if line.startswith("|")][-1].split("|")[8])
+        sizes = ["-p", prompt] if new == 1 else ["-p", 0, "-gp", f"{prompt},{new}"]
+        runs = (self._run("llama-bench", *sizes, "-n", 0, "-r", 1, "-rtr", on, "-o", "json") for on in (0, 1))
+        return max(json.loads(output[output.index("[\n") :])[0]["avg_ts"] for output in runs)
 
 
 def write_unquantised(config: PreTrainedConfig, folder: Path) -> None:

@@ -5,11 +5,14 @@ A ratio is the median over the prompts of a kind, with their range. An answer th
 
 import argparse
 import contextlib
+import json
 import statistics
 from collections.abc import Callable
+from pathlib import Path
+from urllib.request import Request, urlopen
 
 import torch
-from peers import LlamaServer
+from race_servers import start
 from tasks import TASKS
 from transformers import AutoTokenizer
 
@@ -25,6 +28,19 @@ def loops(answer: list[int]) -> bool:
     return len(ending) == 64 and any(answer[-64 - period : -period] == ending for period in range(1, 65))
 
 
+def llama_server(stack: contextlib.ExitStack, program: str, gguf: str, options: str, tokens: int) -> Contender:
+    url = start(stack, program, "-m", gguf, "-t", torch.get_num_threads(), "-np", 1, "-c", 1024, *options.split()).url
+
+    def answer(prompt: list[int]) -> tuple[list[int], float]:
+        body = json.dumps({"prompt": prompt, "n_predict": tokens, "temperature": 0, "return_tokens": True}).encode()
+        request = Request(f"{url.removesuffix('/v1')}/completion", body, {"Content-Type": "application/json"})
+        with urlopen(request) as response:
+            found = json.load(response)
+        return found["tokens"], found["timings"]["predicted_per_second"]
+
+    return answer
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a 4-bit checkpoint with a chat template")
@@ -33,7 +49,9 @@ def main() -> None:
     parser.add_argument(
         "--llama-server", nargs=2, metavar=("PROGRAM", "GGUF"), help="with its n-gram drafts off and on"
     )
-    args = parser.parse_args()
+    parser.add_argument("--llama-drafts", default="--spec-type ngram-simple", help="its options for them")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="the medians, for the chart of race.py")
+    args, medians = parser.parse_args(), {}
     model, tokenizer = load(args.model), AutoTokenizer.from_pretrained(args.model)
 
     def ours(speculate: bool) -> Contender:
@@ -48,8 +66,9 @@ def main() -> None:
 
     with contextlib.ExitStack() as stack:
         field = {"on": ours(True), "off": ours(False)}
-        for name, drafts in {"llama.cpp": False, "llama.cpp, n-grams": True}.items() if args.llama_server else ():
-            field[name] = stack.enter_context(LlamaServer(*args.llama_server, drafts, args.tokens)).answer
+        for name, options in {"llama.cpp": "", "llama.cpp, n-grams": args.llama_drafts}.items():
+            if args.llama_server:
+                field[name] = llama_server(stack, *args.llama_server, options, args.tokens)
         for contender in field.values():
             contender(tokenizer.encode("One, two, one, two, one, two,"))
         print(f"{args.model} on {processor_name()}, {torch.get_num_threads()} threads")
@@ -62,9 +81,12 @@ def main() -> None:
             kept = [run for run in runs if not loops(run["on"][0])]
             for name in field:
                 ratios = sorted(run["on"][1] / run[name][1] for run in kept)
-                line = f"{kind:<14}{name:<20}{statistics.median(run[name][1] for run in kept):7.1f} tokens/s"
+                medians.setdefault(name, {})[kind] = statistics.median(run[name][1] for run in kept)
+                line = f"{kind:<14}{name:<20}{medians[name][kind]:7.1f} tokens/s"
                 ratio = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
                 print(line, f"  {len(runs) - len(kept)} loops" if name == "on" else f"  {ratio}", flush=True)
+    if args.json:
+        args.json.write_text(json.dumps(medians, indent=1))
 
 
 if __name__ == "__main__":
