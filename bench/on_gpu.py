@@ -1,4 +1,4 @@
-"""Check and measure a GPU, offline. Each stage is a process of its own, is stopped before 8 minutes, and saves as it goes.
+"""Check and measure a GPU, offline. Each stage is a process that stops within 8 minutes, and saves as it goes.
 
 The folder of results gets results.json, chart.png, each stage's log, and a profile of the kernels in a token.
 """

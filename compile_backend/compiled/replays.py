@@ -1,6 +1,6 @@
 """Steps that are recorded once for each bucket of sizes, and then replayed."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -45,8 +45,13 @@ class Replays:
         self._too_large: set[Hashable] = set()
         self._results: dict[torch.Size, Tensor] = {}
 
-    def run(self, key: Hashable, addresses: object, step: Callable[[], Tensor]) -> Tensor:
-        """`step()` in float32, which the next call may overwrite. If its `addresses` have changed, so have others'."""
+    def run(
+        self, key: Hashable, addresses: object, step: Callable[[], Tensor], tokens: Sequence[Tensor] = ()
+    ) -> Tensor:
+        """`step()` in float32, which the next call may overwrite. If its `addresses` have changed, so have others'.
+
+        It also writes the `tokens`.
+        """
         if (recording := self._recordings.get(key)) is not None and recording.addresses != addresses:
             recording = None
             self.clear()
@@ -55,7 +60,9 @@ class Replays:
             return recording.result
         result = step().float()
         if not (self._is_broken or key in self._too_large):
-            problem = self._check(recording, result) if recording else self._record(key, addresses, step, result)
+            problem = (
+                self._check(recording, result, tokens) if recording else self._record(key, addresses, step, result)
+            )
             if problem := next(filter(None, ranks.from_all(problem)), None) if self._is_split else problem:
                 self._is_broken = True
                 self.clear()
@@ -78,8 +85,12 @@ class Replays:
             return f"recording failed with {first_line(error)}"
         return None
 
-    def _check(self, recording: _Recording, expected: Tensor) -> str | None:
+    def _check(self, recording: _Recording, expected: Tensor, tokens: Sequence[Tensor]) -> str | None:
+        right = [x.clone() for x in tokens]
         recording.replay()
         problem = difference(recording.result.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0), torch.float16)
+        for replayed, kept in zip(tokens, right, strict=True):
+            problem = problem or (None if torch.equal(replayed, kept) else "chose other tokens")
+            replayed.copy_(kept)
         recording.is_checked = problem is None
         return problem and f"a replay {problem}"

@@ -142,9 +142,11 @@ class Runner:
         if addresses is None or self.replays is None:
             sampler.choose(forward().float(), inputs)
         elif is_whole:
-            self.replays.run(key, addresses, whole)
+            self.replays.run(key, addresses, whole, (inputs.batch.input_ids, sampler.tokens))
         else:
-            sampler.choose(self.replays.run((inputs.shape, None), addresses, forward), inputs)
+            sampler.choose(
+                self.replays.run((inputs.shape, None), addresses, forward, (inputs.batch.input_ids,)), inputs
+            )
 
     def _fill(self, batch: list[Scheduled]) -> _Bound:
         if self._frequencies:  # a prompt that is cut is still turned as a whole

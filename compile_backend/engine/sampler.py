@@ -112,6 +112,12 @@ class Sampler:
             self._next = [(seq, stop + 1) for seq, stop in now]
 
     @property
+    def tokens(self) -> Tensor:
+        """Where `choose` leaves them."""
+        assert self._settings is not None
+        return self._settings.tokens
+
+    @property
     def is_recordable(self) -> bool:
         return not (self.has_processors or self._masks or self._top_logprobs is not None)
 

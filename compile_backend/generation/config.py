@@ -61,6 +61,8 @@ class ConfigReader:
         input_ids = torch.tensor([prompt], device=self._model.device)
         config = self._with({"return_dict_in_generate": False} | changes).generation_config
         arguments = self._arguments | {"attention_mask": torch.ones_like(input_ids), "tokenizer": self._tokenizer}
+        own = vars(self._model.generation_config)  # from which `generate` would fill what the caller has unset
+        arguments |= {name: None for name, given in vars(config).items() if given is None and own.get(name) is not None}
         answers = self._model.generate(input_ids, config, **arguments)[:, len(prompt) :].tolist()
         ends = eos_token_ids(config)
         return [list(compress(row, accumulate((x not in ends for x in row), min, initial=True))) for row in answers]

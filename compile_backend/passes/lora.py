@@ -13,7 +13,7 @@ from accelerate_awq.custom_ops.registry import FLOAT_TYPES
 from accelerate_awq.passes import matching as m
 from accelerate_awq.passes.norm import is_plain_norm
 from accelerate_awq.passes.projections import activation_of, linear_of
-from accelerate_awq.passes.rewriting import can_fuse, fuse_many, insert, needs_gradient
+from accelerate_awq.passes.rewriting import can_fuse, fuse_many, insert, needs_gradient, replace_many
 
 _MAX_RANK = 256  # beyond it, two plain matrix products are the better kernel
 
@@ -44,7 +44,7 @@ def add_residuals_before_lora(graph: Graph) -> None:
             fits = m.alike(m.value(base), m.value(residual)) and not needs_gradient(node)
             if fits and can_fuse([node], (*call.args, residual), node):
                 total = insert(node, operator.add, (base, residual), m.value(node))
-                fuse_many([node], ops.add_lora, call.replace(bases=[total]), at=node)
+                replace_many([node], ops.add_lora, call.replace(bases=[total]), at=node)
                 break
 
 

@@ -108,11 +108,15 @@ def fuse_many(results: Sequence[Node], op: Any, arguments: Sequence[Any], at: No
     """Replace `results` by the outputs of one `op` at `at`, if that is safe."""
     if not can_fuse(results, arguments, at):
         return False
+    replace_many(results, op, arguments, at)
+    return True
+
+
+def replace_many(results: Sequence[Node], op: Any, arguments: Sequence[Any], at: Node) -> None:
     fused = insert(at, op, arguments, [value(result) for result in results])
     outputs = [insert(at, operator.getitem, (fused, index), value(result)) for index, result in enumerate(results)]
     for result, output in zip(results, outputs, strict=True):
         replace(result, output)
-    return True
 
 
 def keep_first_output(graph: Graph) -> None:

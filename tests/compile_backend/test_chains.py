@@ -7,7 +7,7 @@ from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.custom_ops import caches, ops
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.passes import chains
-from support.models import assert_same_generation, prompt, tiny, twin_of
+from support.models import assert_same_generation, last_request, prompt, tiny, twin_of
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -36,7 +36,7 @@ def test_all_layers_of_a_step_are_one_call(qwen, calls):
     assert qwen.continues(qwen.model)
     calls.clear()
     assert qwen.continues(qwen.model)
-    assert [source.count("torch.ops.") for source in calls] == [10] * 16
+    assert [source.count("torch.ops.") for source in calls] == [10] * (1 + last_request(qwen.model).compiled)
     assert "called directly, with 10 kernels in chains" in explain(qwen.model)
 
 

@@ -5,7 +5,7 @@ import torch
 from transformers import LogitsProcessor
 
 from accelerate_awq import explain
-from support.models import SAMPLES, Sample, compilations, summary, tally
+from support.models import SAMPLES, STEP_GRAPHS, Sample, compilations, summary, tally
 
 FUSED = {"norm_linears": 2 + 1, "paged_attention": 2, "linear_residual": 4, "norm_gated": 2}  # 2 layers and the head
 
@@ -52,7 +52,7 @@ def test_eager_and_compiled(name, dtype):
     assert tally(eager) == (0, {'mode is "eager"': 23})
     assert compilations(eager) == 0
     assert tally(compiled) == (23, {})
-    assert compilations(compiled) == 1
+    assert compilations(compiled) == STEP_GRAPHS
     assert summary(compiled).ops == FUSED
     assert not summary(compiled).without_kernel
     assert "kernels      native" in explain(compiled)

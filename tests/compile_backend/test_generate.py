@@ -14,7 +14,18 @@ from transformers import AutoModel, CompileConfig, GenerationConfig, TextIterato
 from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.custom_ops.notices import FallbackWarning
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
-from support.models import GREEDY, assert_same_generation, compilations, number_tokenizer, prompt, tally, tiny, twin_of
+from support.models import (
+    GREEDY,
+    STEP_GRAPHS,
+    assert_same_generation,
+    compilations,
+    last_request,
+    number_tokenizer,
+    prompt,
+    tally,
+    tiny,
+    twin_of,
+)
 
 
 def test_it_is_the_same_model_and_a_second_call_is_harmless(qwen):
@@ -42,7 +53,7 @@ def test_the_cache_grows_in_mid_answer_between_short_requests(qwen):
     for length in (5, 250, 5):
         assert_same_generation(model, qwen.twin, prompt(length), eos_token_id=None)
         assert tally(model) == (15, {})
-    assert compilations(model) == 1
+    assert compilations(model) == STEP_GRAPHS
 
 
 def test_padded_batches_share_one_more_graph(qwen):
@@ -188,7 +199,7 @@ def test_inference_mode_may_come_and_go(qwen):
     with torch.inference_mode():
         assert qwen.continues(model)
     assert qwen.continues(model)
-    assert compilations(model) == 1
+    assert compilations(model) == STEP_GRAPHS
 
 
 def test_autocast(qwen):
@@ -252,7 +263,8 @@ def test_a_deleted_model_is_freed(qwen):
 def test_explain_disturbs_nothing(qwen):
     assert qwen.continues(qwen.model)
     state = torch.get_rng_state()
-    assert "last request 15 compiled steps, 0 eager" in explain(qwen.model)
+    assert tally(qwen.model) == (15, {})
+    assert f"last request {last_request(qwen.model).compiled} compiled steps, 0 eager" in explain(qwen.model)
     assert torch.equal(torch.get_rng_state(), state)
     assert "has not been called" in explain(qwen.twin)
 

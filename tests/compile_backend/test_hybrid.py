@@ -35,7 +35,7 @@ KINDS = {  # with the ops that mix tokens in its step: attention, convolutions a
     "lfm2": (1, 1, 0),
     "jamba": (1, 1, 1),  # Mamba
     "gemma4_text": (4, 0, 0),  # shared keys and two head sizes
-    "llama4_text": (2, 0, 0),  # chunks, and queries that are scaled by their position
+    "llama4_text": (4, 0, 0),  # chunks, and queries that are scaled by their position
     "mllama": (2, 0, 0),  # cross-attention
     "deepseek_v3": (0, 0, 0),  # latent attention, which stays the model's own
 }
@@ -112,17 +112,19 @@ def test_what_a_recurrent_state_rules_out_is_explained():
 def test_sequences_that_are_cut_and_pre_empted_give_their_own_answers(name):
     model, twin = pair(name)
     prompts = [prompt(length, seed=length) for length in (14, 30, 13)]
-    seqs = [Sequence(ids[0].tolist(), stop=StopRules(20)) for ids in prompts]
+    seqs = [Sequence(ids[0].tolist(), stop=StopRules(40)) for ids in prompts]
     with copy.deepcopy(model).generate.engines.session() as session:
         engine = session.engine
         engine.fix_cache(6)
         engine.scheduler.token_budget = 7
         session.add(seqs)
+        for seq in seqs:  # so that none ends before the others have grown
+            seq.drafter = None
         engine.complete(seqs)
         assert engine.scheduler.num_preemptions
         for allocator in filter(None, (engine.blocks.full, engine.blocks.window, engine.blocks.states)):
             assert len(allocator.free) == allocator.num_blocks
-    assert [seq.output_ids for seq in seqs] == [alone(twin, ids, max_new_tokens=20) for ids in prompts]
+    assert [seq.output_ids for seq in seqs] == [alone(twin, ids, max_new_tokens=40) for ids in prompts]
 
 
 def test_a_state_survives_steps_that_are_recorded_checked_and_padded():
@@ -140,11 +142,12 @@ def test_a_window_frees_the_blocks_behind_it_and_its_text_can_still_be_reused():
     with model.generate.engines.session() as session:
         window, held = session.engine.blocks.window, []
         session.add([seq := Sequence(ids[0].tolist(), stop=StopRules(5))])
+        seq.drafter = None
         while seq.finish_reason is None:
             session.engine.step()
             held.append(window.num_blocks - len(window.free))
     assert max(held) <= (256 + 64 + 6) // 16 + 2
-    assert held[-2] == 6  # of 44
+    assert held[-2] == 5  # of 44
     assert seq.output_ids == alone(twin, ids) == alone(model, ids)
     assert last_request(model).cached >= 640
 

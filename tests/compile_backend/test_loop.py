@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
@@ -115,6 +116,7 @@ def test_a_long_prompt_goes_through_in_chunks(qwen, monkeypatch):
     rows, step = [], (runner := engine_of(qwen.model).runner).step
     monkeypatch.setattr(runner, "step", lambda *a: rows.append(sum(x.stop - x.start for x in a[0])) or step(*a))
     inputs = padded(2, 700)
+    monkeypatch.setattr(engines := qwen.model.generate.engines, "options", replace(engines.options, prefix_cache=False))
     output = assert_same_generation(qwen.model, qwen.twin, inputs.pop("inputs"), max_new_tokens=1, **inputs)
     assert max(rows) == 256
     assert output[CACHE_ARGUMENT].get_seq_length() == 700

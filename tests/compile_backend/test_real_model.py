@@ -47,10 +47,10 @@ def test_the_command_streams_the_answer_and_then_its_speed(folder, capsys):
     assert " tokens/s" in output.err
 
 
-def test_500_greedy_tokens_are_the_same_with_and_without_the_screen(folder):
+def test_500_greedy_tokens_are_the_same_with_and_without_the_screen_and_drafts(folder):
     model = load(folder, dtype=torch.float16, device_map="cpu")
     ids = AutoTokenizer.from_pretrained(folder)("The history of the printing press", return_tensors="pt").input_ids
     options = {"do_sample": False, "max_new_tokens": 500, "min_new_tokens": 500, "repetition_penalty": 1.1}
     with_screen = model.generate(ids, **options)
-    assert last_request(model).screened == 499
-    assert torch.equal(accelerate_awq(model, screen=False).generate(ids, **options), with_screen)
+    assert last_request(model).screened + last_request(model).accepted == 499
+    assert torch.equal(accelerate_awq(model, screen=False, speculate=False).generate(ids, **options), with_screen)

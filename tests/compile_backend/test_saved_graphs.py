@@ -11,7 +11,7 @@ from accelerate_awq.compiled import saved
 from accelerate_awq.compiled.fingerprint import Fingerprint, all_modules
 from accelerate_awq.custom_ops import caches
 from accelerate_awq.custom_ops.devices import device_for
-from support.models import assert_same_generation, compilations, engine_of, prompt, tally, tiny, twin_of
+from support.models import STEP_GRAPHS, assert_same_generation, compilations, engine_of, prompt, tally, tiny, twin_of
 from support.processes import run_python
 
 
@@ -34,10 +34,10 @@ def test_small_and_large_steps_are_each_found():
     model = accelerate_awq(tiny("llama"))
     for batch in (1, 20, 4):  # above 16 tokens torch computes a float32 layer, in a graph of its own
         is_loaded(model, batch)
-    assert (engine_of(model).runner.num_loaded, compilations(model)) == (1, 2)
+    assert (engine_of(model).runner.num_loaded, compilations(model)) == (STEP_GRAPHS, STEP_GRAPHS + 1)
     later = accelerate_awq(tiny("llama"))
-    assert is_loaded(later, 20)
-    assert engine_of(later).runner.num_loaded == compilations(later) == 2
+    assert all(is_loaded(later, batch) for batch in (20, 1))
+    assert engine_of(later).runner.num_loaded == compilations(later) == STEP_GRAPHS + 1
 
 
 def test_other_weights_and_lengths_need_no_tracing(monkeypatch):
@@ -48,7 +48,7 @@ def test_other_weights_and_lengths_need_no_tracing(monkeypatch):
     assert is_loaded(model)
     assert_same_generation(model, twin_of(model), prompt(250))
     assert tally(model) == (15, {})
-    assert "2 of them by an earlier process" in explain(model)
+    assert f"{STEP_GRAPHS + 1} of them by an earlier process" in explain(model)
 
 
 def test_a_setting_that_changes_later_is_noticed():

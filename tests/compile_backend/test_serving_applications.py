@@ -110,7 +110,7 @@ def test_a_greedy_answer_under_a_schema_is_the_twin_s_under_llguidance(server, f
 
 
 def test_a_grammar_that_fails_on_the_way_fails_only_its_request(server):
-    schema = {"type": "string", "pattern": "^c((.?){1000}){1000}$"}
+    schema = {"type": "string", "pattern": "^[ab]c{9000}$"}
     with pytest.raises(openai.BadRequestError, match="cannot be followed further"):
         server.client.chat.completions.create(response_format=response_format(schema), seed=0, **ANSWER)
     wait_for(server, requests=0, cache_used=0)

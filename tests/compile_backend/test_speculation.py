@@ -12,13 +12,13 @@ from transformers import StoppingCriteria
 from accelerate_awq import accelerate_awq, explain, quantize
 from accelerate_awq.engine.drafter import Drafter
 from accelerate_awq.engine.sequence import SamplingParams, Sequence, StopRules
-from support.models import Tokens, last_request, number_tokenizer, prompt, tiny, twin_of
+from support.models import Tokens, last_request, prompt, stop_tokenizer, tiny, twin_of
 
 
 @pytest.fixture(scope="module")
 def model():
     """Its answers soon repeat themselves, with slips."""
-    return accelerate_awq(quantize(tiny("qwen2", initializer_range=0.03), method="rtn").half())
+    return accelerate_awq(quantize(tiny("qwen2", initializer_range=0.03).half(), method="rtn"))
 
 
 def both(model, call):
@@ -99,7 +99,7 @@ def test_an_answer_is_the_same_wherever_it_stops(model, seed, rows, sampling, st
         options = {
             "m": {"max_new_tokens": stop},
             "e": {"eos_token_id": whole[stop], "min_new_tokens": stop},
-            "s": {"stop_strings": f"{whole[stop - 1]}{whole[stop]}", "tokenizer": number_tokenizer()},
+            "s": {"stop_strings": f"{whole[stop - 1]} {whole[stop]}", "tokenizer": stop_tokenizer()},
             "c": {"stopping_criteria": [criterion]},
         }[kind]
         torch.manual_seed(seed)

@@ -12,7 +12,18 @@ from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.devices import Device
 from accelerate_awq.custom_ops.notices import FallbackWarning
 from support.graphs import simulated_graphs
-from support.models import GREEDY, Sample, assert_same_generation, compilations, engine_of, prompt, tally, tiny, twin_of
+from support.models import (
+    GREEDY,
+    STEP_GRAPHS,
+    Sample,
+    assert_same_generation,
+    compilations,
+    engine_of,
+    prompt,
+    tally,
+    tiny,
+    twin_of,
+)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +51,7 @@ class TestOneModel:
             recorded, replayed = graphs.recorded, graphs.replayed
             for length in range(2, 128, 5):
                 assert_same_generation(sample.model, sample.twin, prompt(length, seed=seed), max_new_tokens=1)
-        assert graphs.recorded == recorded <= 12
+        assert graphs.recorded == recorded <= 2 * 7 + 1  # of prompts, with the sampler and without, and of decoding
         assert graphs.replayed - replayed == 2 * 26
 
     def test_twelve_buckets_compile_nothing_and_are_recorded_once(self, shared):
@@ -122,13 +133,14 @@ def test_ten_models_all_stay_compiled():
     for model in models * 2:
         model.generate(prompt(4), **GREEDY)
         assert tally(model) == (15, {})
-    assert [compilations(model) for model in models] == [1] * 10
+    assert [compilations(model) for model in models] == [STEP_GRAPHS] * 10
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=["tokens and slots", "lengths"])
 def test_a_replay_that_misses_an_input_is_caught(qwen, dtype):
     def freeze(op, args):
-        return [x.clone() if getattr(x, "dtype", None) == dtype and x.ndim == 1 else x for x in args]
+        is_read = not op._schema.is_mutable or op.namespace != "aten"
+        return [x.clone() if is_read and getattr(x, "dtype", None) == dtype and x.ndim == 1 else x for x in args]
 
     with simulated_graphs(freeze):
         model = qwen.load()

@@ -15,7 +15,7 @@ from accelerate_awq.engine.sampler import Sampler
 from accelerate_awq.engine.sequence import Bias, SamplingParams, Sequence, StopRules
 from accelerate_awq.serving.worker import News, Worker
 from support.graphs import simulated_graphs
-from support.models import Tokens, engine_of, last_request, number_tokenizer, prompt, tiny, twin_of
+from support.models import Tokens, engine_of, last_request, prompt, stop_tokenizer, tiny, twin_of
 
 QWEN = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
 TOKEN = {"replays": 1, "ops": 3}  # pin the inputs, send them, fetch the tokens
@@ -65,7 +65,7 @@ def complete(model, seqs):
     return [seq.output_ids for seq in seqs]
 
 
-@pytest.mark.parametrize("options", [{}, QWEN, {"min_new_tokens": 4, "eos_token_id": 0}], ids=str)
+@pytest.mark.parametrize("options", [{}, QWEN, {"suppress_tokens": [0], "eos_token_id": 0}], ids=str)
 def test_a_token_is_one_replay_three_ops_and_no_blocking_read(model, graphs, options):
     assert per_token(graphs, lambda count: model.generate(prompt(5), max_new_tokens=count, **options)) == TOKEN
 
@@ -105,7 +105,7 @@ def test_the_count_notices_a_wait_and_a_sampler_outside_the_graph(model, graphs)
 def test_tokens_streams_and_caches_are_those_of_a_host_that_waits(model, stop, rows, speculate):
     ids = prompt(13, rows)
     token = int(twin_of(model).generate(ids, max_new_tokens=9, repetition_penalty=1.2)[0, -1])
-    options = {"max_new_tokens": 20, "repetition_penalty": 1.2, "tokenizer": number_tokenizer()}
+    options = {"max_new_tokens": 20, "repetition_penalty": 1.2, "tokenizer": stop_tokenizer()}
     options[stop] = {"eos_token_id": token, "stop_strings": str(token), "max_new_tokens": 9}[stop]
 
     def run(model):

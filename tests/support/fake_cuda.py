@@ -31,6 +31,7 @@ from accelerate_awq.model_patches.decoder import Decoder
 from accelerate_awq.model_patches.kv_cache import KVCache, LayerSpec, StateSpec
 from accelerate_awq.model_patches.linear import AwqLinear
 
+TRACED_ROWS = 3  # with older transformers, one row would become a constant
 CHIP = chip_named("sm_80")
 _CACHE_SIZED = r"empty_strided_cuda\(\((?:\d, \w+, 16, \d+|\w+, 262144|\w+, 4, 6144)\)"
 OPTIONS = {
@@ -188,7 +189,7 @@ def most_launches_inside(node, batch):
 
     def concrete(tensor):
         sizes = [size if isinstance(size, int) else size.node.hint for size in tensor.shape]
-        sizes[0] += 0 if isinstance(tensor.shape[0], int) else batch - 1
+        sizes[0] += 0 if isinstance(tensor.shape[0], int) else batch - TRACED_ROWS
         return torch.empty(sizes, dtype=tensor.dtype, device="meta")
 
     args = map_tensors(concrete, torch.fx.node.map_arg(node.args, lambda source: source.meta["example_value"]))
@@ -235,7 +236,7 @@ def describe_forward(backend):
     return counts | {"on_the_host": on_the_host(), "calls": wrapper_calls()}
 
 
-def describe(family, tokens=1, seqs=1):
+def describe(family, tokens=TRACED_ROWS, seqs=TRACED_ROWS):
     nodes = compile_ours(meta_model(family, 2), tokens, seqs)
     calls = wrapper_calls()
     found = {

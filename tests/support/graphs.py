@@ -58,6 +58,20 @@ class _Capture(TorchDispatchMode):
         return result
 
 
+class _NativeCalls(TorchFunctionMode):
+    """A kernel that is called without its op passes by the dispatch modes. On a card it is recorded all the same."""
+
+    def __init__(self, capture):
+        super().__init__()
+        self.capture = capture
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if not torch_compat.native_signature(function):
+            return function(*args, **kwargs or {})
+        with _disable_current_modes():
+            return self.capture.__torch_dispatch__(function, types, args, kwargs)
+
+
 class Graphs:
     """A replay runs no Python of the step: it calls the recorded ops on the recorded tensors and numbers.
 
@@ -77,7 +91,8 @@ class Graphs:
         return graph.forward
 
     def record(self, step):
-        with mock.patch.object(self, "capturing", True), _Reads(_refuse), _Capture(self.damage) as capture:
+        capture = _Capture(self.damage)
+        with mock.patch.object(self, "capturing", True), _Reads(_refuse), capture, _NativeCalls(capture):
             step()
         self.recorded += 1
 

@@ -1,6 +1,7 @@
 """Sample checkpoints, tiny random models, and their dequantised stock twins."""
 
 import copy
+import inspect
 import json
 import shutil
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from accelerate_awq import load
 
@@ -18,6 +20,8 @@ CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 GPTQ_SAMPLES = sorted(path.name for path in CHECKPOINTS.glob("*-gptq*"))
 SAMPLES = sorted(path.name for path in CHECKPOINTS.iterdir() if path.is_dir() and path.name not in GPTQ_SAMPLES)
 GREEDY = {"do_sample": False, "max_new_tokens": 16}
+# Older transformers computes the rotary's angles with a batched matmul, for which one token gets a graph of its own.
+STEP_GRAPHS = 1 + (" @ " in inspect.getsource(LlamaRotaryEmbedding))
 
 
 class Sample:
@@ -109,6 +113,12 @@ def number_tokenizer(size=256):
     turns = "{% for m in messages %}{{ 3 if m.role == 'assistant' else 2 }} {{ m.content }} {% endfor %}"
     template = turns + "{% if add_generation_prompt %}3{% endif %}"
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template)
+
+
+def stop_tokenizer():
+    """For stop strings: transformers spells each token after this one."""
+    (tokenizer := number_tokenizer()).add_tokens("abcdef")
+    return tokenizer
 
 
 def number_texts(count, seed=0):
