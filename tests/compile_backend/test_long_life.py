@@ -87,7 +87,7 @@ def test_no_sequence_of_requests_differs_from_the_twin(qwen):
 def test_a_thousand_mixed_requests_leave_memory_flat_and_the_graphs_few(qwen):
     def live():
         gc.collect()
-        objects = gc.get_objects()
+        objects = [item for item in gc.get_objects() if type(item) is not torch.UntypedStorage]  # which this makes
         tensors = [item for item in objects if type(item) is torch.Tensor and item.is_cpu]
         return len(objects), sum(
             {t.untyped_storage().data_ptr(): t.untyped_storage().nbytes() for t in tensors}.values()
