@@ -32,12 +32,14 @@ class _Layer(CacheLayerMixin):
     def __init__(self, pools: list[Tensor], batch: ForwardBatch, offset: Tensor) -> None:
         CacheLayerMixin.__init__(self)
         self.pools, self.batch, self.offset, self.is_initialized = pools, batch, offset, True
+        if not pools:  # by this and by its length, a layer for pictures knows that there are none
+            self.keys = batch.positions[:0]
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """The pools exist from the start."""
 
     def get_seq_length(self) -> Tensor | int:  # type: ignore[override]
-        return self.offset if self.pools else 0  # by which a layer for pictures knows that there are none
+        return self.offset if self.pools else 0
 
     def get_max_length(self) -> int:
         return self.batch.block_table.shape[1] * BLOCK_SIZE

@@ -198,7 +198,7 @@ class Engine:
 
     def _accept(self, seq: Sequence, tokens: list[Token]) -> list[Output]:
         """Each token was chosen as without a draft. It counts if all before it equal the draft."""
-        outputs = []
+        outputs: list[Output] = []
         for index, token in enumerate(tokens):
             if index and seq.lookahead[index - 1] != seq.token_ids[-1]:
                 break

@@ -96,7 +96,7 @@ class EngineCache:
 
 class Session:
     def __init__(self, engines: EngineCache) -> None:
-        self.model, self.options, self._engines = engines.model, engines.options, engines
+        self.model, self.options, self.engines = engines.model, engines.options, engines
         self._modules = all_modules(self.model)
         for _, layer in self._modules:  # it may have been quantised or moved since the last call
             if isinstance(layer, PackedModule):
@@ -112,12 +112,12 @@ class Session:
     def engine(self) -> Engine:
         """Raises `Unsupported` if the model can have none."""
         if self._engine is None:
-            self._engine = self._engines.acquire(self._fingerprint, self.obstacle)
+            self._engine = self.engines.acquire(self._fingerprint, self.obstacle)
         return self._engine
 
     def close(self) -> None:
         if self._engine is not None:
-            self._engines.release(self._engine)
+            self.engines.release(self._engine)
 
     @property
     def prefix_obstacle(self) -> str | None:
@@ -176,7 +176,7 @@ class Session:
 
     @cached_property
     def _screen(self) -> Screen | None:
-        engines = self._engines
+        engines = self.engines
         if self.screen_obstacle is not None:
             engines.screen = None
             return None

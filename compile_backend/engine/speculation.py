@@ -3,8 +3,10 @@
 import heapq
 from collections.abc import Collection, Iterator
 from itertools import islice
+from typing import cast
 
 import torch
+from torch import Tensor
 
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.engine.runner import Runner
@@ -32,7 +34,7 @@ class Speculator:
         has_experts = runner.summary is not None and "expert_matmul" in runner.summary.ops
         self._weight = (2 if decoder.dtype == torch.float32 else 1) * (_EXPERTS_WEIGHT if has_experts else 1)
         # At about this length a row's attention costs as much as its matmuls.
-        self._long_text = 4 * runner.decoder.model.get_input_embeddings().weight.shape[-1]
+        self._long_text = 4 * cast(Tensor, decoder.model.get_input_embeddings().weight).shape[-1]
 
     def drafts(self, seqs: Collection[Sequence]) -> dict[Sequence, list[int]]:
         """For sequences that all decode: the drafts that promise the most tokens for the step's cost."""
@@ -43,7 +45,7 @@ class Speculator:
         guesses = each[0] if len(each) == 1 else heapq.merge(*each, key=lambda guess: -guess[0])
         weight = self._weight + max(len(seq.token_ids) for seq in seqs) / self._long_text
         best, tokens = _MIN_GAIN * rows / self._cost.of(rows, weight), float(rows)
-        taken, count = [], 0
+        taken, count = list[tuple[Sequence, int]](), 0
         for chance, seq, token in islice(guesses, self._max_rows - rows):
             cost = self._cost.of(rows + len(taken) + 1, weight)
             if chance < best * (cost - self._cost.of(rows + len(taken), weight)):  # nor will any later one pay

@@ -1,5 +1,7 @@
 """Up to how many tokens a step gives each the same bits, whatever the others are."""
 
+import math
+
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
@@ -9,10 +11,13 @@ from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.registry import ANY_ROWS
 from accelerate_awq.passes import matching as m
 
-# These move values, or round each once. Most others, such as silu, round a vector and a loop's remainder differently.
+# These move values, or round each once.
 _EXACT = {"embedding", "getitem", "index_select", "cat", "stack", "chunk", "split", "repeat_interleave", "clone"}
 _EXACT |= {"view", "reshape", "flatten", "unflatten", "expand", "unsqueeze", "squeeze", "transpose", "contiguous"}
 _EXACT |= {"to", "float", "type_as", "dropout", "neg", "add", "sub", "mul", "cos", "sin"}
+_EXACT |= {"imul", "iadd", "clamp", "new_ones"}
+# These round a vector and a loop's remainder differently. Whole vectors leave none, until threads split them.
+_VECTORISED, _VECTOR, _UNSPLIT = {"silu", "gelu", "sigmoid", "tanh"}, 64, 16384
 
 
 def invariant_rows(graph: Graph) -> int:
@@ -33,5 +38,7 @@ def _invariant_rows(node: Node) -> int:
         isinstance(result := m.value(node), Tensor) and result.is_floating_point()
     ):
         return ANY_ROWS
+    if m.name_of(node) in _VECTORISED and isinstance(width := math.prod(result.shape[1:]), int):
+        return 0 if result.shape[-1] % _VECTOR else _UNSPLIT // width
     is_outer_product = m.name_of(node) == "matmul" and m.value(node.args[0]).shape[-1] == 1
     return ANY_ROWS if is_outer_product or m.name_of(node) in _EXACT else 0

@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.passes import matching as m
-from accelerate_awq.passes.rewriting import fuse
+from accelerate_awq.passes.rewriting import can_fuse, fuse, insert, needs_gradient, replace
 
 
 def fuse_norms(graph: Graph) -> None:
@@ -22,6 +22,18 @@ def fuse_norms(graph: Graph) -> None:
             if result is not None and (result is node or m.is_cast(result)) and m.alike(m.value(result), m.value(x)):
                 fuse(result, ops.rms_norm, (x, weight[0], eps, weight[1], None))
             break
+
+
+def fuse_unweighted_norms(graph: Graph) -> None:
+    """As of Gemma 4's values."""
+    for node in graph.nodes:
+        if not (m.is_cast(node) and (found := _unit_rms(node.args[0]))):
+            continue
+        (x, eps), like = found, m.value(node)
+        fits = m.alike(like, m.value(x)) and isinstance(width := like.shape[-1], int)
+        if fits and can_fuse([node], [x], node) and not needs_gradient(node):
+            ones = insert(node, "new_ones", (x, width), like.new_ones(width))
+            replace(node, insert(node, ops.rms_norm, (x, ones, eps, 0.0, None), like))
 
 
 def fuse_norm_residuals(graph: Graph) -> None:
@@ -41,7 +53,8 @@ def is_plain_norm(node: Any) -> bool:
 def _unit_rms(node: Any) -> tuple[Node, float] | None:
     """`(x, eps)` if `node` scales the rows of `x` to a root mean square of 1."""
     for wide, factor in m.operands(node, "mul"):
-        if m.name_of(factor) != "rsqrt" or not m.is_tensor(wide) or m.value(wide).dtype != torch.float32:
+        is_rsqrt = m.name_of(factor) == "rsqrt" or _is_power(factor, -0.5)
+        if not is_rsqrt or not m.is_tensor(wide) or m.value(wide).dtype != torch.float32:
             continue
         for mean, eps in m.operands(factor.args[0], "add"):
             if isinstance(eps, float) and _is_mean_square(mean, m.uncast(wide)):
@@ -49,13 +62,15 @@ def _unit_rms(node: Any) -> tuple[Node, float] | None:
     return None
 
 
+def _is_power(node: Any, exponent: float) -> bool:
+    return m.name_of(node) == "pow" and m.argument(node, 1, "exponent") == exponent
+
+
 def _is_mean_square(node: Any, x: Node) -> bool:
     if m.name_of(node) != "mean" or not m.argument(node, 2, "keepdim") or "dtype" in node.kwargs:
         return False
     squares = node.args[0]
-    is_square = m.name_of(squares) == "square" or (
-        m.name_of(squares) == "pow" and m.argument(squares, 1, "exponent") == 2
-    )
+    is_square = m.name_of(squares) == "square" or _is_power(squares, 2)
     return is_square and m.uncast(squares.args[0]) is x and m.is_last_dim(m.argument(node, 1, "dim"), x)
 
 

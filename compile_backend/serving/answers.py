@@ -43,13 +43,13 @@ class Answer:
         self.id, self.created = self.id_prefix + uuid.uuid4().hex, int(time.time())
         self.model, self.streams = admitted.model, bool(asking.stream)
         self.has_logprobs = asking.alternatives is not None
-        self._detokenizer, self._asking, self._max_calls = detokenizer, asking, admitted.max_calls
+        self.detokenizer, self.asking, self._max_calls = detokenizer, asking, admitted.max_calls
         self.choices: dict[Sequence, Choice] = {}
         for index, seq in enumerate(admitted.seqs):
             parser = admitted.parser()
             stream = TextStream(detokenizer, self._continues(seq), asking.stops, parser.markers)
             self.choices[seq] = Choice(index, seq, stream, parser)
-        self._prompts, self._num_open = admitted.seqs[:: asking.n or 1], len(admitted.seqs)
+        self.prompts, self._num_open = admitted.seqs[:: asking.n or 1], len(admitted.seqs)
 
     @property
     def is_finished(self) -> bool:
@@ -57,11 +57,11 @@ class Answer:
 
     @property
     def num_prompt_tokens(self) -> int:
-        return sum(seq.prompt_len for seq in self._prompts)
+        return sum(seq.prompt_len for seq in self.prompts)
 
     @property
     def num_cached_tokens(self) -> int:
-        return sum(seq.num_cached for seq in self._prompts)
+        return sum(seq.num_cached for seq in self.prompts)
 
     @property
     def num_new_tokens(self) -> int:
@@ -72,7 +72,7 @@ class Answer:
         seq, token, reason = output
         if (choice := self.choices[seq]).finish or token is None:
             return []
-        if self._asking.max_tokens == 0:
+        if self.asking.max_tokens == 0:
             choice.finish = "length"
         else:
             self._add(choice, token, reason)

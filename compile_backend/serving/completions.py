@@ -23,7 +23,7 @@ class _Choices(Answer):
 
     @property
     def _ends_with_usage(self) -> bool:
-        return bool(self._asking.stream_options and self._asking.stream_options.include_usage)
+        return bool(self.asking.stream_options and self.asking.stream_options.include_usage)
 
     def _events(self, choice: Choice) -> list[Json]:
         return [self._body([self._news(choice)]) | ({"usage": None} if self._ends_with_usage else {})]
@@ -62,7 +62,7 @@ class ChatAnswer(_Choices):
 
     def _logprobs(self, token: Token) -> Json:
         def entry(token_id: int, logprob: float | None) -> Json:
-            text, raw = self._detokenizer.spelling(token_id)
+            text, raw = self.detokenizer.spelling(token_id)
             return {"token": text, "logprob": _finite(logprob), "bytes": list(raw)}
 
         return entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top_logprobs]}
@@ -73,16 +73,16 @@ class CompletionAnswer(_Choices):
 
     def __init__(self, detokenizer: Detokenizer, asking: Completion, admitted: Admitted) -> None:
         super().__init__(detokenizer, asking, admitted)
-        self._echoes = list(map(self._echo, asking.prompts, self._prompts)) if asking.echo else []
+        self._echoes = list(map(self._echo, asking.prompts, self.prompts)) if asking.echo else []
         for choice in self.choices.values() if asking.echo else ():
             choice.length = len(self._echoes[choice.index // (asking.n or 1)][0])
 
     def _continues(self, seq: Sequence) -> bool:
-        return not self._detokenizer.special_ids.issuperset(seq.token_ids)
+        return not self.detokenizer.special_ids.issuperset(seq.token_ids)
 
     def _echo(self, prompt: str | list[int], seq: Sequence) -> tuple[str, list[int]]:
         """The prompt's text, and the offset of each token in it."""
-        stream, texts, offsets = TextStream(self._detokenizer, skip_special_tokens=False), [], [0]
+        stream, texts, offsets = TextStream(self.detokenizer, skip_special_tokens=False), [], [0]
         for number, token_id in enumerate(seq.token_ids, 1):
             texts.append(stream.add(token_id, is_last=number == seq.prompt_len))
             offsets.append(offsets[-1] + len(texts[-1]))
@@ -93,11 +93,11 @@ class CompletionAnswer(_Choices):
     def _news(self, choice: Choice) -> Json:
         text, tokens, offsets = choice.text(), choice.tokens, choice.offsets
         if self._echoes and not choice.has_begun:
-            prompt, starts = self._echoes[choice.index // (self._asking.n or 1)]
+            prompt, starts = self._echoes[choice.index // (self.asking.n or 1)]
             text, offsets = prompt + text, starts + offsets
             tokens = [Token(choice.seq.token_ids[0]), *(choice.seq.prompt_logprobs or ()), *tokens]
         logprobs = {
-            "tokens": (self._detokenizer.spelling(token.id)[0] for token in tokens),
+            "tokens": (self.detokenizer.spelling(token.id)[0] for token in tokens),
             "token_logprobs": (None if token.logprob is None else _finite(token.logprob) for token in tokens),
             "top_logprobs": map(self._top_logprobs, tokens),
             "text_offset": iter(offsets),
@@ -110,7 +110,7 @@ class CompletionAnswer(_Choices):
             return None
         found: dict[str, float] = {}
         for token_id, logprob in (*token.top_logprobs, (token.id, token.logprob)):
-            found.setdefault(self._detokenizer.spelling(token_id)[0], _finite(logprob))  # two may be spelled alike
+            found.setdefault(self.detokenizer.spelling(token_id)[0], _finite(logprob))  # two may be spelled alike
         return found
 
 

@@ -50,7 +50,7 @@ class Lane:
             request.held = deque(seq for seq in request.held if seq.finish_reason is None)
             request.started = [seq for seq in request.started if seq.finish_reason is None]
         self._requests = [request for request in self._requests if request.held or request.started]
-        scheduler, starting = self.engine.scheduler, []
+        scheduler, starting = self.engine.scheduler, list[Sequence]()
         room = scheduler.max_num_seqs - scheduler.max_num_seqs // 4 - len(scheduler.running) - len(scheduler.waiting)
         while holding := [request for request in self._requests if request.held]:
             request = min(holding, key=lambda each: len(each.started))

@@ -16,6 +16,8 @@ class RequestLog:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        status, start = _HUNG_UP, time.perf_counter()
+
         async def noting(message: Message) -> None:
             nonlocal status
             status = message.get("status", status)
@@ -23,7 +25,6 @@ class RequestLog:
 
         if scope["path"] in _POLLED:
             return await self._app(scope, receive, send)
-        status, start = _HUNG_UP, time.perf_counter()
         try:
             await self._app(scope, receive, noting)
         except Exception:

@@ -23,7 +23,7 @@ def prepare(sessions: list[Session], max_batch: int | None, cache_tokens: int | 
     """Each gets an equal part of the cache. Returns the most tokens that a sequence may have."""
     contexts, own_tokens = [], cache_tokens and ceil_div(cache_tokens, len(sessions))
     for index, session in enumerate(sessions):
-        session.model.generate.engines.screen = sessions[0].model.generate.engines.screen  # one copy of the head
+        session.engines.screen = sessions[0].engines.screen  # one copy of the head
         contexts.append(_prepare(session, max_batch, own_tokens, max_model_len, len(sessions) - index))
     return min(contexts)
 

@@ -29,7 +29,7 @@ class Detokenizer:
         """A token as it reads in the middle of a text, and its bytes, which may be part of a character."""
         if "\ufffd" not in (text := self.after(self.anchor, [token_id], skip_special_tokens=False)):
             return text, text.encode()
-        piece = self.backend.id_to_token(token_id)
+        piece = self.backend.id_to_token(token_id) or ""
         if match := re.fullmatch("<0x([0-9A-F]{2})>", piece):
             raw = bytes.fromhex(match[1])
         else:

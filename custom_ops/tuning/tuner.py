@@ -151,7 +151,7 @@ class Tuned:
         remembered = [config for config in candidates if repr(config).encode() == read_entry(entry)]
         measures = not remembered and len(candidates) > 1 and _may_measure(device)
 
-        sound, problems = [], []
+        sound, problems = list[Any](), list[str]()
         with long_step(f"{'Tuning' if measures else 'Checking'} {label}"):
             expected = self.expected(args)
             for config in dict.fromkeys([*remembered, *candidates]):

@@ -27,7 +27,7 @@ class Quantizer(hf_compat.HookedQuantizer):
     origin = ""  # where the 4-bit weights came from, for the report
     quality = ""  # how close they are to the float ones, if that was measured
     notes: tuple[tuple[str, str], ...] = ()  # what does not run as the files have it, as rows of the report
-    _transposed: frozenset[str] = frozenset()  # the layers that were GPT-2's `Conv1D`
+    transposed: frozenset[str] = frozenset()  # the layers that were GPT-2's `Conv1D`
 
     def before_loading(self, model: PreTrainedModel, files: list[str] | None) -> None:
         if not files:
@@ -35,7 +35,7 @@ class Quantizer(hf_compat.HookedQuantizer):
         plan = plan_loading(model, read_headers(files), self.quantization_config)
         hf_compat.pass_over(model, plan.spare)
         self._unpacking: Unpacking | None = Unpacking(model, plan)
-        self._transposed = frozenset(path for path in plan.layers if isinstance(model.get_submodule(path), Conv1D))
+        self.transposed = frozenset(path for path in plan.layers if isinstance(model.get_submodule(path), Conv1D))
         self._biasless = [path for path, layer in plan.layers.items() if layer.has_extra_bias]
         self._unpacked = list(plan.unpacked)
         if plan.unpacked:
@@ -120,7 +120,7 @@ class Quantizer(hf_compat.HookedQuantizer):
                 model.set_submodule(path, with_hook_of(module, separate.fused(model.dtype)))
         for path, layer in awq_layers(model).items():
             dense = layer.dequantized(model.dtype)
-            model.set_submodule(path, with_hook_of(layer, _as_conv1d(dense) if path in self._transposed else dense))
+            model.set_submodule(path, with_hook_of(layer, _as_conv1d(dense) if path in self.transposed else dense))
         # After `save_pretrained` the config holds its dtype as a name.
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
         return model if dtype in (None, model.dtype) else model.to(dtype)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
 
 from accelerate_awq.custom_ops.notices import long_step
 from accelerate_awq.custom_ops.packing import QuantizedWeight
@@ -62,6 +63,7 @@ def quantize_model(model: PreTrainedModel, tokenizer: Any, settings: Settings, p
     original = _snapshot(model)
     with torch.inference_mode(False):
         replacements, parameters, group_size = _quantized(model, tokenizer, settings, progress)
+    transposed = frozenset(path for path, module in model.named_modules() if isinstance(module, Conv1D))
     for path, module in replacements.items():
         model.set_submodule(path, module)
     for name, weight in parameters.items():
@@ -72,7 +74,7 @@ def quantize_model(model: PreTrainedModel, tokenizer: Any, settings: Settings, p
         reason = "they are of a kind that cannot be packed, or no group size fits them"
         warnings.warn(f"The experts in {listed(left)} stay unquantised: {reason}.", stacklevel=3)
     pack_experts(model)
-    quantizer.origin = settings.method
+    quantizer.origin, quantizer.transposed = settings.method, transposed
     model.config.quantization_config = quantizer.quantization_config
     method_name = quantizer.quantization_config.quant_method
     vars(model).update(hf_quantizer=quantizer, is_quantized=True, quantization_method=method_name)
@@ -111,7 +113,12 @@ def _quantized(
     """The modules and parameters that change, with blocks of experts ahead of their layers, and the group size."""
     draft, blocks = _snapshot(model), stock_experts(model)
     separate_experts(draft, blocks)
+    transposed = {path: module for path, module in draft.named_modules() if isinstance(module, Conv1D)}
+    for path, layer in transposed.items():
+        draft.set_submodule(path, _as_linear(layer))
     linears, group_size = _chosen_layers(draft, settings.group_size)
+    for path in transposed.keys() - linears.keys():
+        draft.set_submodule(path, transposed[path])
     for path in blocks:  # a block is packed whole or not at all
         own = dense_layers(draft.get_submodule(path), path)
         if not own.keys() <= linears.keys():
@@ -133,6 +140,12 @@ def _quantized(
     olds = {name: draft.get_parameter(name) for name in changed}
     parameters = {name: nn.Parameter(changed[name].to(old.device), old.requires_grad) for name, old in olds.items()}
     return modules, parameters, group_size
+
+
+def _as_linear(layer: Conv1D) -> nn.Linear:
+    linear = nn.Linear(len(layer.weight), layer.nf, device="meta")
+    linear.weight, linear.bias = nn.Parameter(layer.weight.detach().T), layer.bias
+    return linear.train(layer.training)
 
 
 def _chosen_layers(model: PreTrainedModel, group_size: int | None) -> tuple[dict[str, nn.Linear], int]:

@@ -34,7 +34,8 @@ class Call:
 
 def decoder_blocks(model: PreTrainedModel) -> dict[str, nn.Module]:
     """The decoder's stack, which leaves out the head and any vision tower."""
-    stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    decoder = model.base_model if model.get_decoder() is model.get_output_embeddings() else model.get_decoder()
+    stacks = [module for module in decoder.modules() if isinstance(module, nn.ModuleList)]
     stack = max(stacks, key=lambda found: sum(t.numel() for t in (*found.parameters(), *found.buffers())), default=())
     blocks = set(stack)
     return {path: module for path, module in model.named_modules() if module in blocks}

@@ -7,7 +7,7 @@ from transformers import AutoModelForCausalLM
 from accelerate_awq import accelerate_awq, explain, quantize
 from accelerate_awq.model_patches.linear import awq_layers
 from accelerate_awq.model_patches.quantize.rounding import round_to_nearest
-from support.models import assert_same_generation, prompt, tally, tiny, twin_of
+from support.models import assert_same_generation, number_texts, number_tokenizer, prompt, tally, tiny, twin_of
 
 
 @given(seed=st.integers(0, 99), size=st.sampled_from([0, 1e-9, 1e-3, 1, 100]), shift=st.sampled_from([0, 5, -5]))
@@ -70,3 +70,16 @@ def test_a_refusal_leaves_the_model_as_it_was(options, message):
 def test_quantising_twice_is_refused(qwen):
     with pytest.raises(ValueError, match="already quantised"):
         quantize(qwen.model, method="rtn")
+
+
+@pytest.mark.parametrize("method", ["rtn", "awq"])
+def test_gpt_2_s_transposed_layers_are_quantised_too(tmp_path, method):
+    original, texts = tiny("gpt2"), number_texts(8) if method == "awq" else None
+    model = quantize(tiny("gpt2"), number_tokenizer(), method=method, calibration=texts)
+    assert len(awq_layers(model)) == 8
+    model.save_pretrained(tmp_path)
+    with torch.no_grad():
+        logits, expected = model(prompt(9)).logits, original(prompt(9)).logits
+        assert (logits - expected).norm() < 0.4 * expected.norm()
+        for other in (twin_of(model), AutoModelForCausalLM.from_pretrained(tmp_path)):
+            torch.testing.assert_close(other(prompt(9)).logits, logits, atol=2e-3, rtol=0)
