@@ -32,8 +32,7 @@ class _Layer(CacheLayerMixin):
     def __init__(self, pools: list[Tensor], batch: ForwardBatch, offset: Tensor) -> None:
         CacheLayerMixin.__init__(self)
         self.pools, self.batch, self.offset, self.is_initialized = pools, batch, offset, True
-        if not pools:  # by this and by its length, a layer for pictures knows that there are none
-            self.keys = batch.positions[:0]
+        self.keys = batch.positions[:0]  # by this and by its length, a layer for pictures knows that there are none
 
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
         """The pools exist from the start."""
