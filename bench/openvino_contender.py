@@ -25,7 +25,7 @@ pipelines = [
 
 def rate(pipeline: openvino_genai.LLMPipeline, batch: int, prompt: int, new: int, streamed: bool = False) -> float:
     ids, start = openvino.Tensor(np.random.default_rng().integers(1000, size=(batch, prompt))), time.perf_counter()
-    result = pipeline.generate(ids, max_new_tokens=new, ignore_eos=True, do_sample=False)
+    result = pipeline.generate(ids, max_new_tokens=new, ignore_eos=True, eos_token_id=0, stop_token_ids={0})
     seconds = time.perf_counter() - start
     if new > 1 and prompt > 16:
         return batch * (new - 1) / (seconds - result.perf_metrics.get_ttft().mean / 1e3)

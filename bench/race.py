@@ -48,6 +48,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--baseline", metavar="PYTHON", help="of an environment that has another version of ours")
     parser.add_argument("--stock", nargs="+", choices=["eager", "compiled"], default=[], help="unquantised bfloat16")
     parser.add_argument("--json", type=Path, metavar="FILE", help="every round's rates")
+    parser.add_argument("--tasks", type=Path, metavar="FILE", help="the JSON of speculation.py, for the chart")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="a chart of the medians")
     return parser.parse_args()
 
@@ -89,13 +90,16 @@ def main() -> None:
     if args.json:
         args.json.write_text(json.dumps(results, indent=1))
     if args.plot:
-        plot(f"{args.shape} on {processor_name()}, {torch.get_num_threads()} threads", results, args.plot)
+        plot(f"{args.shape} on {processor_name()}, {torch.get_num_threads()} threads", results, args.tasks, args.plot)
 
 
-def plot(title: str, results: dict[str, dict[str, list[float]]], file: Path) -> None:
+def plot(title: str, results: dict[str, dict[str, list[float]]], tasks: Path | None, file: Path) -> None:
     from accelerate_awq.benchmark.chart import draw
 
     panels: dict[str, dict[str, dict[str, float]]] = {}
+    if tasks is not None:
+        names = {"on": "accelerate_awq", "off": "accelerate_awq, speculate=False", "llama.cpp": "llama.cpp Q4_0"}
+        panels["a trained model, by task"] = {names.get(x, x): y for x, y in json.loads(tasks.read_text()).items()}
     for scenario, rates in results.items():
         for name, found in rates.items():
             panel = panels.setdefault("prefill" if "prefill" in scenario else "decode", {})

@@ -30,6 +30,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--transformers", nargs=2, metavar=("PROGRAM", "ORIGINAL"), help="for `transformers serve`")
     parser.add_argument("--baseline", metavar="PYTHON", help="of an environment that has another version of ours")
     parser.add_argument("--int8", action="store_true", help="also ours with 8-bit activations")
+    parser.add_argument("--speculate", action="store_true", help="also ours with speculation, at the most clients")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 4, 32])
     parser.add_argument("--prefill", type=int, default=32, help="words, to which the chat template is added")
     parser.add_argument("--decode", type=int, default=128)
@@ -57,7 +58,8 @@ class PlainGenerate:
     """The same requests without a server."""
 
     def __init__(self, folder: str) -> None:
-        self._model, self._tokenizer = load(folder, device_map="cpu"), AutoTokenizer.from_pretrained(folder)
+        self._model = load(folder, device_map="cpu", speculate=False)
+        self._tokenizer = AutoTokenizer.from_pretrained(folder)
 
     def measure(self, prompts: list[Prompt], _: int) -> dict:
         begin = time.perf_counter()
@@ -72,12 +74,14 @@ def main() -> None:
     args, luck, threads = parse(), random.Random(0), torch.get_num_threads()
     with ExitStack() as stack:
         serve = (sys.executable, "-m", "accelerate_awq", "serve", args.model, "--device", "cpu")
-        ours = {"accelerate_awq": start(stack, *serve)}
-        ours |= {"int8": start(stack, *serve, "--activations", "int8")} if args.int8 else {}
+        ours = {"accelerate_awq": start(stack, *serve, "--no-speculate")}  # answers to random words soon loop
+        ours |= {"int8": start(stack, *serve, "--no-speculate", "--activations", "int8")} if args.int8 else {}
         print(f"{Path(args.model).name} on {processor_name()}, {threads} threads, torch {torch.__version__}")
         for level in args.concurrency:
             with ExitStack() as own:
                 peers = {"plain generate": PlainGenerate(args.model)} if level == 1 else {}
+                if args.speculate and level == max(args.concurrency):
+                    peers["with speculation"] = start(own, *serve)
                 if args.baseline:
                     peers["baseline"] = start(own, args.baseline, *serve[1:])
                 if args.llama_server:  # with a slot for each client

@@ -15,6 +15,7 @@ from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.custom_ops.notices import first_line
 from accelerate_awq.custom_ops.registry import ANY_ROWS
 from accelerate_awq.passes import run_passes
+from accelerate_awq.passes.angles import fuse_angles
 from accelerate_awq.passes.chains import chain_kernels
 from accelerate_awq.passes.head import find_head, make_replaceable
 from accelerate_awq.passes.invariance import invariant_rows
@@ -102,6 +103,8 @@ def compile_graph(
         make_replaceable(head)
     without_kernel = _choose_bodies(plain, direct=True)
     without_kernel["norm_linears"] += head is not None and "norm_linears" not in device.kernels.by_op
+    if is_step and not inductor and device.kernels.rotary_angles is not None:
+        fuse_angles(plain, device.kernels.rotary_angles)
     fused_calls = _calls(plain)
     chained = 0 if inductor else chain_kernels(plain)
     summary = Summary(

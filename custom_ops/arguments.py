@@ -9,22 +9,20 @@ from accelerate_awq.custom_ops import reference
 
 
 @cache
-def _positions(op: str) -> dict[str, int]:
-    return {name: index for index, name in enumerate(inspect.signature(getattr(reference, op)).parameters)}
+def _names(op: str) -> tuple[str, ...]:
+    return tuple(inspect.signature(getattr(reference, op)).parameters)
 
 
 class Call:
     def __init__(self, op: str, args: Iterable[Any]) -> None:
         self.op, self.args = op, tuple(args)
+        vars(self).update(zip(_names(op), self.args, strict=False))
 
     def __getattr__(self, name: str) -> Any:
-        try:
-            return self.args[_positions(self.op)[name]]
-        except KeyError:
-            raise AttributeError(f"{self.op} has no argument {name}") from None
+        raise AttributeError(f"{self.op} has no argument {name}")
 
     def replace(self, **changes: Any) -> tuple[Any, ...]:
-        return positional(self.op, **dict(zip(_positions(self.op), self.args, strict=True)) | changes)
+        return positional(self.op, **dict(zip(_names(self.op), self.args, strict=True)) | changes)
 
 
 def positional(op: str, **arguments: Any) -> tuple[Any, ...]:

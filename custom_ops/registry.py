@@ -78,6 +78,7 @@ class Kernels:
     int8_layout: str | None = None  # the layout's other name, under which these round many rows to 8 bits
     checksums: Callable[[Sequence[torch.Tensor]], list[int]] = checksums  # one for each tensor's values
     row_cost: RowCost = RowCost()  # decides how long drafts are
+    rotary_angles: Callable[..., Any] | None = None  # see passes/angles.py
 
 
 class KernelsUnavailable(RuntimeError):
@@ -132,7 +133,7 @@ def _without_disabled(kernels: Kernels) -> Kernels:
     kept = {op: kernel for op, kernel in kernels.by_op.items() if not names & {op, "all"}}
     if disabled := [op for op in kernels.by_op if op not in kept]:
         kernels.journal.fallbacks[f"{DISABLE_VARIABLE} turns off {', '.join(disabled)}"] = None
-    return replace(kernels, by_op=kept)
+    return replace(kernels, by_op=kept, rotary_angles=kernels.rotary_angles if "rotary" in kept else None)
 
 
 _devices = [Device("generic", claims=lambda _: True)]

@@ -55,10 +55,9 @@ class Fingerprint:
             if self._is_new(source := sys.modules.get(kind.__module__), path) and source is not None:
                 # Dynamo keeps what it has compiled among a module's globals, under names with two leading underscores.
                 for name, item in list(vars(source).items()):
-                    if isinstance(item, FunctionType) and not name.startswith("__"):
+                    if type(item) is FunctionType and not name.startswith("__"):
                         self._read_code(item)
-                file = getattr(source, "__file__", None)
-                self.facts.append(os.stat(file).st_mtime_ns if file and os.path.exists(file) else None)
+                self.facts.append(_modified(getattr(source, "__file__", None)))
         self._read(path, module.config if is_moving(module) else vars(module))
 
     def _is_new(self, item: object, path: str) -> bool:
@@ -110,6 +109,11 @@ def all_modules(module: nn.Module, path: str = "") -> list[tuple[str, nn.Module]
         if child is not None:
             found += all_modules(child, f"{path}.{name}" if path else name)
     return found
+
+
+@cache
+def _modified(file: str | None) -> int | None:
+    return os.stat(file).st_mtime_ns if file and os.path.exists(file) else None
 
 
 @cache

@@ -1,5 +1,6 @@
 """From what the scheduler has chosen to the tensors that a step reads."""
 
+from array import array
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -71,37 +72,46 @@ class InputBuffers(Buffers):
         """What pads the shape is sequences of token 0 in the null block."""
         input_ids, positions, slot_mapping, logits_indices, seq_lens, starts_array, block_table, lens = self._arrays
         tokens, places, slots, wanted, before, starts = [], [], [], [], [], [0]  # type: ignore[var-annotated]
-        block_table.fill(NULL_BLOCK)
-        for row, (seq, start, stop, num_logits) in enumerate(batch):
-            table = seq.block_table[: self.shape.width]
-            block_table[row, : len(table)] = table
-            tokens += seq.token_ids[start:stop]
-            if stop > len(seq.token_ids):
-                tokens += seq.lookahead
-            places += range(start + seq.position_offset, stop + seq.position_offset)
-            slots += [table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(start, stop)]
-            wanted += range(len(tokens) - num_logits, len(tokens))
-            before += range(stop - num_logits + 1, stop + 1)
+        width = self.shape.width
+        tables, nulls = array("i"), array("i", [NULL_BLOCK]) * width
+        for seq, start, stop, num_logits in batch:
+            table, known = seq.block_table, seq.token_ids
+            tables.fromlist(table[:width])
+            tables += nulls[len(table) :]
+            if stop - start == num_logits == 1:  # the same, in a fraction of the time
+                wanted.append(len(tokens))
+                tokens.append(known[start] if start < len(known) else seq.lookahead[0])
+                places.append(start + seq.position_offset)
+                slots.append(table[start // BLOCK_SIZE] * BLOCK_SIZE + start % BLOCK_SIZE)
+                before.append(stop)
+            else:
+                tokens += [*known[start:stop], *seq.lookahead[: max(stop - len(known), 0)]]
+                places += range(start + seq.position_offset, stop + seq.position_offset)
+                slots += [table[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(start, stop)]
+                wanted += range(len(tokens) - num_logits, len(tokens))
+                before += range(stop - num_logits + 1, stop + 1)
             starts.append(len(tokens))
+        block_table.reshape(-1)[: len(tables)] = tables
         lengths = [item.stop for item in batch]
         spare_tokens, spare_seqs = self.shape.tokens - len(tokens), self.shape.seqs - len(batch)
         if spare_seqs:
+            block_table[len(batch) :] = NULL_BLOCK
             counts = (
                 [1] * spare_seqs if self.shape.tokens == self.shape.seqs else [spare_tokens] + [0] * (spare_seqs - 1)
             )
             starts += list(accumulate(counts, initial=len(tokens)))[1:]
             lengths += counts
         columns = (input_ids, tokens), (positions, places), (slot_mapping, slots), (logits_indices, wanted)
-        for array, values in (*columns, (lens, before)):
-            array[:] = values + [0] * (len(array) - len(values))
+        for target, values in (*columns, (lens, before)):
+            target[:] = values + [0] * (len(target) - len(values))
         seq_lens[:], starts_array[:] = lengths, starts
         if self.arrays:
             self._fill_other_pools(batch, self.arrays)
         self.send()
 
     def _fill_other_pools(self, batch: list[Scheduled], arrays: dict[str, np.ndarray]) -> None:
-        for array in arrays.values():
-            array.fill(NULL_BLOCK)
+        for target in arrays.values():
+            target.fill(NULL_BLOCK)
         if "state_indices" in arrays:
             arrays["state_indices"][: len(batch)] = [item.seq.state_slots for item in batch]
         if "window_block_table" in arrays:

@@ -56,7 +56,10 @@ class Engine:
         with self._turnstile:
             self._lock.acquire()
         try:
-            with torch.inference_mode(False), torch.no_grad():
+            if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+                with torch.inference_mode(False), torch.no_grad():
+                    yield
+            else:
                 yield
         finally:
             self._lock.release()

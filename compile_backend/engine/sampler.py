@@ -162,13 +162,13 @@ class Sampler:
             latest = inputs.batch.input_ids.index_select(0, inputs.batch.logits_indices)
             history.scatter_(1, (seq_lens - 1).clamp_(min=0)[:, None], latest[:, None])
         if settings.shape.history or settings.shape.biases:
-            ops.penalize(logits, history, seq_lens, *settings.penalties)
+            ops.dispatch("penalize", logits, history, seq_lens, *settings.penalties)
         if self._masks:
             self._mask(logits)
         for index, row in enumerate(self.rows) if self.has_processors else ():
             for processor in row.seq.sampling.processors:
                 logits[index : index + 1] = processor(row.seq.as_tensor().to(logits.device), logits[index : index + 1])
-        tokens = ops.sample(logits, *settings.cuts, settings.tensors["seeds"], seq_lens)
+        tokens = ops.dispatch("sample", logits, *settings.cuts, settings.tensors["seeds"], seq_lens)
         # Ranks whose arithmetic differs in the last bit must still agree.
         settings.tokens.copy_(ranks.first_ones_tensor(tokens) if self._is_split else tokens)
         if logprobs is not None:

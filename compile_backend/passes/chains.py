@@ -59,7 +59,9 @@ def _is_plain(argument: Any) -> bool:
         return all(map(_is_plain, argument))
     if isinstance(argument, Node):
         return is_tensor(argument)
-    return math.isfinite(argument) if isinstance(argument, float) else isinstance(argument, int | str | None)
+    return (
+        math.isfinite(argument) if isinstance(argument, float) else isinstance(argument, int | str | torch.dtype | None)
+    )
 
 
 def _unpacks(node: Node, run: dict[Node, None]) -> bool:

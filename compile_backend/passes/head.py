@@ -1,7 +1,7 @@
 """The output head, where it is the last thing that a graph computes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -43,4 +43,4 @@ def make_replaceable(head: Node) -> None:
 
 
 def call_head(stand_in: Callable[..., list[Tensor]] | None, *args: Any) -> list[Tensor]:
-    return (stand_in or ops.norm_linears)(*args)
+    return stand_in(*args) if stand_in else cast(list[Tensor], ops.dispatch("norm_linears", *args))

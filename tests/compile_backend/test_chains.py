@@ -6,8 +6,11 @@ import torch
 from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.custom_ops import caches, ops
 from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.devices.cpu import CPU
 from accelerate_awq.passes import chains
-from support.models import assert_same_generation, last_request, prompt, tiny, twin_of
+from accelerate_awq.passes.angles import fuse_angles
+from support.families import tiny_of
+from support.models import STEP_GRAPHS, assert_same_generation, last_request, prompt, tiny, twin_of
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -69,3 +72,18 @@ def test_without_torchscript_python_calls_each_kernel(calls, monkeypatch, tmp_pa
     assert_same_generation(model, twin_of(model), prompt(9))
     assert "one graph, called directly;" in explain(model)
     assert not calls
+
+
+@pytest.mark.skipif(STEP_GRAPHS > 1, reason="this transformers computes the angles with a matmul")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_the_angles_are_those_of_the_model_s_rotary(dtype):
+    def backend(graph, _):
+        fuse_angles(graph.graph, CPU.kernels.rotary_angles)
+        assert [node.target for node in graph.graph.nodes].count(CPU.kernels.rotary_angles) == 1
+        graph.recompile()
+        return graph
+
+    rotary = tiny_of("llama with yarn").model.rotary_emb
+    arguments = torch.zeros(1, dtype=dtype), torch.tensor([[0], [1], [977], [131_071]])
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(rotary, backend=backend)(*arguments), rotary(*arguments))

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cmath>
 #include <cstring>
 
 #include "kernels.h"
@@ -325,6 +326,26 @@ std::tuple<Tensor, Tensor> rotary(const Tensor& query, const Tensor& key, const 
   return {rotate_heads(query, cos, sin), rotate_heads(key, cos, sin)};
 }
 
+// The cosines and sines of `positions[..., None] * inv_freq`, twice over, times `scale`.
+std::vector<Tensor> rotary_angles(const Tensor& positions, const Tensor& inv_freq, double scale, at::ScalarType dtype) {
+  Arguments args;
+  const int64_t half = inv_freq.numel(), *places = args.values<int64_t>(positions, positions.sizes(), "the positions");
+  const float* frequencies = args.values<float>(inv_freq, {half}, "inv_freq");
+  at::DimVector shape(positions.sizes());
+  shape.push_back(2 * half);
+  const Tensor cos = at::detail::empty_cpu(shape, dtype), sin = empty(shape, cos);
+  std::vector<float> row(2 * half);
+  for (int64_t token = 0; token < positions.numel(); ++token) {
+    for (int64_t i = 0; i < half; ++i) {
+      const float angle = float(places[token]) * frequencies[i];
+      row[i] = std::cos(angle) * float(scale), row[half + i] = std::sin(angle) * float(scale);
+    }
+    for (const int64_t at : {2 * token * half, (2 * token + 1) * half})
+      narrow(row.data(), strided(cos) + at, half), narrow(row.data() + half, strided(sin) + at, half);
+  }
+  return {cos, sin};
+}
+
 Tensor paged_attention(const Tensor& query, const Tensor& key, const Tensor& value, const Optional& query_norm,
                        const Optional& key_norm, double eps, double offset, const Optional& cos, const Optional& sin,
                        const Tensor& key_cache, const Tensor& value_cache, const Tensor& slot_mapping,
@@ -477,6 +498,7 @@ AWQ_DEFINE_LIBRARY(AWQ_LIBRARY, library) {
   library.def("awq_matmul", &awq_matmul);
   library.def("expert_matmul", &expert_matmul);
   library.def("rotary", &rotary);
+  library.def("rotary_angles", &rotary_angles);
   library.def("rms_norm", &rms_norm);
   library.def("norm_linears", &norm_linears);
   library.def("norm_gated", &norm_gated);
