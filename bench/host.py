@@ -52,6 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--baseline", metavar="PYTHON", help="of an environment that has another version of ours")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--cases", type=int, default=7, help="only this many, from the first")
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     args, known = parser.parse_args(), cases()
     if args.worker:
@@ -65,7 +66,7 @@ def main() -> None:
         print(name, file=worker.stdin, flush=True)
         return float(worker.stdout.readline())
 
-    for name in known:
+    for name in list(known)[: args.cases]:
         field = workers[:1] if name.endswith("000 prompts") else workers
         _, *rounds = [[ask(worker, name) for worker in field] for _ in range(args.rounds + 1)]
         line = f"{name:<28}" + "".join(f"{statistics.median(own):12.0f} us" for own in zip(*rounds, strict=True))

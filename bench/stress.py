@@ -34,7 +34,7 @@ def requests() -> dict[str, tuple[str, dict]]:
     deep: dict = {"type": "string"}
     for _ in range(62):
         deep = {"type": "array", "items": deep}
-    wide = {"type": "object", "properties": {f"key{index}": {"type": "string"} for index in range(4000)}}
+    wide = {"type": "object", "properties": {f"key{index}": {"type": "string"} for index in range(3600)}}
     arguments = {"type": "object", "properties": {"city": {"type": "string"}}}
     tools = [{"type": "function", "function": {"name": f"f{i}", "parameters": arguments}} for i in range(128)]
     long = {"n": 128, "max_tokens": 760, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
@@ -60,7 +60,9 @@ def requests() -> dict[str, tuple[str, dict]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    tokenizer = AutoTokenizer.from_pretrained(parser.parse_args().tokenizer)
+    parser.add_argument("--only", default="", help="the requests whose names have this in them")
+    args = parser.parse_args()
+    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     tokenizer.chat_template = chat_template()
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
     config = LlamaConfig(**sizes, vocab_size=len(tokenizer), max_position_embeddings=8192)
@@ -88,7 +90,7 @@ def main() -> None:
                     for _ in stream:
                         waits["stream"].append(-last + (last := time.perf_counter()))
 
-        prepared = {name: post(*request) for name, request in requests().items()}
+        prepared = {name: post(*request) for name, request in requests().items() if args.only in name}
         for work in (poll, read):
             (thread := threading.Thread(target=work)).start()
             stack.callback(thread.join)

@@ -62,7 +62,7 @@ AWQ_INLINE void add_exact_span(float* total, Ints dot, Vec scale, float inputs_s
 AWQ_INLINE Ints add_products(Ints sums, Words codes, int32_t inputs) {
   const Raw spread = AWQ_X86(set1_epi32)(inputs);
 #if defined(__AVX512VNNI__)
-  sums = (Ints)_mm512_dpbusd_epi32((Raw)sums, (Raw)codes, spread);
+  asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(spread));  // as in `add_pairs`
 #elif defined(__AVXVNNI__)
   sums = (Ints)_mm256_dpbusd_avx_epi32((Raw)sums, (Raw)codes, spread);
 #else
