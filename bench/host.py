@@ -22,29 +22,32 @@ def cases() -> dict[str, Callable[[], float]]:
     model = quantize(AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval(), method="rtn")
     accelerate_awq(model, **{"speculate": False} if "speculate" in accelerate_awq.__kwdefaults__ else {})
 
-    def least(call: Callable[[], object], repeats: int) -> float:
-        times = []
-        for _ in range(repeats):
+    def least(call: Callable[[], object]) -> float:
+        """In a fixed time, since a process that has just been woken is slow."""
+        times: list[float] = []
+        while sum(times) < 0.3:
             start = time.perf_counter()
             call()
             times.append(time.perf_counter() - start)
         return min(times) * 1e6
 
-    def generate(new: int, repeats: int = 5, **settings: object) -> float:
-        return least(lambda: model.generate(torch.randint(1, 1024, (1, 8)), max_new_tokens=new, **settings), repeats)
+    def generate(new: int, **settings: object) -> float:
+        return least(lambda: model.generate(torch.randint(1, 1024, (1, 8)), max_new_tokens=new, **settings))
 
-    def batch(rows: int, length: int, new: int, repeats: int = 3, **settings: object) -> float:
-        prompts = torch.randint(1, 1024, (repeats, rows, length)).tolist()
-        return least(lambda: model.generate_batch(prompts.pop(), max_new_tokens=new, **settings), repeats)
+    def batch(rows: int, length: int, new: int, **settings: object) -> float:
+        def call() -> None:
+            model.generate_batch(torch.randint(1, 1024, (rows, length)).tolist(), max_new_tokens=new, **settings)
+
+        return least(call)
 
     return {
         "a greedy token": lambda: (generate(130) - generate(2)) / 128,
         "a sampled token": lambda: (generate(130, **SAMPLING) - generate(2, **SAMPLING)) / 128,
-        "a two-token request": lambda: generate(2, 20),
+        "a two-token request": lambda: generate(2),
         "a step of 64 sampled rows": lambda: (batch(64, 8, 34, **SAMPLING) - batch(64, 8, 2, **SAMPLING)) / 32,
         "admitting 64 prompts": lambda: batch(64, 8, 1),
-        "3,000 prompts": lambda: batch(3000, 1, 2, 1),
-        "30,000 prompts": lambda: batch(30000, 1, 2, 1),
+        "3,000 prompts": lambda: batch(3000, 1, 2),
+        "30,000 prompts": lambda: batch(30000, 1, 2),
     }
 
 

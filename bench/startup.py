@@ -35,27 +35,28 @@ def main() -> None:
     parser.add_argument("--shape", choices=SHAPES, default="qwen2.5-0.5b")
     parser.add_argument("--stock", action="store_true", help="also unquantised bfloat16 transformers")
     parser.add_argument("--prompts", type=int, nargs="*", default=[], help="further prompt lengths, for their memory")
+    parser.add_argument("--baseline", metavar="PYTHON", help="of an environment that has another version of ours")
+    parser.add_argument("--rounds", type=int, default=1, help="of later processes")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as scratch:
         folder, config = Path(scratch), shape_config(args.shape)
         write_checkpoint(config, folder)
         size = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-        caches = {
-            "ACCELERATE_AWQ_CACHE": f"{folder}/ours",
-            "TORCHINDUCTOR_CACHE_DIR": f"{folder}/torch",
-            "TMPDIR": scratch,
-        }
 
-        def run(label: str, kind: str, model: Path, prompt: int = 16) -> None:
-            command = [sys.executable, __file__, "--once", kind, str(model), str(prompt), "128"]
+        def run(label: str, kind: str, model: Path, prompt: int = 16, python: str = sys.executable) -> None:
+            own = f"{folder}/{'ours' if python == sys.executable else 'baseline'}"
+            caches = {"ACCELERATE_AWQ_CACHE": own, "TORCHINDUCTOR_CACHE_DIR": f"{own}-torch", "TMPDIR": scratch}
+            command = [python, __file__, "--once", kind, str(model), str(prompt), "128"]
             seconds, peak = map(float, subprocess.check_output(command, env=os.environ | caches).split()[-2:])
             print(
                 f"{label:<36}{seconds:6.1f} s {peak / 1e6:7.0f} MB, {peak / size:.2f} times the checkpoint", flush=True
             )
 
-        run("accelerate_awq, empty caches", "ours", folder)
-        run("accelerate_awq, a later process", "ours", folder)
+        versions = {"accelerate_awq": sys.executable} | ({"baseline": args.baseline} if args.baseline else {})
+        for when in ("empty caches", *["a later process"] * args.rounds):
+            for name, python in versions.items():
+                run(f"{name}, {when}", "ours", folder, python=python)
         for prompt in args.prompts:
             run(f"the same, {prompt} prompt tokens", "ours", folder, prompt)
         if args.stock:

@@ -42,7 +42,7 @@ class Screen(NamedTuple):
             wide = (weight[start : start + rows] - mean).float().div_(spread)
             scale = wide.abs().amax(1, keepdim=True).clamp(min=1e-30) / _MIDDLE
             rounded = (wide / scale).add_(_MIDDLE).round_()
-            codes[start // _SIDE : (start + rows) // _SIDE] = _pack(rounded.to(torch.uint8))
+            codes[start // _SIDE : (start + rows) // _SIDE] = _pack(rounded.int().to(torch.uint8))  # the quicker way
             error = rounded.sub_(_MIDDLE).mul_(scale).sub_(wide).norm(dim=1) * _MARGIN
             bounds[:, start : start + rows] = torch.stack((scale[:, 0], error, wide.norm(dim=1) * _MARGIN + error))
         return Screen(codes, bounds, torch.stack((mean, spread)))

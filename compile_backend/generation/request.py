@@ -1,11 +1,13 @@
 """One call of `generate`. An ordinary one becomes sequences of the engine; the others keep transformers' loop."""
 
 import copy
+import inspect
 from array import array
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import wraps
+from functools import lru_cache, wraps
+from types import MethodType
 from typing import Any, cast
 
 import torch
@@ -67,6 +69,8 @@ class Request:
         if ranks.is_split(model) and self._setting("do_sample"):
             ranks.share_seed()
         forward = wraps(model.forward)(lambda *args, **kwargs: self._checked(self._forward(*args, **kwargs)))
+        if isinstance(model.forward, MethodType):  # transformers asks for it several times
+            vars(forward)["__signature__"] = _bound_signature(model.forward.__func__)
         stand_in = shallow_copy(model, {"forward": forward, "get_compiled_call": self._stock_compiled_call})
         if self._obstacle is None:
             hf_compat.intercept_sampling(stand_in, self._sample)
@@ -258,6 +262,11 @@ class Request:
         if not self._setting("remove_invalid_values") and not logits[:, -1].amax(-1).isfinite().all():
             raise NonFiniteLogits
         return outputs
+
+
+@lru_cache(16)
+def _bound_signature(function: Callable[..., object]) -> inspect.Signature:
+    return inspect.signature(MethodType(function, object))
 
 
 def _mask_of(call: Mapping[str, Any], columns: int) -> Tensor:
