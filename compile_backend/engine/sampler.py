@@ -1,6 +1,7 @@
 """Each row's next token, by its own settings and its own random numbers."""
 
 from collections.abc import Callable, Collection
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -186,13 +187,17 @@ class Sampler:
 
     def _mask(self, logits: Tensor) -> None:
         indices = [index for index, row in enumerate(self.rows) if row.seq in self._masks]
-        bitmask = np.concatenate(list(self._masks.values()))
-        inputs = Buffers({"rows": ((len(indices),), torch.long), "bits": (bitmask.shape, torch.int32)}, self._device)
+        bitmask = np.concatenate(list(self._masks.values())).view(np.uint8)
+        inputs = Buffers({"rows": ((len(indices),), torch.long), "bits": (bitmask.shape, torch.uint8)}, self._device)
         inputs.arrays["rows"][:], inputs.arrays["bits"][:] = indices, bitmask
         inputs.send()
         rows, bits = inputs.tensors.values()
-        allowed = bits[:, :, None] >> torch.arange(32, dtype=torch.int32, device=self._device) & 1
-        logits[rows] = logits[rows].where(allowed.flatten(1)[:, : logits.shape[1]].bool(), -torch.inf)
+        logits.index_add_(0, rows, torch.embedding(self._biases_of_byte, bits.int()).flatten(1)[:, : logits.shape[1]])
+
+    @cached_property
+    def _biases_of_byte(self) -> Tensor:
+        bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+        return torch.tensor(np.where(bits, 0, -np.inf), dtype=torch.float32, device=self._device)
 
 
 def score(seq: Sequence, start: int, logits: Tensor) -> list[Token]:
