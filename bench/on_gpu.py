@@ -48,6 +48,8 @@ def main() -> int:
 
     if not (args.rehearse or torch.cuda.is_available()):
         parser.error("torch finds no CUDA or ROCm device. Install its build for your card, or pass --rehearse.")
+    if args.rehearse:
+        os.environ["OMP_NUM_THREADS"] = "1"  # on tiny shapes, threads only wait for each other
     out.mkdir(parents=True, exist_ok=True)
     device = "CPU, rehearsal" if args.rehearse else torch.cuda.get_device_name()
     file, has_failed = out / "results.json", False
@@ -120,7 +122,7 @@ def measure(stage: str, out: Path, rehearses: bool) -> int:
     ours, has_failed = Transformers("ours", folder, device=device), False
     for kind in PEERS:
         peer = Transformers(kind, folder, device=device)
-        for scenario in RACES[race]:
+        for scenario in RACES[race][: 2 if rehearses else None]:
             name = f"{scenario['prompt']} tokens" if race == "prefill" else f"batch {scenario['batch']}"
             row = {"shape": size, "phase": "prefill" if race == "prefill" else "decode", "case": name, "peer": kind}
             rates: dict[str, list[float]] = {"ours": [], "theirs": []}

@@ -27,7 +27,7 @@ SCENARIOS = {
 }
 LABELS = {
     "decode": "greedy",
-    "sampling": "sampled and streamed",
+    "sampling": "sampled and\nstreamed",
     "long": "after 2048 tokens",
     "batch-4": "batch 4",
     "prefill": "512 tokens",

@@ -27,7 +27,7 @@ def draw(title: str, panels: Mapping[str, Panel], file: Path) -> None:
         axes.set_xticks(range(len(cases)), cases)
         axes.set_title(f"{heading}, tokens/s", fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False)
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=min(len(legend), 4), frameon=False)
     figure.savefig(file, dpi=110)
 
 
