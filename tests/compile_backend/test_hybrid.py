@@ -167,7 +167,8 @@ def test_a_limit_on_mamba_s_step_holds_in_prompts_as_in_transformers():
 def test_the_server_answers_on_the_text_of_a_hybrid_in_a_wrapper(tmp_path):
     model, twin = pair(DELTA_NET)
     model.save_pretrained(tmp_path)
-    number_tokenizer().save_pretrained(tmp_path)
+    (tokenizer := number_tokenizer()).add_tokens("a")  # transformers rebuilds it as Qwen's, with no unknown token
+    tokenizer.save_pretrained(tmp_path)
     with serving(tmp_path, "--mode", "eager", "--max-batch", 2) as server:
         answer = server.client.completions.create(model="tiny", prompt="5 6 7 8", max_tokens=5, temperature=0)
-    assert list(map(int, answer.choices[0].text.split())) == alone(twin, torch.tensor([[5, 6, 7, 8]]))
+    assert answer.choices[0].text.replace(" ", "") == "".join(map(str, alone(twin, torch.tensor([[5, 6, 7, 8]]))))
