@@ -5,7 +5,7 @@ import json
 import pytest
 
 from accelerate_awq.custom_ops.chips import TARGETS, chip_named
-from support.kernels import kernel_names
+from support.kernel_names import kernel_names
 from support.processes import TESTS, run_command, run_python
 
 pytest.importorskip("triton")

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from support.kernels import kernel_names
+from support.kernel_names import kernel_names
 from support.processes import run_python
 
 pytest.importorskip("triton.backends.nvidia.compiler")
