@@ -1,5 +1,6 @@
 """The one place from which kernels are launched."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
@@ -39,13 +40,16 @@ def diverting(launcher: Launcher) -> Iterator[None]:
         _diverted.reset(token)
 
 
+def warp_options(chip: Chip, warps: int) -> dict[str, int]:
+    """Unless it is told the limit, NVIDIA's assembler spills to save registers: with 8 warps, and from sm_100 on."""
+    spills = chip.backend == "cuda" and (warps == 8 or re.match(r"sm_\d{3}", chip.target))
+    return {"num_warps": warps} | ({"maxnreg": 255} if spills else {})
+
+
 def dot_options(chip: Chip, warps: int, stages: int) -> dict[str, int]:
     """Launch options for a kernel with `tl.dot`. NVIDIA's compiler refuses AMD's."""
     if chip.backend != "hip":
-        # Unless it is told the limit, NVIDIA's assembler spills to stay under 128 registers in a block of 8 warps.
-        return {"num_warps": warps, "num_stages": stages} | (
-            {"maxnreg": 255} if chip.backend == "cuda" and warps == 8 else {}
-        )
+        return warp_options(chip, warps) | {"num_stages": stages}
     return {"num_warps": warps, "num_stages": min(stages, 2)} | ({"matrix_instr_nonkdim": 16} if chip.is_cdna else {})
 
 

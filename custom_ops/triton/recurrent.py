@@ -12,7 +12,7 @@ from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.recurrent import L2_EPS
 from accelerate_awq.custom_ops.registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.samples import Arguments, tensors_in
-from accelerate_awq.custom_ops.triton.launching import aligned, launch
+from accelerate_awq.custom_ops.triton.launching import aligned, launch, warp_options
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import Family
 
@@ -219,7 +219,8 @@ class DeltaRules(_Recurrent):
         inputs = (None if (x := getattr(call, name)) is None else aligned(x) for name in self.packed)
         tensors = (*inputs, call.states, aligned(call.state_indices), aligned(call.query_start_loc), out)
         grid = len(call.state_indices), heads, triton.cdiv(value_dim, columns)
-        launch(gated_delta_rule_kernel, grid, *tensors, call.scale, *sizes, call.l2_norm, rows, columns, num_warps=4)
+        options = warp_options(chip, 4)
+        launch(gated_delta_rule_kernel, grid, *tensors, call.scale, *sizes, call.l2_norm, rows, columns, **options)
         return out
 
     @staticmethod
