@@ -116,12 +116,17 @@ def _is_whole(library: Path) -> bool:
     return hashlib.sha256(content[:-32]).digest() == content[-32:]
 
 
+def _is_amd() -> bool:
+    return bool(torch.cpu.get_capabilities().get("sse4a"))  # which no other maker has
+
+
 def _flags(isa: str) -> list[str]:
     openmp = ["-Xpreprocessor", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
     return [
         *("-std=c++20", "-O2", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"),
         *openmp,
         *_ISA_FLAGS[isa],
+        *(["-DAWQ_AMD"] if isa == "avx512vnni" and _is_amd() else []),
         f"-DAWQ_LIBRARY=accelerate_awq_{isa}",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
     ]

@@ -21,7 +21,7 @@ from accelerate_awq.custom_ops.registry import (
 
 _MAX_DENSE_ROWS = 16  # above this torch's own matmul wins, in the types that it has instructions for
 _MIN_INT8_ROWS = 8
-_ROW_COSTS = {"avx512vnni": RowCost(0.08, 0.22, 2), "portable": RowCost(0.7, 0.7)}
+_ROW_COSTS = {"avx512vnni": RowCost(0.08, 0.17, 3), "portable": RowCost(0.7, 0.7)}
 _ROW_COST = RowCost(0.27, 0.33, 2)
 
 

@@ -163,14 +163,15 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_company(isa, dtype, group):
     for op, widths in (("norm_linears", [70, 16]), ("norm_gated", [70, 70])):
         x, *rest = getattr(samples, op)(210, 2 * group, widths, group)
         together = tensors_in(kernel(isa, op)(x, *rest))[0]
-        for rows in (1, 2, 3, 4, 7, 9, 23, 24, 50):
+        for rows in (*range(1, 12), 23, 32, 33, 50):
             assert torch.equal(tensors_in(kernel(isa, op)(x[-rows:], *rest))[0], together[-rows:])
 
 
 @pytest.mark.parametrize("isa", NATIVE)
-@pytest.mark.parametrize("activation", [None, "silu"])
-def test_a_row_of_an_adapter_s_update_has_the_same_bits_in_any_company(isa, activation):
-    call = Call("add_lora", Samples("cpu", torch.float32, "panels").add_lora(103, 200, [70, 70], 19, 0.0, activation))
+@pytest.mark.parametrize(("activation", "rank"), [(None, 19), ("silu", 19), ("silu", 16)])
+def test_a_row_of_an_adapter_s_update_has_the_same_bits_in_any_company(isa, activation, rank):
+    call = Call("add_lora", Samples("cpu", torch.float32, "panels").add_lora(103, 200, [70, 70], rank, 0.0, activation))
+    torch.testing.assert_close(kernel(isa, call.op)(*call.args), reference.add_lora(*call.args), atol=1e-3, rtol=1e-3)
     together = kernel(isa, call.op)(*call.args)[-1]
     for rows in (1, 2, 3, 5, 50):
         part = call.replace(x=call.x[-rows:], bases=[base[-rows:] for base in call.bases])

@@ -22,7 +22,7 @@ def both_heads(isa, x, norm, weight, bias, lowered, k):
 
 @given(
     dtype=st.sampled_from(DTYPES),
-    rows=st.integers(1, 6),
+    rows=st.integers(1, 16),
     inputs=st.sampled_from([64, 100, 7, 896]),
     outputs=st.integers(30, 1500),
     k=st.integers(1, 30),
@@ -60,13 +60,14 @@ def test_the_worst_rounding_does_not_fool_it(isa):
     assert screened.isfinite().sum() == 2
 
 
-def test_it_reads_few_rows_however_the_columns_differ(isa):
+@pytest.mark.parametrize("rows", [1, 2, 3, 8, 13])
+def test_it_reads_few_rows_however_the_columns_differ(isa, rows):
     samples = Samples("cpu", torch.float32, "dense")
     sizes = torch.logspace(-1, 1, 256)
-    x, weight = samples.floats(1, 256) / sizes, (samples.floats(5000, 256) + 20) * sizes
+    x, weight = samples.floats(rows, 256) / sizes, (samples.floats(5000, 256) + 20) * sizes
     full, screened = both_heads(isa, x, (None, 0.0, 0.0), weight, None, None, 1)
-    assert full.argmax() == screened.argmax()
-    assert screened.isfinite().sum() < 50
+    assert torch.equal(full.argmax(1), screened.argmax(1))
+    assert screened.isfinite().sum(1).max() < 50
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, 1e30])

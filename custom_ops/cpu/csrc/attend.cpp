@@ -103,8 +103,6 @@ void load_values(const Head* values, int64_t count, int64_t dim, float* to) {
     for (int64_t d = 0; d < dim; d += kLanes, to += kLanes) write(to, load_channels<T>(values + i, d, dim));
 }
 
-#define AWQ_TYPED(function, of) (of.type == Type::f16 ? function<Type::f16> : of.type == Type::bf16 ? function<Type::bf16> : function<Type::f32>)
-
 // out [R, V vectors] = a @ b, or += with `Adds`.
 template <int R, int V, bool Adds>
 void multiply(const float* a, int64_t a_stride, const float* b, int64_t b_stride, int64_t depth, float* out, int64_t stride) {
@@ -236,7 +234,7 @@ class Worker {
   const Attention& job_;
   Heads heads_;
   const int64_t group_, padded_, size_;
-  const Scratch scratch_;
+  const Scratch<> scratch_;
   float *block_, *queries_, *scores_, *parts_, *sums_;
 };
 

@@ -112,22 +112,15 @@ void round_row(const float* x, const Rounded<Planes>& to, int64_t row) {
 
 template <int Planes, int R, int V>
 AWQ_INLINE void add_block(const Words (&codes)[2 * kBlockWords][V], const Block<Planes>* blocks, typename Rounded<Planes>::Sums (*sums)[V]) {
-  // With enough rows, and sums of 32 bits, the low plane goes on from the high one's sums. Otherwise each has its own.
-  constexpr int kTurns = kHasVnni && R >= 4 ? Planes : 1, kSums = Planes / kTurns;
-  Ints dots[R][kSums][V] = {};
-  AWQ_UNROLL for (int turn = kTurns - 1; turn >= 0; --turn) {
-    AWQ_UNROLL for (int part = 0; part < 2 * kBlockWords; ++part)
-      AWQ_UNROLL for (int r = 0; r < R; ++r)
-        AWQ_UNROLL for (int s = 0; s < kSums; ++s)
-          AWQ_UNROLL for (int v = 0; v < V; ++v) {
-            const Ints before = turn < kTurns - 1 && part == 0 ? dots[r][s][v] * 256 : dots[r][s][v];
-            dots[r][s][v] = add_products(before, codes[part][v], blocks[r].bytes[turn + s][part]);
-          }
-  }
+  Ints dots[R][Planes][V] = {};
+  AWQ_UNROLL for (int part = 0; part < 2 * kBlockWords; ++part)
+    AWQ_UNROLL for (int r = 0; r < R; ++r)
+      AWQ_UNROLL for (int plane = 0; plane < Planes; ++plane)
+        AWQ_UNROLL for (int v = 0; v < V; ++v) dots[r][plane][v] = add_products(dots[r][plane][v], codes[part][v], blocks[r].bytes[plane][part]);
   AWQ_UNROLL for (int r = 0; r < R; ++r) {
     AWQ_UNROLL for (int v = 0; v < V; ++v) {
       Ints dot = finish_sums<1>(dots[r][0][v]);
-      if constexpr (kSums == 2) dot += finish_sums<256>(dots[r][1][v]);
+      if constexpr (Planes == 2) dot += finish_sums<256>(dots[r][1][v]);
       if constexpr (Planes == 2) sums[r][v] += dot;
       else sums[r][v] += __builtin_convertvector(dot, Vec) * blocks[r].scale;
     }
@@ -140,7 +133,7 @@ template <int Planes, int Rows>
 void integer_panels(const Linear& layer, int64_t first, int64_t apart, const Rounded<Planes>& in, float* const* out) {
   // Two vectors share each broadcast of the inputs, where their unpacked codes are used at once or fit in registers.
   constexpr int V = kRegisters == 32 || Rows == 1 || Rows == 2 ? 2 : 1;
-  constexpr int kAtOnce = kHasVnni && Rows != 2 ? 4 : 4 / Planes;  // rows, for enough independent sums to hide the instructions' latency
+  constexpr int kAtOnce = 4 / Planes;  // rows, for enough independent sums to hide the instructions' latency
   const int64_t rows = Rows ? Rows : in.rows, depth = in.spans() * in.span_blocks * kBlockWords;
   const auto start = [&](int column, int64_t length) { return (first + column / kPanel * apart) * length * kPanel + column % kPanel; };
   typename Rounded<Planes>::Sums sums[Rows ? Rows : kIntegerSlab][V];
@@ -187,10 +180,23 @@ void integer_panels(const Linear& layer, int64_t first, int64_t apart, const Rou
   }
 }
 
+// Asks for the start of each stream all at once. From there on, the loops keep ahead by themselves.
+inline void start_streams(const Linear& layer, int64_t tile, int64_t tiles, int64_t depth, int64_t groups) {
+  constexpr int kPanels = kTile / kPanel;
+  for (int64_t row = 0; row < 16; ++row)
+    for (int64_t panel = tile * kPanels; panel < (tile + tiles) * kPanels; panel += tiles) {
+      __builtin_prefetch(layer.words + (panel * depth + row) * kPanel, 0, 2);
+      if (row >= groups || row % 2) continue;
+      __builtin_prefetch((layer.scales + (panel * groups + row) * kPanel).data, 0, 2);
+      __builtin_prefetch(layer.zeros + (panel * groups + row) * kPanel, 0, 2);
+    }
+}
+
 // Fills `out` [tiles, rows, kTile]. The tiles' panels are read as four long streams.
 template <int Planes, int Rows>
 void integer_tiles(const Linear& layer, int64_t tile, int64_t tiles, const Rounded<Planes>& in, float* out) {
   constexpr int kPanels = kTile / kPanel;
+  start_streams(layer, tile, tiles, in.spans() * in.span_blocks * kBlockWords, in.groups);
   std::fill_n(out, tiles * in.rows * kTile, 0.f);
   for (int64_t step = 0; step < tiles; ++step) {
     float* places[kPanels];

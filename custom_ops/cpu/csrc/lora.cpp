@@ -29,18 +29,20 @@ void shrink_block(const float* x, int64_t stride, Floats a, int64_t inputs, int6
 }
 
 // `count` rows of b [outputs, rank] as columns [rank, kTile].
-void turn_tile(Floats b, int64_t rank, int64_t count, float* columns) {
-  for (int64_t first = 0; first < kTile; first += kLanes)
-    for (int64_t j = 0; j < rank; j += kLanes) {
-      Vec square[kLanes];
-      AWQ_UNROLL for (int i = 0; i < kLanes; ++i) {
-        const int64_t at = std::min(first + i, count - 1) * rank + j;
-        __builtin_prefetch((b + (at + kTile * rank)).data, 0, 2);
-        square[i] = load(b, at, rank - j);
+template <Type T>
+void turn_tile(void* b, int64_t rank, int64_t count, float* columns) {
+  const auto turn = [&](const auto& vector_at) __attribute__((always_inline)) {
+    for (int64_t first = 0; first < kTile; first += kLanes)
+      for (int64_t j = 0; j < rank; j += kLanes) {
+        Vec square[kLanes];
+        AWQ_UNROLL for (int i = 0; i < kLanes; ++i) square[i] = vector_at(first + i, j);
+        transpose(square);
+        AWQ_UNROLL for (int i = 0; i < kLanes; ++i) write(columns + (j + i) * kTile + first, square[i]);
       }
-      transpose(square);
-      AWQ_UNROLL for (int i = 0; i < kLanes; ++i) write(columns + (j + i) * kTile + first, square[i]);
-    }
+  };
+  const auto prefetch = [&](int64_t row, int64_t j) { __builtin_prefetch((Floats{b, T} + ((row + 4 * kTile) * rank + j)).data, 0, 2); };
+  if (count == kTile && rank % kLanes == 0) turn([&](int64_t row, int64_t j) { return prefetch(row, j), load<T>(b, row * rank + j); });
+  else turn([&](int64_t row, int64_t j) { return prefetch(row, j), load({b, T}, std::min(row, count - 1) * rank + j, rank - j); });
 }
 
 }  // namespace
@@ -53,18 +55,23 @@ void add_lora(const LowRank& job) {
   int64_t tiles = 0;
   for (size_t result = 0; result < job.results.size(); ++result) tiles += tiles_in(result);
   const Scratch scratch(slab * (stride + width));
-  float *x = scratch.get(), *low = x + slab * stride;
+  float *shared = scratch.get(), *low = shared + slab * stride;
 
   for (int64_t first = 0; first < job.rows; first += slab) {
     const int64_t rows = std::min(slab, job.rows - first);
-    parallel(rows, 8, [&](int64_t begin, int64_t end) {
+    const auto stage = [&](float* x, int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         widen(job.x + (first + row) * job.inputs, x + row * stride, job.inputs);
         normalize(x + row * stride, job.inputs, job.norm);
         std::fill(x + row * stride + job.inputs, x + (row + 1) * stride, 0.f);
       }
-    });
+    };
+    const bool is_shared = rows > kRows;  // a few rows are sooner staged by each thread than fetched from another's cache
+    if (is_shared) parallel(rows, kRows, [&](int64_t begin, int64_t end) { stage(shared, begin, end); });
     parallel(layers * blocks, 1, [&](int64_t begin, int64_t end) {
+      const Scratch unshared(is_shared ? 0 : rows * stride);
+      float* x = is_shared ? shared : unshared.get();
+      if (!is_shared) stage(x, 0, rows);
       for (int64_t task = begin; task < end; ++task) {
         const Adapter& own = job.adapters[task / blocks];
         const int64_t j = task % blocks * kRanks;
@@ -80,8 +87,11 @@ void add_lora(const LowRank& job) {
         int64_t result = 0, tile = task;
         while (tile >= tiles_in(result)) tile -= tiles_in(result++);
         const int64_t outputs = job.adapters[result].outputs, count = std::min<int64_t>(kTile, outputs - tile * kTile);
-        for (int side = 0; side <= gated; ++side)
-          turn_tile(job.adapters[result + side].b + tile * kTile * job.rank, job.rank, count, columns.get() + side * size);
+        for (int side = 0; side <= gated; ++side) {
+          const Floats b = job.adapters[result + side].b + tile * kTile * job.rank;
+          __builtin_prefetch((job.adapters[result + side].base + (first * outputs + (tile + 1) * kTile)).data);
+          AWQ_TYPED(turn_tile, b)(b.data, job.rank, count, columns.get() + side * size);
+        }
         for (int64_t row = 0; row < rows; ++row) {
           const int64_t at = (first + row) * outputs + tile * kTile;
           const auto updated = [&](int side, Vec (&sums)[1][kTileVectors]) __attribute__((always_inline)) {

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kFewRows = 8;     // up to here, unpacking again for every four rows is cheaper than a strip
 constexpr int64_t kInt8Rows = 8;    // from here on the product is bound by arithmetic, so 8-bit inputs gain
-constexpr int64_t kPairedRows = 3;  // from here on, unpacking to 16 bits pays
+constexpr int64_t kPairedRows = kHasWinograd ? 2 : 3;  // from here on, unpacking to 16 bits pays
 constexpr int64_t kMaxPackedRows = kRegisters == 32 ? 32 : 8;  // and beyond, doing so only once
 constexpr int64_t kStagedInputs = 4096;  // that are worth a thread
 constexpr int64_t kRunTiles = 128;  // for one row, which is bound by memory: as many tiles are read at once
@@ -93,8 +93,10 @@ void project_slab(const Projection& job, int64_t first_row, int64_t rows, int64_
         const int64_t count = std::min<int64_t>(kTile, width(result) - tile * kTile);
         for (int64_t row = 0; row < rows; ++row, from += kTile) {
           const int64_t at = (first_row + row) * width(result) + tile * kTile;
-          for (int line = 0; row + kFewRows < rows && line < kTile; line += 32)
+          for (int line = 0; row + kFewRows < rows && line < kTile; line += 32) {
             __builtin_prefetch((job.results[result] + (at + kFewRows * width(result) + line)).data, 1);
+            if (job.residual) __builtin_prefetch((job.residual + (at + kFewRows * width(result) + line)).data);
+          }
           if (job.residual) add(job.residual + at, from, count);
           narrow(from, job.results[result] + at, count);
         }
@@ -146,16 +148,19 @@ void stage_rows(const Projection& job, int64_t first, int64_t rows, const Round&
 
 template <int Planes>
 void project_in_integers(const Projection& job) {
+  static_assert(kPairedRows <= 3, "two planes have kernels for one row and for two");
   const int64_t groups = groups_in(job), span = Planes == 2 ? span_of(job) : padded_group(job);
   const int64_t group_spans = padded_group(job) / span, span_blocks = span / kGroupMultiple;
   const int64_t slab = even_slab(job.rows, kIntegerSlab, 4);
-  const std::unique_ptr<Block<Planes>[]> blocks(new Block<Planes>[slab * groups * group_spans * span_blocks]);
-  std::vector<typename Rounded<Planes>::Sum> sums(slab * groups * group_spans);
+  const Scratch<Block<Planes>> blocks(slab * groups * group_spans * span_blocks);
+  const Scratch<typename Rounded<Planes>::Sum> sums(slab * groups * group_spans);
   for (int64_t first = 0; first < job.rows; first += slab) {
-    const Rounded<Planes> in{blocks.get(), sums.data(), std::min(slab, job.rows - first), groups, group_spans, span_blocks};
+    const Rounded<Planes> in{blocks.get(), sums.get(), std::min(slab, job.rows - first), groups, group_spans, span_blocks};
     stage_rows(job, first, in.rows, [&](const float* x, int64_t row) { round_row(x, in, row); });
-    const auto kernel = in.rows == 1 ? integer_tiles<Planes, 1> : in.rows == 2 ? integer_tiles<Planes, 2>
-                        : in.rows == 4 ? integer_tiles<Planes, 4> : integer_tiles<Planes, 0>;
+    const auto kernel = [&] {
+      if constexpr (Planes == 1) return integer_tiles<1, 0>;
+      else return in.rows == 1 ? integer_tiles<2, 1> : integer_tiles<2, 2>;
+    }();
     project_slab(job, first, in.rows, in.rows <= kFewRows ? kRunTiles / in.rows : 1, 0,
                  [&](const Linear& layer, int64_t tile, int64_t tiles, float*, float* out) { kernel(layer, tile, tiles, in, out); });
   }
@@ -163,18 +168,16 @@ void project_in_integers(const Projection& job) {
 
 void project_in_pairs(const Projection& job) {
   const int64_t groups = groups_in(job), span = span_of(job), width = groups * padded_group(job);
-  const int64_t slab = even_slab(job.rows, kSlabRows, kGemmRows);
-  const std::unique_ptr<Paired::Block[]> blocks(new Paired::Block[slab * width / kGroupMultiple]);
-  const Scratch scales(slab * width / span);
-  std::vector<uint32_t> own_products(slab * width / span);
+  const int64_t slab = even_slab(job.rows, kSlabRows, kUnpackedRows);
+  const Scratch<Paired::Block> blocks(slab * width / kGroupMultiple);
+  const Scratch<Paired::Span> summaries(slab * width / span);
   for (int64_t first = 0; first < job.rows; first += slab) {
-    const Paired in{blocks.get(), scales.get(), own_products.data(), std::min(slab, job.rows - first),
-                    groups, padded_group(job) / span, span / kGroupMultiple};
+    const Paired in{blocks.get(), summaries.get(), std::min(slab, job.rows - first), groups, padded_group(job) / span, span / kGroupMultiple};
     const bool is_unpacked = in.rows > kMaxPackedRows;
     stage_rows(job, first, in.rows, [&](const float* x, int64_t row) { pair_row(x, in, row); });
-    project_slab(job, first, in.rows, is_unpacked ? 1 : kRunTiles / in.rows, is_unpacked * kSpanFloats,
+    project_slab(job, first, in.rows, is_unpacked ? 1 : kRunTiles / in.rows, is_unpacked * sizeof(Unpacked) / sizeof(float),
                  [&](const Linear& layer, int64_t tile, int64_t tiles, float* room, float* out) {
-                   paired_tiles(layer, tile, tiles, in, is_unpacked ? room : nullptr, out);
+                   paired_tiles(layer, tile, tiles, in, is_unpacked ? new (room) Unpacked : nullptr, out);
                  });
   }
 }

@@ -112,7 +112,7 @@ class Strip {
 
   const DeltaRule& job_;
   const int64_t rows_;
-  const Scratch scratch_;
+  const Scratch<> scratch_;
   float* const state_;
   int64_t column_ = 0, count_ = 0;
 };

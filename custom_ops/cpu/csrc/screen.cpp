@@ -4,6 +4,7 @@
 #include <mutex>
 #include <queue>
 
+#include "dots.h"
 #include "tiles.h"
 
 namespace awq {
@@ -11,7 +12,7 @@ namespace {
 
 constexpr int kVectors = 4;                           // of outputs, computed side by side
 constexpr int kStreams = kVectors * kLanes / kPanel;  // the panels that they lie in, far apart
-constexpr int kRowsAtOnce = kRegisters / 8;
+constexpr int kRowsAtOnce = kRegisters == 32 ? 8 : 3;
 constexpr int kSquareWords = 3 * kPanel;
 constexpr int64_t kClaim = 32;  // panels of each stream that a thread takes at a time, so that a slow core holds no other up
 
@@ -19,9 +20,10 @@ constexpr int64_t kClaim = 32;  // panels of each stream that a thread takes at 
 struct Input {
   float scale, norm, error;  // with its own 2-norm, and that of what the rounding left out
   float shared, shared_size;  // the row times the columns' means, and the sum of those terms' sizes
-  uint32_t total;            // of the codes
+  uint32_t total, own_products;  // of the codes; the latter is Winograd's x*y
 };
 
+// `codes` is this row's place in [squares, rows, kScreenSide].
 Input round_input(const Screening& job, const float* x, int16_t* codes) {
   const float *means = job.columns, *spreads = job.columns + job.inputs;
   double squares = 0, left_out = 0, peak = 1e-30, shared = 0, shared_size = 0;
@@ -30,43 +32,53 @@ Input round_input(const Screening& job, const float* x, int16_t* codes) {
     squares += value * value, peak = std::max(peak, std::abs(value));
     shared += term, shared_size += std::abs(term);
   }
-  if (!std::isfinite(squares)) return {0, NAN, NAN, 0, 0, 0};
+  if (!std::isfinite(squares)) return {0, NAN, NAN};
   // By Cauchy and Schwarz the final sum of products fits int32, whatever the codes.
   const float scale = std::max(peak / 32000, std::sqrt(squares * job.inputs) * 63 / 1e9);
-  uint32_t total = 0;
+  const auto place = [&](int64_t i) { return i / kScreenSide * job.rows * kScreenSide + i % kScreenSide; };
+  uint32_t total = 0, own_products = 0;
   for (int64_t i = 0; i < job.inputs; ++i) {
     const double value = double(x[i]) * spreads[i];
     const int16_t code = int16_t(std::lrint(value / scale));
-    codes[i / 4 * 4 + i % 2 * 2 + i % 4 / 2] = code;  // one mask leaves a word's even bytes, and another its odd ones
+    codes[place(i / 4 * 4 + i % 2 * 2 + i % 4 / 2)] = code;  // one mask leaves a word's even bytes, and another its odd ones
     total += code;
     left_out += (value - double(scale) * code) * (value - double(scale) * code);
   }
-  return {scale, float(std::sqrt(squares)), float(std::sqrt(left_out)), float(shared), float(shared_size), total};
+  for (int64_t i = 0; i < job.inputs; i += 4) {
+    const int16_t* four = codes + place(i);
+    own_products += uint32_t(four[0] * four[2]) + uint32_t(four[1] * four[3]);
+  }
+  return {scale, float(std::sqrt(squares)), float(std::sqrt(left_out)), float(shared), float(shared_size), total, own_products};
 }
 
+// Fills `dots` for R rows. `x` has the first one's codes, which are `stride` apart from square to square.
 template <int R>
-void screen_block(const uint32_t* const* weights, const int16_t* x, int64_t stride, Words (*dots)[kVectors]) {
-  Words sums[R][kVectors] = {};
-  for (int64_t square = 0; square < stride / kScreenSide; ++square, x += kScreenSide) {
-    AWQ_UNROLL for (int v = 0; v < kVectors; ++v) {
-      Words last{};
-      const auto add_word = [&](Words word, int part) __attribute__((always_inline)) {
-        AWQ_UNROLL for (int odd = 0; odd < 2; ++odd)
-          AWQ_UNROLL for (int r = 0; r < R; ++r)
-            sums[r][v] = add_pairs(sums[r][v], word >> 8 * odd & 0x003F003F, x + r * stride + 4 * part + 2 * odd);
-      };
-      AWQ_UNROLL for (int part = 0; part < 3; ++part) {
-        const uint32_t* from = weights[v] + square * kSquareWords + part * kPanel;
-        if (v * kLanes % kPanel == 0) prefetch_stream(from);
-        const Words word = read<Words>(from);
-        add_word(word, part);
-        last |= word >> (6 - 2 * part) & 0x03030303u << 2 * part;
+__attribute__((noinline)) void screen_block(const uint32_t* const* weights, const int16_t* x, int64_t stride, int64_t squares,
+                                            const Input* inputs, Words (*dots)[kVectors]) {
+  constexpr int V = R <= kRegisters / 16 ? 4 : 2, W = kHasWinograd && R >= 3 ? V / 2 : 0;
+  for (int first = 0; first < kVectors; first += V) {
+    Words sums[R][V] = {}, own[V] = {};
+    for (int64_t square = 0; square < squares; ++square) {
+      Words last[V] = {};
+      AWQ_UNROLL for (int part = 0; part < 4; ++part) {
+        Words even[V], odd[V];
+        AWQ_UNROLL for (int v = 0; v < V; ++v) {
+          const uint32_t* from = weights[first + v] + square * kSquareWords + part * kPanel;
+          if (part < 3 && v * kLanes % kPanel == 0) prefetch_stream(from);
+          const Words word = part < 3 ? read<Words>(from) : last[v];
+          last[v] |= word >> (6 - 2 * part) & 0x03030303u << 2 * part;
+          even[v] = word & 0x003F003F, odd[v] = word >> 8 & 0x003F003F;
+          if (v < W) own[v] = add_pairs(own[v], even[v], odd[v]);
+        }
+        add_four<W>(sums, even, odd, x + square * stride + 4 * part, kScreenSide);
       }
-      add_word(last, 3);
     }
+    AWQ_UNROLL for (int r = 0; r < R; ++r)
+      AWQ_UNROLL for (int v = 0; v < V; ++v) {
+        AWQ_KEEP_ORDER(sums[r][v]);
+        dots[r][first + v] = sums[r][v] - (v < W ? own[v] + inputs[r].own_products : Words{});
+      }
   }
-  AWQ_UNROLL for (int r = 0; r < R; ++r)
-    AWQ_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = sums[r][v];
 }
 
 // The k tokens with the largest guesses that it has been offered. Places that no token has taken hold -1.
@@ -87,26 +99,32 @@ class Leaders {
   std::priority_queue<Entry, std::vector<Entry>, std::greater<Entry>> heap_;
 };
 
-AWQ_INLINE void bound_vector(const Screening& job, const Input& input, Words dots, int64_t row, int64_t first, Leaders& leaders) {
+// For one vector of outputs from `first` on, and `rows` rows from `row` on.
+void bound_vector(const Screening& job, const Input* inputs, const Words (*dots)[kVectors], int v, int64_t first, int64_t row, int64_t rows,
+                  Leaders* leaders) {
   const int64_t outputs = job.layer.outputs, count = std::min<int64_t>(kLanes, outputs - first);
   const auto bound = [&](int which) {
     __builtin_prefetch(job.bounds + which * outputs + first + kPanel);
     return load({const_cast<float*>(job.bounds)}, which * outputs + first, count);
   };
   const float summing = (job.inputs / 4 + 64) * 0x1p-23f;  // what float32 may lose in the exact logit and in this one
-  const Vec bias = job.layer.bias ? load(job.layer.bias, first, count) : Vec{};
-  const Vec guess = to_float(2 * dots - 63 * input.total) * (input.scale / 2) * bound(0) + input.shared + bias;
-  const Vec doubt = bound(1) * input.norm + bound(2) * (input.error + summing * input.norm) +
-                    summing * (input.shared_size + (bias < 0 ? -bias : bias));
-  store({job.result}, row * outputs + first, count, guess + doubt);
-  if (!any(guess > leaders.least())) return;
-  for (int64_t lane = 0; lane < count; ++lane)
-    if (!(job.lowered && job.lowered[row * outputs + first + lane])) leaders.offer(guess[lane], first + lane);
+  const Vec scales = bound(0), errors = bound(1), norms = bound(2), bias = job.layer.bias ? load(job.layer.bias, first, count) : Vec{};
+  for (const int64_t end = row + rows; row < end; ++row, ++dots) {
+    const Input& input = inputs[row];
+    const Vec guess = to_float(2 * (*dots)[v] - 63 * input.total) * (input.scale / 2) * scales + input.shared + bias;
+    const Vec doubt = errors * input.norm + norms * (input.error + summing * input.norm) +
+                      summing * (input.shared_size + (bias < 0 ? -bias : bias));
+    store({job.result}, row * outputs + first, count, guess + doubt);
+    __builtin_prefetch(job.result + row * outputs + first + 2 * kPanel, 1);
+    if (!any(guess > leaders[row].least())) continue;
+    for (int64_t lane = 0; lane < count; ++lane)
+      if (!(job.lowered && job.lowered[row * outputs + first + lane])) leaders[row].offer(guess[lane], first + lane);
+  }
 }
 
 // Fills `job.result` with upper bounds, and returns each input row's likeliest tokens.
 std::vector<Leaders> bound_logits(const Screening& job, const std::vector<Input>& inputs, const int16_t* codes) {
-  const int64_t stride = round_up(job.inputs, kScreenSide), panels = round_up(job.layer.outputs, kPanel) / kPanel;
+  const int64_t squares = round_up(job.inputs, kScreenSide) / kScreenSide, panels = round_up(job.layer.outputs, kPanel) / kPanel;
   const int64_t share = round_up(panels, kStreams) / kStreams;
   std::vector<Leaders> leaders(job.rows, Leaders(job.k));
   std::mutex merging;
@@ -119,18 +137,14 @@ std::vector<Leaders> bound_logits(const Screening& job, const std::vector<Input>
       int64_t firsts[kVectors];
       for (int v = 0; v < kVectors; ++v) {
         const int64_t panel = step + v * kLanes / kPanel * share, column = v * kLanes % kPanel;
-        weights[v] = job.codes + std::min(panel, panels - 1) * (stride / kScreenSide) * kSquareWords + column;
+        weights[v] = job.codes + std::min(panel, panels - 1) * squares * kSquareWords + column;
         firsts[v] = panel * kPanel + column;
       }
-      for (int64_t row = 0; row < job.rows;) {
-        Words dots[kRowsAtOnce][kVectors];
-        const int count = row + kRowsAtOnce <= job.rows ? kRowsAtOnce : row + 2 <= job.rows ? 2 : 1;
-        const auto block = count == 1 ? screen_block<1> : count == 2 ? screen_block<2> : screen_block<kRowsAtOnce>;
-        block(weights, codes + row * stride, stride, dots);
-        for (int r = 0; r < count; ++r, ++row)
-          for (int v = 0; v < kVectors && firsts[v] < job.layer.outputs; ++v)
-            bound_vector(job, inputs[row], dots[r][v], row, firsts[v], mine[row]);
-      }
+      in_groups<kRowsAtOnce>(job.rows, [&]<int R>(int64_t row) {
+        Words dots[R][kVectors];
+        screen_block<R>(weights, codes + row * kScreenSide, job.rows * kScreenSide, squares, &inputs[row], dots);
+        for (int v = 0; v < kVectors && firsts[v] < job.layer.outputs; ++v) bound_vector(job, inputs.data(), dots, v, firsts[v], row, R, mine.data());
+      });
     }
     const std::lock_guard lock(merging);
     for (int64_t row = 0; row < job.rows; ++row)
@@ -193,7 +207,7 @@ void screen(const Screening& job) {
   for (int64_t row = 0; row < job.rows; ++row) {
     widen(job.x + row * job.inputs, &x[row * stride], job.inputs);
     normalize(&x[row * stride], job.inputs, job.norm);
-    inputs.push_back(round_input(job, &x[row * stride], &codes[row * stride]));
+    inputs.push_back(round_input(job, &x[row * stride], &codes[row * kScreenSide]));
   }
   std::vector<Leaders> leaders = bound_logits(job, inputs, codes.data());
   parallel(job.rows, 1, [&](int64_t begin, int64_t end) {

@@ -143,23 +143,6 @@ AWQ_INLINE void gemm_block(const float* a, int64_t a_stride, const float* b, int
       AWQ_UNROLL for (int v = 0; v < V; ++v) sums[r][v] = multiply_add(read<Vec>(b + v * kLanes), splat(a[r * a_stride + k]), sums[r][v]);
 }
 
-// Adds each lane's two 16-bit codes times the two `inputs`. A sum may wrap around: only the final one has to fit.
-AWQ_INLINE Words add_pairs(Words sums, Words codes, const int16_t* inputs) {
-#if defined(__AVX512VNNI__)
-  // Given the intrinsic, GCC keeps each sum twice, once in each vector type, and runs out of registers.
-  asm("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(codes), "v"(_mm512_set1_epi32(read<int32_t>(inputs))));
-  return sums;
-#elif defined(__AVXVNNI__)
-  return (Words)_mm256_dpwssd_avx_epi32((Raw)sums, (Raw)codes, _mm256_set1_epi32(read<int32_t>(inputs)));
-#elif defined(__AVX2__)
-  sums += (Words)AWQ_X86(madd_epi16)((Raw)codes, AWQ_X86(set1_epi32)(read<int32_t>(inputs)));
-  AWQ_KEEP_ORDER(sums);
-  return sums;
-#else
-  return sums + Words(Ints(codes << 16) >> 16) * uint32_t(inputs[0]) + Words(Ints(codes) >> 16) * uint32_t(inputs[1]);
-#endif
-}
-
 AWQ_INLINE void transpose(Vec (&rows)[kLanes]) {
 #if defined(__AVX2__)
   AWQ_UNROLL for (int i = 0; i < kLanes; i += 4) {  // each square of four by four
@@ -242,14 +225,18 @@ inline Vec activate(Vec x, Activation activation) {
   return x;
 }
 
-// Uninitialised floats that start on a cache line.
+// Uninitialised items that start on a cache line. A few lie on the stack: in a small kernel, malloc would take a tenth of the time.
+template <class T = float>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) : memory_(new float[count + 16]) {}
-  float* get() const { return reinterpret_cast<float*>(round_up(reinterpret_cast<intptr_t>(memory_.get()), 64)); }
+  explicit Scratch(int64_t count) : heap_(count * sizeof(T) > sizeof local_ ? new char[count * sizeof(T) + 64] : nullptr) {}
+  T* get() const { return reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(heap_ ? heap_.get() : local_), 64)); }
 
  private:
-  std::unique_ptr<float[]> memory_;
+  std::unique_ptr<char[]> heap_;
+  alignas(64) mutable char local_[24 << 10];
 };
+
+#define AWQ_TYPED(function, of) (of.type == Type::f16 ? function<Type::f16> : of.type == Type::bf16 ? function<Type::bf16> : function<Type::f32>)
 
 }  // namespace awq
