@@ -16,11 +16,12 @@ from accelerate_awq.custom_ops.notices import first_line
 from accelerate_awq.custom_ops.registry import ANY_ROWS
 from accelerate_awq.passes import run_passes
 from accelerate_awq.passes.angles import fuse_angles
-from accelerate_awq.passes.chains import chain_kernels
+from accelerate_awq.passes.chains import Arguments, chain_kernels, gather_arguments
 from accelerate_awq.passes.head import find_head, make_replaceable
 from accelerate_awq.passes.invariance import invariant_rows
 from accelerate_awq.passes.matching import value
 from accelerate_awq.passes.rewriting import keep_first_output
+from accelerate_awq.passes.selection import select_after_attention
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
@@ -50,6 +51,7 @@ class Compiled:
     summary: Summary
     whole: fx.Graph | None = None  # the graph, if calling it is all that `run` does
     failure: str | None = None  # why `run` is not Inductor's work, if it should have been
+    arguments: Arguments | None = None  # unless they are the traced graph's inputs
 
 
 def backend(
@@ -97,8 +99,10 @@ def compile_graph(
     run_passes(graph.graph)
     ours = [node for node in graph.graph.nodes if node.target in ops.REFERENCES]
     fused, dense = Counter(map(_name, ours)), Counter(_name(node) for node in ours if DENSE in node.args)
+    same_bits = invariant_rows(graph.graph) if is_step and not inductor else 0
+    if is_step:
+        select_after_attention(graph.graph)
     plain = copy.deepcopy(graph.graph)
-    same_bits = invariant_rows(plain) if is_step and not inductor else 0
     if (head := find_head(plain) if is_step and not inductor else None) is not None:
         make_replaceable(head)
     without_kernel = _choose_bodies(plain, direct=True)
@@ -107,6 +111,7 @@ def compile_graph(
         fuse_angles(plain, device.kernels.rotary_angles)
     fused_calls = _calls(plain)
     chained = 0 if inductor else chain_kernels(plain)
+    arguments = gather_arguments(plain) if chained and is_step and not device.captures_graphs else None
     summary = Summary(
         ops=fused,
         without_kernel=without_kernel - dense,
@@ -120,7 +125,7 @@ def compile_graph(
     torch_compat.call_ops_without_frames(plain)
     direct = fx.GraphModule(graph, plain).forward
     if not inductor:
-        return Compiled(direct, direct, summary, whole=plain)
+        return Compiled(direct, direct, summary, whole=plain, arguments=arguments)
     _choose_bodies(graph.graph, direct=False)
     graph.recompile()
     try:

@@ -150,6 +150,11 @@ def native_signature(target: Any) -> tuple[str, list[str]] | None:
     return str(target.overloadpacket), [argument.type.annotation_str for argument in target._schema.arguments]
 
 
+def script_list(items: list[object]) -> object:
+    """A list that TorchScript takes as it is. A Python list is converted in every call, item by item."""
+    return getattr(torch._C, "ScriptList", list)(items)
+
+
 def graph_globals() -> dict[str, Any]:
     """The names that the source of every FX graph may use."""
     return dict(fx.Graph().python_code("self").globals)

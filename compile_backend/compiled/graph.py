@@ -32,5 +32,10 @@ class Graph:
         def other(item: Input) -> Tensor | int:
             return item if isinstance(item, Tensor) else tensors[str(item[0])].shape[int(item[1])]
 
-        arguments = [tensors[item] if type(item) is str else other(item) for item in self.inputs]
-        return partial(self.compiled.direct if is_direct else self.compiled.run, *arguments)
+        inputs: list[object] = [tensors[item] if type(item) is str else other(item) for item in self.inputs]
+        if (places := self.compiled.arguments) is not None:
+            inputs = [
+                inputs[place] if isinstance(place, int) else torch_compat.script_list([inputs[at] for at in place])
+                for place in places
+            ]
+        return partial(self.compiled.direct if is_direct else self.compiled.run, *inputs)

@@ -25,7 +25,8 @@ def save_graph(key: str, graph: Graph, whole: fx.Graph) -> None:
     if None in names.values() or any(node.op in ("get_attr", "call_module") for node in whole.nodes):
         return
     entry: Json = {"source": code.src, "names": names, "summary": vars(graph.compiled.summary)}
-    entry |= {"inputs": graph.inputs, "varying": graph.varying, "guards": graph.guards}
+    entry |= {"inputs": graph.inputs, "arguments": graph.compiled.arguments}
+    entry |= {"varying": graph.varying, "guards": graph.guards}
     write_entries(
         key, [entry, *(other for other in read_entries(key) if other["guards"] != graph.guards)][:_MAX_GRAPHS]
     )
@@ -37,7 +38,8 @@ def load_graphs(key: str) -> list[Graph]:
         exec(entry["source"], scope)
         run = scope.pop("forward").__get__(key)
         fields: Json = {name: Counter(x) if isinstance(x, dict) else x for name, x in entry["summary"].items()}
-        return Graph(Compiled(run, run, Summary(**fields)), entry["inputs"], entry["varying"], entry["guards"])
+        compiled = Compiled(run, run, Summary(**fields), arguments=entry["arguments"])
+        return Graph(compiled, entry["inputs"], entry["varying"], entry["guards"])
 
     return list(map(graph, read_entries(key)))
 

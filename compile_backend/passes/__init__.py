@@ -3,12 +3,12 @@
 from torch.fx import Graph
 
 from accelerate_awq.passes.attention import fuse_attention
-from accelerate_awq.passes.head import select_before_norm
 from accelerate_awq.passes.lora import add_residuals_before_lora, fuse_lora, fuse_lora_gates, fuse_lora_shared_inputs
 from accelerate_awq.passes.norm import fuse_norm_residuals, fuse_norms, fuse_unweighted_norms
 from accelerate_awq.passes.projections import fuse_gates, fuse_residuals, fuse_shared_inputs
 from accelerate_awq.passes.rewriting import read_sizes_from_inputs
 from accelerate_awq.passes.rotary import fuse_rotary
+from accelerate_awq.passes.selection import select_before_norm
 
 # The simple ops come first: the later passes are written in terms of them.
 PASSES = (

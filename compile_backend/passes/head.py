@@ -9,20 +9,6 @@ from torch.fx import Graph, Node
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.passes import matching as m
-from accelerate_awq.passes.norm import is_plain_norm
-from accelerate_awq.passes.rewriting import can_fuse, insert, needs_gradient, replace
-
-
-def select_before_norm(graph: Graph) -> None:
-    """A step picks the rows that need logits after the last norm. Before it, the norm can join the head."""
-    for node in graph.find_nodes(op="call_method", target="index_select"):
-        if node.kwargs or node.args[1] != 0 or (norm := m.private_source(node.args[0])) is None:
-            continue
-        if is_plain_norm(norm) and m.value(norm).ndim > 1 and not needs_gradient(node):
-            call, indices = m.call(norm), node.args[2]
-            if can_fuse([node], (*call.args, indices), node):
-                rows = insert(node, "index_select", (call.x, 0, indices), m.value(node))
-                replace(node, insert(node, ops.rms_norm, call.replace(x=rows), m.value(node)))
 
 
 def find_head(graph: Graph) -> Node | None:

@@ -10,6 +10,7 @@ from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.registry import ANY_ROWS
 from accelerate_awq.passes import matching as m
+from accelerate_awq.passes.selection import selections
 
 # These move values, or round each once.
 _EXACT = {"embedding", "getitem", "index_select", "cat", "stack", "chunk", "split", "repeat_interleave", "clone"}
@@ -24,8 +25,7 @@ def invariant_rows(graph: Graph) -> int:
     attentions = graph.find_nodes(op="call_function", target=ops.paged_attention)
     if not attentions:
         return 0
-    selections = (node for node in graph.find_nodes(op="call_method", target="index_select") if node.args[1] == 0)
-    head = max(selections, default=graph.output_node())
+    head = max(selections(graph), default=graph.output_node())
     return min(_invariant_rows(node) for node in graph.nodes if node < max(head, *attentions))
 
 

@@ -55,7 +55,7 @@ def test_results_from_the_middle_reach_their_users(calls):
 
 
 def test_chains_that_are_alike_are_compiled_once(calls):
-    assert_same(lambda x, gain: norms(norms(x, gain).sin(), gain), torch.randn(2, 8), torch.randn(8))
+    assert_same(lambda x, gain: norms(norms(x.sin(), gain).sin(), gain), torch.randn(2, 8), torch.randn(8))
     assert (len(calls), len(set(calls))) == (2, 1)
 
 
@@ -87,3 +87,19 @@ def test_the_angles_are_those_of_the_model_s_rotary(dtype):
     arguments = torch.zeros(1, dtype=dtype), torch.tensor([[0], [1], [977], [131_071]])
     with torch.no_grad():
         torch.testing.assert_close(torch.compile(rotary, backend=backend)(*arguments), rotary(*arguments))
+
+
+def test_a_step_converts_its_weights_once_and_selects_rows_before_its_last_matmuls(qwen, monkeypatch):
+    calls, compiled = [], chains._compiled
+
+    def spy(source):
+        return lambda *lists: calls.append((source, *lists)) or compiled(source)(*lists)
+
+    assert qwen.continues(qwen.model)
+    monkeypatch.setattr(chains, "_compiled", spy)
+    assert qwen.continues(qwen.model)
+    (source, given, computed), (_, given_next, _) = calls[-2:]
+    assert given is given_next
+    assert not isinstance(given, list)
+    assert len(computed) <= 3 < len(given)
+    assert source.partition("index_select")[2].count("torch.ops.") == 3

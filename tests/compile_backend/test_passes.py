@@ -8,6 +8,10 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2RMSNorm
 from transformers.models.llama import modeling_llama as llama
 
 from accelerate_awq.backend import compile_graph
+from accelerate_awq.custom_ops import ops
+from accelerate_awq.passes import matching, run_passes
+from accelerate_awq.passes.selection import select_after_attention
+from support.op_cases import Samples
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -114,3 +118,31 @@ def test_nothing_moves_across_a_write():
 )
 def test_linear_layers(function, expected):
     assert fusions(function, (2, 8), (8, 8), (8, 8)) == expected
+
+
+@pytest.mark.parametrize(
+    ("also_returned", "rows"), [(None, [2, 2, 2, 2]), ("part", [9, 9, 2, 2]), ("last", [9, 9, 9, 9])]
+)
+def test_after_the_last_attention_only_rows_that_need_logits_are_computed(also_returned, rows):
+    samples, found = Samples("cpu", torch.float32, "panels"), []
+    x, *pair = samples.norm_linears(9, 64, [64, 64], 32)
+    _, _, *layer = samples.linear_residual(9, 64, 64, 32)
+
+    def function(x, indices):
+        mixed = x.cumsum(0)
+        part, other = ops.norm_linears(ops.linear_residual(mixed, x, *layer), *pair)
+        last = ops.linear_residual(ops.linear_residual(part, other, *layer), x, *layer)
+        return last.index_select(0, indices), {None: mixed, "part": part, "last": last}[also_returned]
+
+    def backend(graph, _):
+        run_passes(graph.graph)
+        select_after_attention(graph.graph)
+        found.extend(len(matching.value(node.args[0])) for node in graph.graph.nodes if node.target in ops.REFERENCES)
+        graph.recompile()
+        return graph
+
+    arguments = x, torch.tensor([8, 3])
+    with torch.no_grad():
+        actual = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*arguments)
+        torch.testing.assert_close(actual, function(*arguments), atol=0, rtol=0)
+    assert found == rows
