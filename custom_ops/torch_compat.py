@@ -53,6 +53,11 @@ class Hooked(nn.Module):
             report += [prefix + name for name in names]
 
 
+def enable_amx() -> bool:
+    """Linux kills a process that uses AMX without having asked, and may say no."""
+    return torch.cpu._init_amx()
+
+
 def pack_int4(codes: Tensor) -> Tensor:
     """uint8 `[N, K]` in the arrangement that PyTorch's kernel on their device reads."""
     if codes.is_cpu:

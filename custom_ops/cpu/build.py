@@ -22,12 +22,14 @@ from filelock import FileLock
 
 from accelerate_awq.custom_ops.caches import cache_folder
 from accelerate_awq.custom_ops.notices import long_step
+from accelerate_awq.custom_ops.torch_compat import enable_amx
 
 SOURCES = Path(__file__).parent / "csrc"
 _TORCH = Path(torch.__file__).parent
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
 _ISA_FLAGS = {
+    "amx": [*_AVX512, "-mavx512vnni", "-mavx512vbmi", "-DAWQ_AMX"],
     "avx512vnni": [*_AVX512, "-mavx512vnni"],
     "avx512": _AVX512,
     "avxvnni": [*_AVX2, "-mavxvnni"],
@@ -47,6 +49,7 @@ def supported_isas() -> list[str]:
     """The instruction sets that this CPU can run, best first."""
     level, has = torch.backends.cpu.get_cpu_capability(), torch.cpu.get_capabilities()
     usable = {
+        "amx": level == "AVX512" and has.get("amx_int8") and has.get("avx512_vbmi") and enable_amx(),
         "avx512vnni": level == "AVX512" and has.get("avx512_vnni"),
         "avx512": level == "AVX512",
         "avxvnni": level == "AVX2" and has.get("avx_vnni"),

@@ -11,8 +11,11 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 from transformers.generation.streamers import BaseStreamer
 
 from accelerate_awq import accelerate_awq, explain
+from accelerate_awq.custom_ops.cpu.build import supported_isas
+from accelerate_awq.custom_ops.devices.cpu import CPU, native_kernels
 from accelerate_awq.engine import lm_head
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
+from support.devices import registered
 from support.models import GREEDY, assert_same_generation, engine_of, last_request, prompt, tally, tiny, twin_of
 
 QWEN = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
@@ -128,15 +131,19 @@ def test_a_long_float16_prompt(qwen):
     assert model.config._attn_implementation == "sdpa"
 
 
-def test_int8_activations_are_asked_for_and_reach_only_many_rows(qwen):
-    exact, model = qwen.load(dtype=torch.float16), qwen.load(dtype=torch.float16, activations="int8")
-    if "no effect" in explain(model):
-        pytest.skip("this CPU's kernels have no 8-bit mode")
-    with torch.no_grad():
-        assert torch.equal(model(prompt(7)).logits, exact(prompt(7)).logits)
-    assert qwen.error(exact) < 0.05 < qwen.error(model) < 0.5
-    assert "activations  8 bits" in explain(model)
-    assert qwen.error(accelerate_awq(model)) < 0.05
+@pytest.mark.parametrize("isa", supported_isas())
+def test_int8_activations_are_asked_for_and_reach_only_many_rows(qwen, isa):
+    with registered(replace(CPU, load_kernels=lambda: native_kernels(isa))):
+        exact, model = qwen.load(dtype=torch.float16), qwen.load(dtype=torch.float16, activations="int8")
+        with torch.no_grad():
+            assert torch.equal(model(prompt(7)).logits, exact(prompt(7)).logits)
+        if isa in ("amx", "portable"):
+            assert qwen.error(model) == qwen.error(exact) < 0.05
+            assert 'activations="int8" has no effect' in explain(model)
+        else:
+            assert qwen.error(exact) < 0.05 < qwen.error(model) < 0.5
+            assert "activations  8 bits" in explain(model)
+        assert qwen.error(accelerate_awq(model)) < 0.05
     with pytest.raises(ValueError, match="activations='int4' is unknown"):
         accelerate_awq(model, activations="int4")
 

@@ -157,7 +157,7 @@ def test_attention_reads_no_slot_that_is_unwritten_or_out_of_the_window(build, q
 
 @pytest.mark.parametrize("isa", NATIVE)
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("group", [32, 128, 200, 512])
+@pytest.mark.parametrize("group", [32, 64, 128, 200, 512])
 def test_a_row_of_a_product_has_the_same_bits_in_any_company(isa, dtype, group):
     samples = Samples("cpu", dtype, "panels")
     for op, widths in (("norm_linears", [70, 16]), ("norm_gated", [70, 70])):
@@ -273,7 +273,7 @@ def test_the_integer_product_at_its_extremes(isa, rows):
         for layout in ("panels", "panels-int8")
     ]
     assert errors[0] < 1e-3
-    assert errors[1] == errors[0] if rows < 8 else errors[0] < errors[1] < 0.1
+    assert errors[1] == errors[0] if rows < 8 or isa == "amx" else errors[0] < errors[1] < 0.1
 
 
 @pytest.mark.parametrize("isa", NATIVE)

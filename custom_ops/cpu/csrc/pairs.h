@@ -156,8 +156,9 @@ void multiply_unpacked(const Paired& in, int64_t row, const Columns& columns, co
   }
 }
 
-// Fills `out` [tiles, rows, kTile], like `integer_tiles`. There is no `strip` for a few rows.
-inline void paired_tiles(const Linear& layer, int64_t tile, int64_t tiles, const Paired& in, Unpacked* strip, float* out) {
+// Clears `out` [tiles, rows, kTile], and calls `add` for each span of four panels. These lie as in `integer_tiles`.
+template <class Inputs, class Add>
+AWQ_INLINE void for_each_span(const Linear& layer, int64_t tile, int64_t tiles, const Inputs& in, float* out, const Add& add) {
   constexpr int kPanels = kTile / kPanel;
   const int64_t count = in.span_blocks * kBlockWords, depth = in.spans() * count;
   start_streams(layer, tile, tiles, depth, in.groups);
@@ -172,14 +173,19 @@ inline void paired_tiles(const Linear& layer, int64_t tile, int64_t tiles, const
     }
     for (int64_t span = 0; span < in.spans(); ++span) {
       columns.span = span, columns.group = in.group_spans == 1 ? span : span / in.group_spans, columns.word = span * count;
-      if (strip) {
-        strip->unpack(columns, count, count + (span + 1 < in.spans() ? 0 : 3 * depth));
-        in_groups<kUnpackedRows>(in.rows, [&]<int R>(int64_t row) { multiply_unpacked<R>(in, row, columns, *strip); });
-      } else {
-        in_groups<kPackedRows>(in.rows, [&]<int R>(int64_t row) { multiply_packed<R>(in, row, columns); });
-      }
+      add(columns);
     }
   }
+}
+
+// There is no `strip` for a few rows.
+inline void paired_tiles(const Linear& layer, int64_t tile, int64_t tiles, const Paired& in, Unpacked* strip, float* out) {
+  const int64_t count = in.span_blocks * kBlockWords, depth = in.spans() * count;
+  for_each_span(layer, tile, tiles, in, out, [&](const Columns& columns) {
+    if (!strip) return in_groups<kPackedRows>(in.rows, [&]<int R>(int64_t row) { multiply_packed<R>(in, row, columns); });
+    strip->unpack(columns, count, count + (columns.span + 1 < in.spans() ? 0 : 3 * depth));
+    in_groups<kUnpackedRows>(in.rows, [&]<int R>(int64_t row) { multiply_unpacked<R>(in, row, columns, *strip); });
+  });
 }
 
 }  // namespace awq

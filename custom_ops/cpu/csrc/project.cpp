@@ -5,6 +5,7 @@
 
 #include "integer.h"
 #include "pairs.h"
+#include "planes.h"
 
 namespace awq {
 namespace {
@@ -166,6 +167,25 @@ void project_in_integers(const Projection& job) {
   }
 }
 
+#if defined(AWQ_AMX)
+constexpr int64_t kPlanarRows = 4;  // from here on, the way through memory into AMX's registers pays
+constexpr int64_t kPlanarSlab = 256;
+
+void project_in_planes(const Projection& job) {
+  const int64_t groups = groups_in(job), span = span_of(job), group_spans = padded_group(job) / span;
+  const int64_t slab = even_slab(job.rows, kPlanarSlab, kAmxRows), stride = slab < kAmxRows ? slab : round_up(slab, kAmxRows);
+  const Scratch<Planes> planes(stride * groups * group_spans * (span > kAmxDepth ? 2 : 1));
+  const Scratch scales(stride * groups * group_spans);
+  for (int64_t first = 0; first < job.rows; first += slab) {
+    const Planar in{planes.get(), scales.get(), std::min(slab, job.rows - first), stride, groups, group_spans, span / kGroupMultiple};
+    stage_rows(job, first, in.rows, [&](const float* x, int64_t row) { split_row(x, in, row); });
+    const auto kernel = in.steps() == 2 ? planar_tiles<2> : planar_tiles<1>;
+    project_slab(job, first, in.rows, in.rows > kMaxPackedRows ? 1 : kRunTiles / in.rows, 0,
+                 [&](const Linear& layer, int64_t tile, int64_t tiles, float*, float* out) { kernel(layer, tile, tiles, in, out); });
+  }
+}
+#endif
+
 void project_in_pairs(const Projection& job) {
   const int64_t groups = groups_in(job), span = span_of(job), width = groups * padded_group(job);
   const int64_t slab = even_slab(job.rows, kSlabRows, kUnpackedRows);
@@ -187,6 +207,9 @@ void project_in_pairs(const Projection& job) {
 
 void project(const Projection& job) {
   if (job.rows == 0) return;
+#if defined(AWQ_AMX)
+  if (job.group && job.x.type != Type::f32 && job.rows >= kPlanarRows) return project_in_planes(job);
+#endif
 #if AWQ_HAS_INTEGER_PRODUCT
   if (job.group && job.int8 && job.rows >= kInt8Rows) return project_in_integers<1>(job);
   if (job.group && job.x.type != Type::f32) return job.rows < kPairedRows ? project_in_integers<2>(job) : project_in_pairs(job);

@@ -2,8 +2,10 @@
 #include <atomic>
 #include <cmath>
 #include <mutex>
+#include <optional>
 #include <queue>
 
+#include "amx.h"
 #include "dots.h"
 #include "tiles.h"
 
@@ -23,7 +25,10 @@ struct Input {
   uint32_t total, own_products;  // of the codes; the latter is Winograd's x*y
 };
 
-// `codes` is this row's place in [squares, rows, kScreenSide].
+// Where input `i` lies after a row's place in [squares, rows, kScreenSide]. One mask leaves a word's even bytes, and another
+// its odd ones, so the middle two of each four change places.
+int64_t place_of(int64_t i, int64_t rows) { return i / kScreenSide * rows * kScreenSide + i % kScreenSide / 4 * 4 + i % 2 * 2 + i % 4 / 2; }
+
 Input round_input(const Screening& job, const float* x, int16_t* codes) {
   const float *means = job.columns, *spreads = job.columns + job.inputs;
   double squares = 0, left_out = 0, peak = 1e-30, shared = 0, shared_size = 0;
@@ -35,20 +40,26 @@ Input round_input(const Screening& job, const float* x, int16_t* codes) {
   if (!std::isfinite(squares)) return {0, NAN, NAN};
   // By Cauchy and Schwarz the final sum of products fits int32, whatever the codes.
   const float scale = std::max(peak / 32000, std::sqrt(squares * job.inputs) * 63 / 1e9);
-  const auto place = [&](int64_t i) { return i / kScreenSide * job.rows * kScreenSide + i % kScreenSide; };
   uint32_t total = 0, own_products = 0;
   for (int64_t i = 0; i < job.inputs; ++i) {
     const double value = double(x[i]) * spreads[i];
     const int16_t code = int16_t(std::lrint(value / scale));
-    codes[place(i / 4 * 4 + i % 2 * 2 + i % 4 / 2)] = code;  // one mask leaves a word's even bytes, and another its odd ones
+    codes[place_of(i, job.rows)] = code;
     total += code;
     left_out += (value - double(scale) * code) * (value - double(scale) * code);
   }
   for (int64_t i = 0; i < job.inputs; i += 4) {
-    const int16_t* four = codes + place(i);
+    const int16_t* four = codes + place_of(i, job.rows);
     own_products += uint32_t(four[0] * four[2]) + uint32_t(four[1] * four[3]);
   }
   return {scale, float(std::sqrt(squares)), float(std::sqrt(left_out)), float(shared), float(shared_size), total, own_products};
+}
+
+// Three of a square's four parts lie in the low six bits of its bytes. `last` gathers the fourth from their high two.
+AWQ_INLINE Words part_of(const uint32_t* square, int part, Words& last) {
+  const Words word = part < 3 ? read<Words>(square + part * kPanel) : last;
+  last |= word >> (6 - 2 * part) & 0x03030303u << 2 * part;
+  return word;
 }
 
 // Fills `dots` for R rows. `x` has the first one's codes, which are `stride` apart from square to square.
@@ -63,10 +74,9 @@ __attribute__((noinline)) void screen_block(const uint32_t* const* weights, cons
       AWQ_UNROLL for (int part = 0; part < 4; ++part) {
         Words even[V], odd[V];
         AWQ_UNROLL for (int v = 0; v < V; ++v) {
-          const uint32_t* from = weights[first + v] + square * kSquareWords + part * kPanel;
-          if (part < 3 && v * kLanes % kPanel == 0) prefetch_stream(from);
-          const Words word = part < 3 ? read<Words>(from) : last[v];
-          last[v] |= word >> (6 - 2 * part) & 0x03030303u << 2 * part;
+          const uint32_t* from = weights[first + v] + square * kSquareWords;
+          if (part < 3 && v * kLanes % kPanel == 0) prefetch_stream(from + part * kPanel);
+          const Words word = part_of(from, part, last[v]);
           even[v] = word & 0x003F003F, odd[v] = word >> 8 & 0x003F003F;
           if (v < W) own[v] = add_pairs(own[v], even[v], odd[v]);
         }
@@ -80,6 +90,48 @@ __attribute__((noinline)) void screen_block(const uint32_t* const* weights, cons
       }
   }
 }
+
+#if defined(AWQ_AMX)
+constexpr int kAmxSquares = kAmxDepth / kScreenSide, kScreenAmxRows = 3;  // from which on it pays
+
+// The codes as [steps, rows], and room for the rows that the last instruction reads in vain.
+std::vector<Planes> split_codes(const Screening& job, const int16_t* codes) {
+  std::vector<Planes> planes(round_up(job.inputs, kAmxDepth) / kAmxDepth * job.rows + kAmxRows);
+  for (int64_t row = 0; row < job.rows; ++row)
+    for (int64_t i = 0; i < job.inputs; ++i) {
+      const int code = codes[row * kScreenSide + place_of(i, job.rows)];
+      Planes& to = planes[i / kAmxDepth * job.rows + row];
+      reinterpret_cast<char*>(&to.low)[i % kAmxDepth] = char(code), reinterpret_cast<char*>(&to.high)[i % kAmxDepth] = char((code + 128) >> 8);
+    }
+  return planes;
+}
+
+// Like `screen_block`. A step's weights are unpacked while the one before is multiplied.
+void screen_planes(const uint32_t* const* weights, const Planes* x, int64_t stride, int64_t squares, int64_t rows, Words (*dots)[kVectors]) {
+  Words bytes[2][2][kAmxDepth / 4];  // past the last square they may hold anything, since the inputs are zero
+  Planes sums[kVectors][kAmxRows];
+  for (int first = 0; first < kVectors; first += 2) {
+    amx_zero<0>(), amx_zero<1>();
+    for (int64_t step = 0; step * kAmxSquares < squares + kAmxSquares; ++step) {
+      for (int64_t square = step * kAmxSquares; square < std::min(squares, (step + 1) * kAmxSquares); ++square)
+        AWQ_UNROLL for (int v = 0; v < 2; ++v) {
+          const uint32_t* from = weights[first + v] + square * kSquareWords;
+          Words last{}, *to = bytes[step % 2][v] + square % kAmxSquares * 4;
+          AWQ_UNROLL for (int part = 0; part < 4; ++part) {
+            if (part < 3) prefetch_stream(from + part * kPanel);
+            to[part] = part_of(from, part, last) & 0x3F3F3F3F;
+          }
+        }
+      if (!step) continue;
+      amx_load<2>(x + (step - 1) * stride), amx_load<4>(bytes[(step - 1) % 2][0]), amx_load<5>(bytes[(step - 1) % 2][1]);
+      amx_add_products<0, 2, 4>(), amx_add_products<1, 2, 5>();
+    }
+    amx_store<0>(sums[first]), amx_store<1>(sums[first + 1]);
+  }
+  for (int64_t r = 0; r < rows; ++r)
+    AWQ_UNROLL for (int v = 0; v < kVectors; ++v) dots[r][v] = sums[v][r].joined();
+}
+#endif
 
 // The k tokens with the largest guesses that it has been offered. Places that no token has taken hold -1.
 class Leaders {
@@ -130,7 +182,14 @@ std::vector<Leaders> bound_logits(const Screening& job, const std::vector<Input>
   std::mutex merging;
   std::atomic<int64_t> unclaimed = 0;
   const auto claim = [&] { return unclaimed.fetch_add(kClaim); };
+#if defined(AWQ_AMX)
+  const std::vector<Planes> planes = job.rows >= kScreenAmxRows ? split_codes(job, codes) : std::vector<Planes>();
+#endif
   parallel(share, kClaim, [&](int64_t, int64_t) {
+#if defined(AWQ_AMX)
+    std::optional<Amx> amx;
+    if (!planes.empty()) amx.emplace(job.rows, kAmxDepth);
+#endif
     std::vector<Leaders> mine(job.rows, Leaders(job.k));
     for (int64_t step = claim(); step < share; step = (step + 1) % kClaim ? step + 1 : claim()) {
       const uint32_t* weights[kVectors];
@@ -142,6 +201,10 @@ std::vector<Leaders> bound_logits(const Screening& job, const std::vector<Input>
       }
       in_groups<kRowsAtOnce>(job.rows, [&]<int R>(int64_t row) {
         Words dots[R][kVectors];
+#if defined(AWQ_AMX)
+        if (amx) screen_planes(weights, &planes[row], job.rows, squares, R, dots);
+        else
+#endif
         screen_block<R>(weights, codes + row * kScreenSide, job.rows * kScreenSide, squares, &inputs[row], dots);
         for (int v = 0; v < kVectors && firsts[v] < job.layer.outputs; ++v) bound_vector(job, inputs.data(), dots, v, firsts[v], row, R, mine.data());
       });
