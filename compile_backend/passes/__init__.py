@@ -2,6 +2,7 @@
 
 from torch.fx import Graph
 
+from accelerate_awq.passes.angles import broadcast_outer_products
 from accelerate_awq.passes.attention import fuse_attention
 from accelerate_awq.passes.lora import add_residuals_before_lora, fuse_lora, fuse_lora_gates, fuse_lora_shared_inputs
 from accelerate_awq.passes.norm import fuse_norm_residuals, fuse_norms, fuse_unweighted_norms
@@ -13,6 +14,7 @@ from accelerate_awq.passes.selection import select_before_norm
 # The simple ops come first: the later passes are written in terms of them.
 PASSES = (
     read_sizes_from_inputs,
+    broadcast_outer_products,
     fuse_norms,
     fuse_unweighted_norms,
     fuse_rotary,

@@ -1,4 +1,4 @@
-"""A rotary's `cos` and `sin` as one kernel, in a graph that is called directly. Elsewhere Inductor does the same."""
+"""A rotary's `cos` and `sin` as one kernel: ours in a graph that is called directly, and elsewhere Inductor's."""
 
 import operator
 from collections.abc import Callable
@@ -9,6 +9,16 @@ from torch.fx import Graph, Node
 
 from accelerate_awq.passes import matching as m
 from accelerate_awq.passes.rewriting import can_fuse, insert, needs_gradient, replace
+
+
+def broadcast_outer_products(graph: Graph) -> None:
+    """Some rotaries get their angles from a matmul of a column and a row, which Inductor cannot fuse."""
+    for node in graph.nodes:
+        if m.name_of(node) == "matmul" and not node.kwargs and all(map(m.is_tensor, (node, *node.args))):
+            column, row, result = map(m.value, (*node.args, node))
+            is_outer = min(column.ndim, row.ndim) > 1 and isinstance(column.shape[-1], int) and column.shape[-1] == 1
+            if is_outer and column.dtype == row.dtype == result.dtype:
+                replace(node, insert(node, "contiguous", [insert(node, operator.mul, node.args, result)], result))
 
 
 def fuse_angles(graph: Graph, kernel: Callable[..., object]) -> None:

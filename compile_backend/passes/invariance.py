@@ -40,5 +40,4 @@ def _invariant_rows(node: Node) -> int:
         return ANY_ROWS
     if m.name_of(node) in _VECTORISED and isinstance(width := math.prod(result.shape[1:]), int):
         return 0 if result.shape[-1] % _VECTOR else _UNSPLIT // width
-    is_outer_product = m.name_of(node) == "matmul" and m.value(node.args[0]).shape[-1] == 1
-    return ANY_ROWS if is_outer_product or m.name_of(node) in _EXACT else 0
+    return ANY_ROWS if m.name_of(node) in _EXACT else 0

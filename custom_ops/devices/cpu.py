@@ -21,7 +21,7 @@ from accelerate_awq.custom_ops.registry import (
 
 _MAX_DENSE_ROWS = 16  # above this torch's own matmul wins, in the types that it has instructions for
 _MIN_INT8_ROWS = 8
-_ROW_COSTS = {"amx": RowCost(0.08, 0.08), "avx512vnni": RowCost(0.08, 0.17, 3), "portable": RowCost(0.7, 0.7)}
+_ROW_COSTS = {"amx": RowCost(0.08, 0.1, 3), "avx512vnni": RowCost(0.08, 0.17, 3), "portable": RowCost(0.7, 0.7)}
 _ROW_COST = RowCost(0.27, 0.33, 2)
 
 
@@ -87,7 +87,7 @@ def native_kernels(isa: str | None = None) -> Kernels:
     return Kernels(
         f"native {isa}, {arithmetic}",
         {op: kernel(op) for op in _ACCEPTS},
-        int8_layout=PANELS_INT8.name if has_integers and isa != "amx" else None,  # on AMX, 16 bits are the faster
+        int8_layout=PANELS_INT8.name if has_integers and isa != "amx" else None,  # 16 bits on AMX are faster
         checksums=library.checksums,
         rotary_angles=library.rotary_angles.default,
         row_cost=_ROW_COSTS.get(isa, _ROW_COST),

@@ -1,5 +1,6 @@
 """Requests that want only tokens take our loop, and where they can the screened head. The tokens are the twin's."""
 
+import inspect
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import LogitsProcessorList, StoppingCriteriaList
+from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.generation.streamers import BaseStreamer
 
 from accelerate_awq import accelerate_awq, explain
@@ -19,6 +20,7 @@ from support.devices import registered
 from support.models import GREEDY, assert_same_generation, engine_of, last_request, prompt, tally, tiny, twin_of
 
 QWEN = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
+PENALISES_PADDING = "prompt_ignore_length" not in inspect.getsource(GenerationMixin._get_logits_processor)
 
 
 @pytest.fixture(autouse=True)
@@ -71,6 +73,7 @@ def test_tokens_and_stream_equal_the_twin_s(qwen, options, is_screened, batch, l
     assert torch.equal(ours, theirs)
     assert streams[0].events == streams[1].events
     assert tally(qwen.model) == (ours.shape[1] - length - 1, {})
+    is_screened &= not (PENALISES_PADDING and batch > 1 and "repetition_penalty" in options)
     assert (screened(qwen.model) > 0) == (is_screened and ours.shape[1] > length + 1)
 
 

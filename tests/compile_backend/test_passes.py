@@ -146,3 +146,18 @@ def test_after_the_last_attention_only_rows_that_need_logits_are_computed(also_r
         actual = torch.compile(function, backend=backend, fullgraph=True, dynamic=False)(*arguments)
         torch.testing.assert_close(actual, function(*arguments), atol=0, rtol=0)
     assert found == rows
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "matmuls"),
+    [((3, 4, 1), (3, 1, 5), 0), ((4, 1), (2, 1, 5), 0), ((4, 2), (2, 5), 1), ((4, 1), (1,), 1)],
+)
+def test_only_an_outer_product_becomes_a_multiplication(first, second, matmuls):
+    def backend(graph, _):
+        run_passes(graph.graph)
+        assert [matching.name_of(node) for node in graph.graph.nodes].count("matmul") == matmuls
+        graph.recompile()
+        return graph
+
+    a, b = torch.randn(first[::-1]).permute(*reversed(range(len(first)))), torch.randn(second)
+    assert torch.equal(torch.compile(lambda a, b: (a @ b).view(-1), backend=backend)(a, b), (a @ b).view(-1))

@@ -42,6 +42,12 @@ AWQ_INLINE void amx_load(const void* rows) {
   asm volatile("tileloadd (%1,%2,1), %%tmm%c0" ::"i"(To), "r"(rows), "r"(sizeof(Words)) : "memory");
 }
 
+// For rows that should push nothing else out of the first-level cache.
+template <int To>
+AWQ_INLINE void amx_stream(const void* rows) {
+  asm volatile("tileloaddt1 (%1,%2,1), %%tmm%c0" ::"i"(To), "r"(rows), "r"(sizeof(Words)) : "memory");
+}
+
 template <int From>
 AWQ_INLINE void amx_store(void* rows) {
   asm volatile("tilestored %%tmm%c0, (%1,%2,1)" ::"i"(From), "r"(rows), "r"(sizeof(Words)) : "memory");

@@ -110,8 +110,8 @@ void planar_tiles(const Linear& layer, int64_t tile, int64_t tiles, const Planar
       amx_load<kAmxWeights>(strip.codes[v]), amx_load<kAmxWeights + 1>(strip.codes[v + 1]);
       if constexpr (Steps == 2) amx_load<kAmxWeights + 2>(strip.codes[v] + kAmxDepth / 4), amx_load<kAmxWeights + 3>(strip.codes[v + 1] + kAmxDepth / 4);
       for (int64_t row = 0; row < in.rows; row += kAmxRows) {
-        amx_load<kAmxInputs>(planes + row);
-        if constexpr (Steps == 2) amx_load<kAmxInputs + 1>(planes + in.stride + row);
+        amx_stream<kAmxInputs>(planes + row);
+        if constexpr (Steps == 2) amx_stream<kAmxInputs + 1>(planes + in.stride + row);
         turn.template operator()<0>(v, row), turn.template operator()<1>(v, row);
       }
     }

@@ -55,6 +55,24 @@ void prepare_for_codes_in_place(const Staged& in, float* x, float* sums) {
   }
 }
 
+// Writes `count` columns of `out` [rows, kTile] to `result` from `at` on. The arithmetic hides the wait for its cache lines.
+void finish_tile(const Projection& job, const float* out, const float* up, int64_t rows, int64_t count, int64_t width, Floats result, int64_t at) {
+  const Floats residual = job.residual;
+  const Activation activation = job.activation;
+  for (int64_t row = 0; row < rows; ++row, at += width) {
+    for (int line = 0; row + kFewRows < rows && line < kTile; line += 32) {
+      __builtin_prefetch((result + (at + kFewRows * width + line)).data, 1);
+      if (residual) __builtin_prefetch((residual + (at + kFewRows * width + line)).data);
+    }
+    for (int64_t i = 0; i < count; i += kLanes) {
+      Vec value = read<Vec>(out + row * kTile + i);
+      if (up) value = activate(value, activation) * read<Vec>(up + row * kTile + i);
+      if (residual) value += load(residual, at + i, count - i);
+      store(result, at + i, count - i, value);
+    }
+  }
+}
+
 // `product(layer, tile, tiles, room, out)` fills `out` [tiles, rows, kTile] with at most `run` tiles from `tile` on. It may
 // use `room` floats of its own.
 template <class Product>
@@ -84,23 +102,11 @@ void project_slab(const Projection& job, int64_t first_row, int64_t rows, int64_
             add(layer.bias + tile * kTile, to, std::min<int64_t>(kTile, layer.outputs - tile * kTile));
       };
       compute(job.layers[result], first, out);
-      if (gated) {
-        compute(job.layers.back(), halved ? tasks + first : first, up);
-        for (int64_t i = 0; i < tiles * size; i += kLanes)
-          write(out + i, activate(read<Vec>(out + i), job.activation) * read<Vec>(up + i));
-      }
-      float* from = out;
+      if (gated) compute(job.layers.back(), halved ? tasks + first : first, up);
       for (int64_t tile = first; tile < first + tiles; ++tile) {
-        const int64_t count = std::min<int64_t>(kTile, width(result) - tile * kTile);
-        for (int64_t row = 0; row < rows; ++row, from += kTile) {
-          const int64_t at = (first_row + row) * width(result) + tile * kTile;
-          for (int line = 0; row + kFewRows < rows && line < kTile; line += 32) {
-            __builtin_prefetch((job.results[result] + (at + kFewRows * width(result) + line)).data, 1);
-            if (job.residual) __builtin_prefetch((job.residual + (at + kFewRows * width(result) + line)).data);
-          }
-          if (job.residual) add(job.residual + at, from, count);
-          narrow(from, job.results[result] + at, count);
-        }
+        const int64_t at = first_row * width(result) + tile * kTile, count = std::min<int64_t>(kTile, width(result) - tile * kTile);
+        const int64_t own = (tile - first) * size;
+        finish_tile(job, out + own, gated ? up + own : nullptr, rows, count, width(result), job.results[result], at);
       }
     }
   });
@@ -169,11 +175,12 @@ void project_in_integers(const Projection& job) {
 
 #if defined(AWQ_AMX)
 constexpr int64_t kPlanarRows = 4;  // from here on, the way through memory into AMX's registers pays
-constexpr int64_t kPlanarSlab = 256;
+constexpr int64_t kPlanarInputs = 640 << 10;  // staged at a time: they stay in the second-level cache
 
 void project_in_planes(const Projection& job) {
   const int64_t groups = groups_in(job), span = span_of(job), group_spans = padded_group(job) / span;
-  const int64_t slab = even_slab(job.rows, kPlanarSlab, kAmxRows), stride = slab < kAmxRows ? slab : round_up(slab, kAmxRows);
+  const int64_t slab = even_slab(job.rows, std::clamp<int64_t>(kPlanarInputs / job.inputs, 64, 512), kAmxRows);
+  const int64_t stride = slab < kAmxRows ? slab : round_up(slab, kAmxRows);
   const Scratch<Planes> planes(stride * groups * group_spans * (span > kAmxDepth ? 2 : 1));
   const Scratch scales(stride * groups * group_spans);
   for (int64_t first = 0; first < job.rows; first += slab) {

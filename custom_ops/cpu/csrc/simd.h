@@ -218,11 +218,14 @@ AWQ_INLINE Vec exponential(Vec x) {
   return x < -87.f ? Vec{} : series * (Vec)(((Words)shifted + 127) << 23);
 }
 
-inline Vec activate(Vec x, Activation activation) {
-  if (activation == Activation::silu) return x / (1.f + exponential(-x));
-  if (activation == Activation::gelu_tanh) return x / (1.f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
+__attribute__((noinline)) inline Vec gelu(Vec x, bool with_tanh) {
+  if (with_tanh) return x / (1.f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
   for (int lane = 0; lane < kLanes; ++lane) x[lane] *= .5f * (1.f + std::erf(x[lane] * 0.70710678f));
   return x;
+}
+
+AWQ_INLINE Vec activate(Vec x, Activation activation) {
+  return activation == Activation::silu ? x / (1.f + exponential(-x)) : gelu(x, activation == Activation::gelu_tanh);
 }
 
 // Uninitialised items that start on a cache line. A few lie on the stack: in a small kernel, malloc would take a tenth of the time.
