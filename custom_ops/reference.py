@@ -339,25 +339,31 @@ def paged_attention(
     for pool, states in zip(pools, (key, value), strict=True):
         pool.index_copy_(1, slot_mapping, states[:, :, 0].transpose(0, 1))
 
-    token = torch.arange(tokens, device=query.device)
-    seq = (token[:, None] >= query_start_loc[1:]).sum(1)
-    position = (seq_lens[seq] - query_start_loc[seq + 1] + token)[:, None]
+    seq: Tensor | slice = slice(None)
+    if isinstance(tokens, int) and isinstance(seqs := seq_lens.shape[0], int) and tokens == seqs:
+        position = seq_lens[:, None] - 1  # called directly, each of these small ops counts
+    else:
+        token = torch.arange(tokens, device=query.device)
+        seq = (token[:, None] >= query_start_loc[1:]).sum(1)
+        position = (seq_lens[seq] - query_start_loc[seq + 1] + token)[:, None]
     column = torch.arange(block_table.shape[1] * block_size, device=query.device)
     visible = column <= position
     if sliding_window:
         visible &= column > position - sliding_window
     if chunk_size:
         visible &= column >= position // chunk_size * chunk_size
-    slots = (block_table[:, column // block_size] * block_size + column % block_size).int()
+    slots = column[:block_size].add(block_table[:, :, None], alpha=block_size).flatten(1)
 
     if len(seq_lens) == 1 < tokens:  # one copy of the keys serves all tokens
         query, mask, slots = query.transpose(0, 2), visible[None, None], slots.where(visible.any(0), slot_mapping[:1])
     else:
         mask, slots = visible[:, None, None], slots[seq].where(visible, slot_mapping[:, None])
-        older = (query, pools[0][None], pools[1][None], slots[:, None, None].where(mask, -1).int(), column[-1:])
-        if sinks is None and device_for(query.device).kernel_for("decode_attention", (*older, scale, softcap)):
-            return _ops.decode_attention(*older, scale, softcap).flatten(2)
-    keys, values = (pool[:, slots.long()].transpose(0, 1) for pool in pools)
+        if sinks is None and "decode_attention" in (device := device_for(query.device)).kernels.by_op:
+            older = (query, pools[0][None], pools[1][None], slots[:, None, None].where(mask, -1).int(), column[-1:])
+            if device.kernel_for("decode_attention", (*older, scale, softcap)):
+                return _ops.decode_attention(*older, scale, softcap).flatten(2)
+    places = slots.flatten()
+    keys, values = (pool.index_select(1, places).unflatten(1, slots.shape).transpose(0, 1) for pool in pools)
     return _attend(query, keys, values, mask, sinks, scale, softcap).view(tokens, 1, -1)
 
 
