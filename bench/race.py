@@ -28,7 +28,7 @@ SCENARIOS = {
 LABELS = {
     "decode": "greedy",
     "sampling": "sampled and\nstreamed",
-    "long": "after 2048 tokens",
+    "long": "after 2048\ntokens",
     "batch-4": "batch 4",
     "prefill": "512 tokens",
     "prefill-4096": "4096 tokens",
