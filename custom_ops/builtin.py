@@ -120,8 +120,11 @@ class _Matmul(Family):
         if pairs.dtype != dtype:
             exact = F.pad(scales, (0, pairs.shape[1] - outputs)).repeat_interleave(padded // piece, 0)
             pairs = scale_pairs(exact, _zeros(pairs), dtype)
-        result = torch_compat.int4_matmul(rows.contiguous(), words, piece, pairs)[:, :outputs].to(x.dtype)
-        return (result if bias is None else (result + bias).to(x.dtype)).reshape(*x.shape[:-1], outputs).contiguous()
+        result = torch_compat.int4_matmul(rows.contiguous(), words, piece, pairs)
+        if outputs % _BLOCK:
+            result = result[:, :outputs].contiguous()
+        result = result.view(*x.shape[:-1], outputs).to(x.dtype)
+        return result if bias is None else result.add_(bias)
 
 
 def builtin_kernels(device_type: str) -> Kernels:

@@ -61,7 +61,7 @@ def expert_matmul(
     result = x.new_empty((len(picks), out_features))
     for pair in range(len(picks)):
         expert = [stack.index_select(0, picks[pair : pair + 1])[0] for stack in (words, scales, zeros)]
-        result[pair] = _ops.awq_matmul(rows[pair], *expert, None, layout, group_size, out_features)
+        result[pair] = _part(awq_matmul, rows[pair], *expert, None, layout, group_size, out_features)
     return result.unflatten(0, chosen.shape)
 
 
@@ -71,11 +71,13 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
     `query` and `key` are `[B, heads, T, D]`; `cos` and `sin` are `[B or 1, T, R]`. The results are contiguous.
     """
 
+    width, cos, sin = cos.shape[-1], cos.unsqueeze(1), sin.unsqueeze(1)
+
     def rotate(heads: Tensor) -> Tensor:
-        turning = heads[..., : cos.shape[-1]].float()
-        first, second = turning.chunk(2, dim=-1)
-        turned = turning * cos[:, None] + torch.cat((-second, first), dim=-1) * sin[:, None]
-        return torch.cat((turned.to(heads.dtype), heads[..., cos.shape[-1] :]), dim=-1).contiguous()
+        if width < heads.shape[-1]:
+            return torch.cat((rotate(heads[..., :width]), heads[..., width:]), dim=-1).contiguous()
+        first, second = (wide := heads.float()).chunk(2, dim=-1)
+        return (wide * cos + torch.cat((-second, first), dim=-1) * sin).to(heads.dtype).contiguous()
 
     return rotate(query), rotate(key)
 
@@ -129,11 +131,17 @@ def _attend(
     return mixed.reshape(batch, heads, tokens, head_dim).transpose(1, 2).to(dtype).contiguous()
 
 
-def _part(function: Callable[..., Tensor], *args: Any) -> Tensor:
-    """Call `function`'s op if the device has a kernel for it; otherwise `function`, in which Inductor can fuse."""
-    if device_for(args[0].device).kernel_for(function.__name__, args):
-        function = getattr(_ops, function.__name__)
-    return function(*args)
+def _part(function: Callable[..., Any], *args: Any) -> Any:
+    """A simple op inside a fused one.
+
+    Unless the step is replayed, the dispatcher costs as much as a small matmul, and only a tracer or autograd needs it.
+    Inductor can fuse a norm or attention that has no kernel, so it is given their references.
+    """
+    kernel = (device := device_for(args[0].device)).kernel_for(function.__name__, args)
+    if not (device.captures_graphs or torch.is_grad_enabled()) and type(args[0]) is Tensor:
+        return (kernel or function)(*args)
+    is_opaque = kernel is not None or function in (awq_matmul, rotary)
+    return (getattr(_ops, function.__name__) if is_opaque else function)(*args)
 
 
 def norm_linears(
@@ -155,7 +163,7 @@ def norm_linears(
     if layout == DENSE:
         return [F.linear(x, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
     return [
-        _ops.awq_matmul(x, *tensors, layout, group_size, width)
+        _part(awq_matmul, x, *tensors, layout, group_size, width)
         for *tensors, width in zip(weights, scales, zeros, biases, out_features, strict=True)
     ]
 
@@ -195,7 +203,7 @@ def linear_residual(
     if layout == DENSE:
         projected = F.linear(x, weight, bias)
     else:
-        projected = _ops.awq_matmul(x, weight, scales, zeros, bias, layout, group_size, out_features)
+        projected = _part(awq_matmul, x, weight, scales, zeros, bias, layout, group_size, out_features)
     return (projected + residual).contiguous()
 
 
@@ -295,7 +303,7 @@ def _norm_and_rotate(
         query = _part(rms_norm, query, query_norm, eps, offset, None)
     if key_norm is not None:
         key = _part(rms_norm, key, key_norm, eps, offset, None)
-    return (query, key) if cos is None else _ops.rotary(query, key, cos, sin)
+    return (query, key) if cos is None else _part(rotary, query, key, cos, sin)
 
 
 def paged_attention(

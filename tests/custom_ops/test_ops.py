@@ -6,7 +6,7 @@ from torch._subclasses import FakeTensorMode
 
 from accelerate_awq.custom_ops import ops, reference
 from accelerate_awq.custom_ops.arguments import Call
-from accelerate_awq.custom_ops.devices import Device
+from accelerate_awq.custom_ops.devices import Device, Kernel, Kernels
 from accelerate_awq.custom_ops.layouts import PANELS, ROWS
 from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles
 from accelerate_awq.custom_ops.samples import Heads, Samples, map_tensors, tensors_in
@@ -34,6 +34,21 @@ def test_gradients_match_those_of_the_reference(op):
         loss = sum(result.sin().sum() for result in tensors_in(function(*arguments)))
         gradients.append(torch.autograd.grad(loss, inputs))
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("op", ["norm_linears", "norm_gated", "linear_residual"])
+def test_a_fused_reference_uses_the_matmul_kernel_with_and_without_autograd(op):
+    calls, arguments = [], example(op, "cpu", "rows")
+    kernel = Kernel(lambda *args: calls.append(args) or reference.awq_matmul(*args))
+    with registered(Device("matmul", lambda _: True, load_kernels=lambda: Kernels("matmul", {"awq_matmul": kernel}))):
+        with torch.no_grad():
+            plain = tensors_in(getattr(reference, op)(*arguments))
+        count = len(calls)
+        arguments[0].requires_grad_()
+        recorded = tensors_in(getattr(reference, op)(*arguments))
+    assert len(calls) == 2 * count > 0
+    torch.testing.assert_close(plain, recorded, atol=0, rtol=0)
+    assert torch.autograd.grad(recorded[0].sum(), arguments[0])[0].any()
 
 
 @pytest.mark.parametrize("op", [*OPS, "soft-capped attention"])
