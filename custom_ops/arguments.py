@@ -1,11 +1,14 @@
 """An op's positional arguments, under the names in its schema."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Any
+from operator import itemgetter
+from typing import Any, TypeVar
 
 from accelerate_awq.custom_ops import reference
+
+Result = TypeVar("Result")
 
 
 @cache
@@ -28,3 +31,10 @@ class Call:
 def positional(op: str, **arguments: Any) -> tuple[Any, ...]:
     """All of an op's arguments, in the order in which it takes them."""
     return inspect.signature(getattr(reference, op)).bind(**arguments).args
+
+
+def by_name(op: str, function: Callable[..., Result]) -> Callable[..., Result]:
+    """`function` for all of an op's arguments, given those that its parameters name. A `Call` would cost far more."""
+    places = [_names(op).index(name) for name in inspect.signature(function).parameters]
+    pick = itemgetter(*places)
+    return (lambda *args: function(*pick(args))) if len(places) > 1 else lambda *args: function(pick(args))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.arguments import Call
+from accelerate_awq.custom_ops.arguments import Call, by_name
 from accelerate_awq.custom_ops.chips import has_bfloat16_matmul
 from accelerate_awq.custom_ops.cpu.build import BuildError, chosen_isa, load_library
 from accelerate_awq.custom_ops.layouts import DENSE, PANELS, PANELS_INT8
@@ -21,6 +21,7 @@ from accelerate_awq.custom_ops.registry import (
 
 _MAX_DENSE_ROWS = 16  # above this torch's own matmul wins, in the types that it has instructions for
 _MIN_INT8_ROWS = 8
+_LAYOUTS = (PANELS.name, PANELS_INT8.name)
 _ROW_COSTS = {"amx": RowCost(0.08, 0.1, 3), "avx512vnni": RowCost(0.08, 0.17, 3), "portable": RowCost(0.7, 0.7)}
 _ROW_COST = RowCost(0.27, 0.33, 2)
 
@@ -42,31 +43,31 @@ def _invariant_rows(call: Call) -> int:
 
 def _can_project(x: Tensor, weights: Sequence[Tensor], layout: str) -> bool:
     if layout != DENSE:
-        return _is_float(x) and layout in (PANELS.name, PANELS_INT8.name)
+        return x.dtype in FLOAT_TYPES and layout in _LAYOUTS
     pays = _is_emulated(x) or x.numel() <= _MAX_DENSE_ROWS * x.shape[-1]
     return bool(_is_float(x) and pays and all(weight.is_contiguous() for weight in weights))
 
 
-def _can_gate(x: Tensor, weights: Sequence[Tensor], layout: str, widths: Sequence[int]) -> bool:
-    up_starts_a_tile = len(widths) == 2 or widths[0] % (2 * PANELS.tile) == 0
+def _can_gate(x: Tensor, weights: Sequence[Tensor], layout: str, out_features: Sequence[int]) -> bool:
+    up_starts_a_tile = len(out_features) == 2 or out_features[0] % (2 * PANELS.tile) == 0
     return up_starts_a_tile and _can_project(x, weights, layout)
 
 
-_ACCEPTS: dict[str, Callable[[Call], bool]] = {
-    "awq_matmul": lambda a: _can_project(a.x, [a.words], a.layout),
-    "expert_matmul": lambda a: _can_project(a.x, [a.words], a.layout),
-    "rotary": lambda a: _is_float(a.query),
-    "rms_norm": lambda a: _is_float(a.x),
-    "norm_linears": lambda a: _can_project(a.x, a.weights, a.layout),
-    "norm_gated": lambda a: _can_gate(a.x, a.weights, a.layout, a.out_features),
-    "linear_residual": lambda a: _can_project(a.x, [a.weight], a.layout),
-    "add_lora": lambda a: all(map(_is_float, (a.x, *a.bases, *a.lora_a, *a.lora_b))),
-    "paged_attention": lambda a: _is_float(a.query),
-    "causal_conv": lambda a: _is_float(a.x) and a.states.is_contiguous(),
-    "gated_delta_rule": lambda a: _is_float(a.query) and a.states.is_contiguous(),
-    "screened_head": lambda a: _can_project(a.x, [a.weight], DENSE),
-    "penalize": lambda a: a.logits.dtype == torch.float32 and a.logits.is_contiguous(),
-    "sample": lambda a: a.logits.dtype == torch.float32,
+_ACCEPTS: dict[str, Callable[..., bool]] = {
+    "awq_matmul": lambda x, words, layout: _can_project(x, [words], layout),
+    "expert_matmul": lambda x, words, layout: _can_project(x, [words], layout),
+    "rotary": lambda query: query.dtype in FLOAT_TYPES,
+    "rms_norm": _is_float,
+    "norm_linears": _can_project,
+    "norm_gated": _can_gate,
+    "linear_residual": lambda x, weight, layout: _can_project(x, [weight], layout),
+    "add_lora": lambda x, bases, lora_a, lora_b: all(map(_is_float, (x, *bases, *lora_a, *lora_b))),
+    "paged_attention": lambda query: query.dtype in FLOAT_TYPES,
+    "causal_conv": lambda x, states: _is_float(x) and states.is_contiguous(),
+    "gated_delta_rule": lambda query, states: _is_float(query) and states.is_contiguous(),
+    "screened_head": lambda x, weight: _can_project(x, [weight], DENSE),
+    "penalize": lambda logits: logits.dtype == torch.float32 and logits.is_contiguous(),
+    "sample": lambda logits: logits.dtype == torch.float32,
 }
 
 
@@ -80,7 +81,7 @@ def native_kernels(isa: str | None = None) -> Kernels:
 
     def kernel(op: str) -> Kernel:
         run = getattr(library, op).default
-        return Kernel(run, lambda *a: _ACCEPTS[op](Call(op, a)), lambda *a: _invariant_rows(Call(op, a)))
+        return Kernel(run, by_name(op, _ACCEPTS[op]), lambda *a: _invariant_rows(Call(op, a)))
 
     has_integers = isa != "portable"
     arithmetic = "float32 sums (of 16-bit integer products in 16-bit models)" if has_integers else "float32 arithmetic"

@@ -70,6 +70,26 @@ def test_the_cache_is_keyed_by_source_and_instruction_set(tmp_path):
     assert build.library_name("avx2", sources) != build.library_name("avx2")
 
 
+@pytest.mark.parametrize(
+    ("level", "features", "may_use_amx", "best"),
+    [
+        ("AVX512", "amx_int8 avx512_vbmi avx512_vnni avx_vnni", True, "amx"),
+        ("AVX512", "amx_int8 avx512_vbmi avx512_vnni avx_vnni", False, "avx512vnni"),
+        ("AVX512", "avx512_vbmi avx512_vnni", True, "avx512vnni"),
+        ("AVX512", "", True, "avx512"),
+        ("AVX2", "amx_int8 avx512_vbmi avx512_vnni avx_vnni", True, "avxvnni"),
+        ("AVX2", "", True, "avx2"),
+        ("DEFAULT", "", True, "portable"),
+    ],
+)
+def test_a_cpu_gets_its_best_instruction_set(monkeypatch, level, features, may_use_amx, best):
+    monkeypatch.delenv("ACCELERATE_AWQ_CPU_ISA", raising=False)
+    monkeypatch.setattr(build.torch.backends.cpu, "get_cpu_capability", lambda: level)
+    monkeypatch.setattr(build.torch.cpu, "get_capabilities", lambda: dict.fromkeys(features.split(), True))
+    monkeypatch.setattr(build, "enable_amx", lambda: may_use_amx)
+    assert build.chosen_isa() == best
+
+
 def test_an_unknown_instruction_set_lists_the_known_ones(monkeypatch):
     monkeypatch.setenv("ACCELERATE_AWQ_CPU_ISA", "mmx")
     with pytest.raises(ValueError, match=r"'mmx'.*portable"):
