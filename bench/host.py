@@ -22,23 +22,27 @@ def cases() -> dict[str, Callable[[], float]]:
     model = quantize(AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval(), method="rtn")
     accelerate_awq(model, **{"speculate": False} if "speculate" in accelerate_awq.__kwdefaults__ else {})
 
-    def least(call: Callable[[], object]) -> float:
+    def timed(call: Callable[[], object], seconds: float = 0.3) -> list[float]:
         """In a fixed time, since a process that has just been woken is slow."""
         times: list[float] = []
-        while sum(times) < 0.3:
+        while sum(times) < seconds * 1e6:
             start = time.perf_counter()
             call()
-            times.append(time.perf_counter() - start)
-        return min(times) * 1e6
+            times.append((time.perf_counter() - start) * 1e6)
+        return times
 
     def generate(new: int, **settings: object) -> float:
-        return least(lambda: model.generate(torch.randint(1, 1024, (1, 8)), max_new_tokens=new, **settings))
+        return min(timed(lambda: model.generate(torch.randint(1, 1024, (1, 8)), max_new_tokens=new, **settings)))
+
+    def generate_batch(rows: int, length: int, new: int, **settings: object) -> None:
+        model.generate_batch(torch.randint(1, 1024, (rows, length)).tolist(), max_new_tokens=new, **settings)
 
     def batch(rows: int, length: int, new: int, **settings: object) -> float:
-        def call() -> None:
-            model.generate_batch(torch.randint(1, 1024, (rows, length)).tolist(), max_new_tokens=new, **settings)
+        return min(timed(lambda: generate_batch(rows, length, new, **settings)))
 
-        return least(call)
+    def mean(rows: int) -> float:
+        """The fastest of several short runs would escape the full garbage collections that a long one pays for."""
+        return statistics.mean(timed(lambda: generate_batch(rows, 1, 2), seconds=3))
 
     return {
         "a greedy token": lambda: (generate(130) - generate(2)) / 128,
@@ -46,8 +50,8 @@ def cases() -> dict[str, Callable[[], float]]:
         "a two-token request": lambda: generate(2),
         "a step of 64 sampled rows": lambda: (batch(64, 8, 34, **SAMPLING) - batch(64, 8, 2, **SAMPLING)) / 32,
         "admitting 64 prompts": lambda: batch(64, 8, 1),
-        "3,000 prompts": lambda: batch(3000, 1, 2),
-        "30,000 prompts": lambda: batch(30000, 1, 2),
+        "3,000 prompts": lambda: mean(3000),
+        "30,000 prompts": lambda: mean(30000),
     }
 
 
