@@ -1,5 +1,8 @@
 """From a request's text to tokens, at a cost that the limit bounds and not the text."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
 from transformers import PreTrainedTokenizerBase
 
 from accelerate_awq.generation.chat_template import ChatTemplate, TemplateRefusal
@@ -8,6 +11,7 @@ from accelerate_awq.serving.protocol import Json
 from accelerate_awq.serving.refusal import Refusal
 
 _SLICE = 1 << 16  # characters. A tokenizer takes over 100 bytes for each
+_SHORT = 1 << 12  # characters, for which that memory does not matter
 _TOKENS_PER_CUT = 64  # more than cutting a text can add
 
 
@@ -19,6 +23,7 @@ class Prompts:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
         self.markup = Markup(tokenizer, self._template)
+        self._thread = ThreadPoolExecutor(1)
 
     def render(
         self, messages: list[Json], tools: list[Json], variables: Json | None, add_generation_prompt: bool = True
@@ -35,8 +40,8 @@ class Prompts:
         """Raises `TooLong` for a text that is far over the `limit`. One that is near it is the caller's to refuse."""
         if len(pieces) > limit:
             raise TooLong
-        self._check("".join(pieces), limit)
-        return self._template.encode(pieces)
+        self._check(text := "".join(pieces), limit)
+        return self._run(lambda: self._template.encode(pieces), len(text))
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int]:
         """As `encode_chat`, but control tokens in the text are those tokens."""
@@ -54,4 +59,13 @@ class Prompts:
                 raise TooLong
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
+        return self._run(
+            lambda: self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False), len(text)
+        )
+
+    def _run(self, encode: Callable[[], list[int]], length: int) -> list[int]:
+        """malloc keeps each thread's peak, so the many threads that read small requests share one for this.
+
+        A text past a slice would hold the others up, and comes from one of the few that read large requests.
+        """
+        return self._thread.submit(encode).result() if _SHORT < length <= _SLICE else encode()

@@ -1,7 +1,5 @@
 """The server's use of its engines. Every rank runs the same steps, from the news that the first rank shares."""
 
-import ctypes
-import platform
 from typing import NamedTuple
 
 from accelerate_awq.engine.sequence import Output, Sequence
@@ -9,8 +7,6 @@ from accelerate_awq.engine.session import Session
 from accelerate_awq.model_patches.parallel import ranks
 from accelerate_awq.serving.grammar import Grammars, Matcher
 from accelerate_awq.serving.lane import Lane
-
-_BURST = 8  # sequences at once, after which the heap is trimmed
 
 
 class News(NamedTuple):
@@ -25,7 +21,6 @@ class Worker:
         self.lanes = {name: Lane(session) for name, session in sessions.items()}
         self._is_split = any(lane.engine.runner.is_split for lane in self.lanes.values())
         self._grammars, self._seqs = grammars, dict[int, tuple[Lane, Sequence]]()
-        self._had_burst = False
 
     @property
     def has_work(self) -> bool:
@@ -45,15 +40,4 @@ class Worker:
         gone = [self._seqs.pop(key) for key in news.departures if key in self._seqs]
         for lane in self.lanes.values() if gone else ():
             lane.engine.abort([seq for own, seq in gone if own is lane])
-        outputs = [output for lane in self.lanes.values() if lane.has_work for output in lane.step()]
-        self._had_burst |= sum(lane.num_running() + lane.num_waiting() for lane in self.lanes.values()) >= _BURST
-        if self._had_burst and not self.has_work:
-            self._had_burst = False
-            _trim_heap()
-        return outputs
-
-
-def _trim_heap() -> None:
-    """Steps of many sizes leave holes in the heap, which glibc keeps until it is told to give them back."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+        return [output for lane in self.lanes.values() if lane.has_work for output in lane.step()]

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 from transformers import GenerationConfig
 
 from accelerate_awq import quantize
+from accelerate_awq.serving.prompts import Prompts
 from support.models import number_tokenizer, prompt, tiny, twin_of
 from support.processes import run_command
 from support.servers import CHAT, COMPLETE, KEY, ask, send, serving, wait_for
@@ -258,6 +260,23 @@ def test_256_clients_at_once(server, twin):
         wait_for(server, requests=0, cache_used=0)
         sizes.append(server.family[0].memory_info().rss)
     assert sizes[-1] - sizes[0] < 16 << 20
+
+
+def test_long_prompts_are_tokenised_in_one_thread(monkeypatch):
+    def encode(*args, **kwargs):
+        threads.add(threading.get_ident())
+        return original(*args, **kwargs)
+
+    def read(token):
+        together.wait()
+        return prompts.encode(f"{token} " * 20_000, False, 30_000)
+
+    prompts = Prompts(tokenizer := number_tokenizer())
+    threads, original, together = set(), tokenizer.encode, threading.Barrier(8)
+    monkeypatch.setattr(tokenizer, "encode", encode)
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(read, range(8))) == [[token] * 20_000 for token in range(8)]
+    assert len(threads) == 1
 
 
 def test_200_clients_on_a_small_cache_get_their_solo_answers_by_the_model_s_config(folder, twin, tmp_path):
