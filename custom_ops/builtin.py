@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accelerate_awq.custom_ops import torch_compat
-from accelerate_awq.custom_ops.arguments import Call
+from accelerate_awq.custom_ops.arguments import Call, by_name
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import Layout, Packed, register_layout
 from accelerate_awq.custom_ops.notices import first_line
@@ -88,12 +88,14 @@ class _Matmul(Family):
     def __init__(self, layout: Builtin) -> None:
         super().__init__("awq_matmul")
         self._layout = layout
+        self.takes = by_name(self.op, self._takes)
+
+    def _takes(self, x: Tensor, layout: str) -> bool:
+        is_slow = x.dtype == torch.float32 and x.is_cpu and x.numel() > _MAX_FLOAT32_ROWS * x.shape[-1]
+        return x.dtype in FLOAT_TYPES and layout == self._layout.name and not is_slow
 
     def accepts(self, args: Arguments) -> bool:
-        call = Call(self.op, args)
-        x = call.x
-        is_slow = x.is_cpu and x.dtype == torch.float32 and x.numel() > _MAX_FLOAT32_ROWS * x.shape[-1]
-        return bool(x.dtype in FLOAT_TYPES and call.layout == self._layout.name and not is_slow)
+        return self.takes(*args)
 
     def shape(self, args: Arguments) -> Shape:
         x, *_, group_size, outputs = args
@@ -114,7 +116,7 @@ class _Matmul(Family):
     def run(self, config: Any, chip: Chip, args: Arguments) -> Tensor:
         x, words, scales, pairs, bias, _, group_size, outputs = args
         (padded, piece), dtype = _groups(group_size), self.precision(args)
-        rows = x.reshape(-1, x.shape[-1]).to(dtype)
+        rows = x.reshape(-1, x.shape[-1]).to(dtype=dtype)
         if padded != group_size:
             rows = F.pad(rows.unflatten(1, (-1, group_size)), (0, padded - group_size)).flatten(1)
         if pairs.dtype != dtype:
@@ -123,7 +125,7 @@ class _Matmul(Family):
         result = torch_compat.int4_matmul(rows.contiguous(), words, piece, pairs)
         if outputs % _BLOCK:
             result = result[:, :outputs].contiguous()
-        result = result.view(*x.shape[:-1], outputs).to(x.dtype)
+        result = result.view(*x.shape[:-1], outputs).type_as(x)
         return result if bias is None else result.add_(bias)
 
 
@@ -138,6 +140,6 @@ def builtin_kernels(device_type: str) -> Kernels:
         raise KernelsUnavailable("this torch packs int4 weights in a way that cannot be undone. Please report it.")
     register_layout(layout)
     family = _Matmul(layout)
-    kernel = Kernel(Tuned(family, journal, torch.__version__), lambda *args: family.accepts(args))
+    kernel = Kernel(Tuned(family, journal, torch.__version__), family.takes)
     arithmetic = ", in bfloat16 for 16-bit models" if device_type == "cpu" else ""
     return Kernels(f"PyTorch's built-in int4 matmul{arithmetic}", {"awq_matmul": kernel}, journal, layout)

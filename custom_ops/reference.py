@@ -70,23 +70,22 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
 
     `query` and `key` are `[B, heads, T, D]`; `cos` and `sin` are `[B or 1, T, R]`. The results are contiguous.
     """
-
-    width, cos, sin = cos.shape[-1], cos.unsqueeze(1), sin.unsqueeze(1)
+    width, cos, sin = cos.shape[-1], cos.unsqueeze(1).float(), sin.unsqueeze(1).float()
 
     def rotate(heads: Tensor) -> Tensor:
         if width < heads.shape[-1]:
             return torch.cat((rotate(heads[..., :width]), heads[..., width:]), dim=-1).contiguous()
         first, second = (wide := heads.float()).chunk(2, dim=-1)
-        return (wide * cos + torch.cat((-second, first), dim=-1) * sin).to(heads.dtype).contiguous()
+        return (wide * cos + torch.cat((-second, first), dim=-1) * sin).type_as(heads).contiguous()
 
     return rotate(query), rotate(key)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, residual: Tensor | None) -> Tensor:
     """`x / rms(x) * (weight + offset) + residual`. The offset is 0 in Llama and 1 in Gemma."""
-    wide = x.float()
-    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * (weight.float() + offset)
-    return (normed if residual is None else normed + residual).to(x.dtype).contiguous()
+    wide, gain = x.float(), weight.float() + offset if offset else weight.float()
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * gain
+    return (normed if residual is None else normed + residual).type_as(x).contiguous()
 
 
 def decode_attention(
@@ -114,8 +113,8 @@ def _attend(
 ) -> Tensor:
     """From `[B, heads, T, D]` to `[B, T, heads, D]`, under a `mask` `[B or 1, 1, T, S]`."""
     (batch, heads, tokens, head_dim), dtype = query.shape, query.dtype
-    if query.is_cpu:  # where few processors multiply 16-bit floats
-        query, keys, values = (x.to(torch.promote_types(dtype, torch.float32)) for x in (query, keys, values))
+    if query.is_cpu and dtype != torch.float64:  # where few processors multiply 16-bit floats
+        query, keys, values = query.float(), keys.float(), values.float()
     group = heads // keys.shape[1]
     grouped = query.reshape(batch, keys.shape[1], -1, head_dim)  # the heads of a GQA group act as rows of one head
     mask = mask if tokens == 1 else mask.repeat(1, 1, group, 1)
@@ -128,7 +127,7 @@ def _attend(
         mixed = scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
     else:
         mixed = F.scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
-    return mixed.reshape(batch, heads, tokens, head_dim).transpose(1, 2).to(dtype).contiguous()
+    return mixed.reshape(batch, heads, tokens, head_dim).transpose(1, 2).to(dtype=dtype).contiguous()
 
 
 def _part(function: Callable[..., Any], *args: Any) -> Any:
@@ -286,7 +285,7 @@ def rotary_attention(
 
 
 def _split_heads(flat: Tensor, head_dim: int) -> Tensor:
-    return flat.unflatten(-1, (-1, head_dim)).transpose(1, 2)
+    return flat.reshape(flat.shape[0], flat.shape[2] // head_dim, 1, head_dim)
 
 
 def _norm_and_rotate(
@@ -345,33 +344,32 @@ def paged_attention(
     query, key = _norm_and_rotate(query, key, query_norm, key_norm, eps, offset, cos, sin)
     pools = [cache.flatten(1, 2) for cache in (key_cache, value_cache)]
     for pool, states in zip(pools, (key, value), strict=True):
-        pool.index_copy_(1, slot_mapping, states[:, :, 0].transpose(0, 1))
+        pool.index_copy_(1, slot_mapping, states.squeeze(2).transpose(0, 1))
 
-    seq: Tensor | slice = slice(None)
-    if isinstance(tokens, int) and isinstance(seqs := seq_lens.shape[0], int) and tokens == seqs:
-        position = seq_lens[:, None] - 1  # called directly, each of these small ops counts
-    else:
+    seq, seqs, lengths = None, seq_lens.shape[0], seq_lens.unsqueeze(1)
+    if not (isinstance(tokens, int) and isinstance(seqs, int) and tokens == seqs):
         token = torch.arange(tokens, device=query.device)
         seq = (token[:, None] >= query_start_loc[1:]).sum(1)
-        position = (seq_lens[seq] - query_start_loc[seq + 1] + token)[:, None]
+        lengths = (seq_lens[seq] - query_start_loc[seq + 1] + token + 1)[:, None]
     column = torch.arange(block_table.shape[1] * block_size, device=query.device)
-    visible = column <= position
+    visible = column < lengths
     if sliding_window:
-        visible &= column > position - sliding_window
+        visible &= column >= lengths - sliding_window
     if chunk_size:
-        visible &= column >= position // chunk_size * chunk_size
-    slots = column[:block_size].add(block_table[:, :, None], alpha=block_size).flatten(1)
+        visible &= column >= (lengths - 1) // chunk_size * chunk_size
+    slots = column[:block_size].add(block_table.unsqueeze(2), alpha=block_size).flatten(1)
 
-    if len(seq_lens) == 1 < tokens:  # one copy of the keys serves all tokens
+    if seqs == 1 < tokens:  # one copy of the keys serves all tokens
         query, mask, slots = query.transpose(0, 2), visible[None, None], slots.where(visible.any(0), slot_mapping[:1])
     else:
-        mask, slots = visible[:, None, None], slots[seq].where(visible, slot_mapping[:, None])
+        mask = visible.view(tokens, 1, 1, -1)
+        slots = (slots if seq is None else slots[seq]).where(visible, slot_mapping.unsqueeze(1))
         if sinks is None and "decode_attention" in (device := device_for(query.device)).kernels.by_op:
             older = (query, pools[0][None], pools[1][None], slots[:, None, None].where(mask, -1).int(), column[-1:])
             if device.kernel_for("decode_attention", (*older, scale, softcap)):
                 return _ops.decode_attention(*older, scale, softcap).flatten(2)
     places = slots.flatten()
-    keys, values = (pool.index_select(1, places).unflatten(1, slots.shape).transpose(0, 1) for pool in pools)
+    keys, values = (pool.index_select(1, places).view(-1, *slots.shape, head_dim).transpose(0, 1) for pool in pools)
     return _attend(query, keys, values, mask, sinks, scale, softcap).view(tokens, 1, -1)
 
 

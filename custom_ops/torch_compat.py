@@ -66,7 +66,7 @@ def pack_int4(codes: Tensor) -> Tensor:
 
 
 def int4_matmul(x: Tensor, words: Tensor, group: int, pairs: Tensor) -> Tensor:
-    matmul = torch.ops.aten._weight_int4pack_mm_for_cpu if x.is_cpu else torch.ops.aten._weight_int4pack_mm
+    matmul = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
     return matmul(x, words, group, pairs)
 
 
