@@ -19,7 +19,7 @@ from transformers.activations import ACT2FN
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from accelerate_awq.custom_ops import ops
-from accelerate_awq.custom_ops.recurrent import owners
+from accelerate_awq.custom_ops.reference.recurrent import owners
 from accelerate_awq.model_patches.forward_batch import ForwardBatch
 from accelerate_awq.model_patches.kv_cache import LayerSpec
 

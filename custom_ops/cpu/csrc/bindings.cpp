@@ -1,5 +1,5 @@
 // Tensors in, tensors out. Every size is checked here, because the inner loops trust them.
-// The signatures are those of the functions in reference.py.
+// The signatures are those of the functions in custom_ops/reference.
 #include <ATen/EmptyTensor.h>
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>

@@ -1,4 +1,4 @@
-"""The references of the ops that carry a state from token to token.
+"""The ops that carry a state from token to token.
 
 The `T` tokens of `n` sequences are packed as in `paged_attention`. Sequence `i` starts from the slot
 `state_indices[i, 0]` of `states` and leaves its last state in `state_indices[i, 1]` (int32 `[n, 2]`), which no sequence

@@ -1,0 +1,39 @@
+"""Each op in plain PyTorch: its specification, and what runs where a device has no kernel.
+
+A function's signature is its op's schema. Nothing here reads a value on the host, so all of it can be captured in a
+CUDA graph. Fused ops call the simple *ops*, so a device's kernels for those are used inside them.
+"""
+
+from accelerate_awq.custom_ops.reference.attention import decode_attention, paged_attention, rotary_attention
+from accelerate_awq.custom_ops.reference.projections import (
+    ACTIVATIONS,
+    add_lora,
+    expert_matmul,
+    linear_residual,
+    norm_gated,
+    norm_linears,
+    screened_head,
+)
+from accelerate_awq.custom_ops.reference.recurrent import causal_conv, gated_delta_rule
+from accelerate_awq.custom_ops.reference.sampling import penalize, sample
+from accelerate_awq.custom_ops.reference.simple import awq_matmul, rms_norm, rotary
+
+__all__ = [
+    "ACTIVATIONS",
+    "add_lora",
+    "awq_matmul",
+    "causal_conv",
+    "decode_attention",
+    "expert_matmul",
+    "gated_delta_rule",
+    "linear_residual",
+    "norm_gated",
+    "norm_linears",
+    "paged_attention",
+    "penalize",
+    "rms_norm",
+    "rotary",
+    "rotary_attention",
+    "sample",
+    "screened_head",
+]

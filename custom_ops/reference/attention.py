@@ -1,0 +1,173 @@
+"""Attention over a KV cache."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from accelerate_awq.custom_ops.reference.simple import rms_norm, rotary, run_part
+from accelerate_awq.custom_ops.registry import device_for
+
+_ops = torch.ops.accelerate_awq
+
+
+def paged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    eps: float,
+    offset: float,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    query_start_loc: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float,
+    sliding_window: int,
+    chunk_size: int,
+) -> Tensor:
+    """Optional norms on each head, optional `rotary`, a write to the KV cache, and causal attention over that.
+
+    The `T` tokens of `n` sequences are packed: sequence `i` has those from `query_start_loc[i]` (int32 `[n + 1]`) to
+    the next, and they are the last of its `seq_lens[i]` (int32 `[n]`). If `T` equals `n`, each has one.
+
+    `query`, `key`, `value` and the result are `[T, 1, heads * D]`; `cos` and `sin` are `[T, 1, R]`. The caches are
+    `[kv_heads, blocks, block_size, D]`. `block_table` (int32 `[n, width]`) lists each sequence's blocks, and
+    `slot_mapping` (int64 `[T]`) is `block * block_size + offset` of each new token. No other slot is read.
+
+    `sinks` (`[heads]`) are scores that join the softmax and have no value. A token sees the last `sliding_window`
+    tokens, and only those in its own run of `chunk_size`. For these two and `softcap`, 0 means none.
+    """
+    (tokens, _, _), (_, _, block_size, head_dim) = query.shape, key_cache.shape
+    query, key, value = (_split_heads(flat, head_dim) for flat in (query, key, value))
+    query, key = _norm_and_rotate(query, key, query_norm, key_norm, eps, offset, cos, sin)
+    pools = [cache.flatten(1, 2) for cache in (key_cache, value_cache)]
+    for pool, states in zip(pools, (key, value), strict=True):
+        pool.index_copy_(1, slot_mapping, states.squeeze(2).transpose(0, 1))
+
+    seq, seqs, lengths = None, seq_lens.shape[0], seq_lens.unsqueeze(1)
+    if not (isinstance(tokens, int) and isinstance(seqs, int) and tokens == seqs):
+        token = torch.arange(tokens, device=query.device)
+        seq = (token[:, None] >= query_start_loc[1:]).sum(1)
+        lengths = (seq_lens[seq] - query_start_loc[seq + 1] + token + 1)[:, None]
+    column = torch.arange(block_table.shape[1] * block_size, device=query.device)
+    visible = column < lengths
+    if sliding_window:
+        visible &= column >= lengths - sliding_window
+    if chunk_size:
+        visible &= column >= (lengths - 1) // chunk_size * chunk_size
+    slots = column[:block_size].add(block_table.unsqueeze(2), alpha=block_size).flatten(1)
+
+    if seqs == 1 < tokens:  # one copy of the keys serves all tokens
+        query, mask, slots = query.transpose(0, 2), visible[None, None], slots.where(visible.any(0), slot_mapping[:1])
+    else:
+        mask = visible.view(tokens, 1, 1, -1)
+        slots = (slots if seq is None else slots[seq]).where(visible, slot_mapping.unsqueeze(1))
+        if sinks is None and "decode_attention" in (device := device_for(query.device)).kernels.by_op:
+            older = (query, pools[0][None], pools[1][None], slots[:, None, None].where(mask, -1).int(), column[-1:])
+            if device.kernel_for("decode_attention", (*older, scale, softcap)):
+                return _ops.decode_attention(*older, scale, softcap).flatten(2)
+    places = slots.flatten()
+    keys, values = (pool.index_select(1, places).view(-1, *slots.shape, head_dim).transpose(0, 1) for pool in pools)
+    return _attend(query, keys, values, mask, sinks, scale, softcap).view(tokens, 1, -1)
+
+
+def rotary_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    eps: float,
+    offset: float,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    keys: Tensor,
+    values: Tensor,
+    mask: Tensor,
+    position: Tensor,
+    scale: float,
+    softcap: float,
+) -> Tensor:
+    """Optional norms on each head, optional `rotary`, a write to the cache at `position`, and `decode_attention`.
+
+    `query`, `key`, `value` and the result are `[B, 1, heads * D]`, as the projections give and take them.
+    If it is paged, each row's slot at `position` must be visible, and belong to no other row.
+    """
+    query, key, value = (_split_heads(flat, keys.shape[-1]) for flat in (query, key, value))
+    query, key = _norm_and_rotate(query, key, query_norm, key_norm, eps, offset, cos, sin)
+    places = position
+    if mask.dtype == torch.int32:
+        places, key, value = mask.index_select(3, position).flatten().long(), key.transpose(0, 2), value.transpose(0, 2)
+    keys.index_copy_(2, places, key)
+    values.index_copy_(2, places, value)
+    return run_part(decode_attention, query, keys, values, mask, position, scale, softcap).flatten(2)
+
+
+def decode_attention(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, position: Tensor, scale: float, softcap: float
+) -> Tensor:
+    """One token's attention over a cache, as `[B, 1, heads, D]`.
+
+    `query` is `[B, heads, 1, D]`, the cache `[B, kv_heads, S, D]`, and `mask` is `[B or 1, 1, 1, S]` and true where
+    visible. The mask hides every slot after `position` (int64 `[1]`), so a kernel need not read them.
+    A `softcap` of 0 means none. A cache with one row serves all `B`, which are then tokens of one text.
+
+    An int32 `mask` makes it paged attention. The cache is then one pool `[1, kv_heads, N, D]` for all rows, and the
+    mask says where in the pool each of a row's `S` slots lies, or -1 to hide it.
+    """
+    batch = len(query)
+    if mask.dtype == torch.int32:
+        places, mask = mask.flatten().clamp(min=0), mask >= 0
+        keys, values = (x[0].index_select(1, places).unflatten(1, (batch, -1)).transpose(0, 1) for x in (keys, values))
+    keys, values = (cache.expand(batch, -1, -1, -1) for cache in (keys, values))
+    return _attend(query, keys, values, mask, None, scale, softcap)
+
+
+def _attend(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None, scale: float, softcap: float
+) -> Tensor:
+    """From `[B, heads, T, D]` to `[B, T, heads, D]`, under a `mask` `[B or 1, 1, T, S]`."""
+    (batch, heads, tokens, head_dim), dtype = query.shape, query.dtype
+    if query.is_cpu and dtype != torch.float64:  # where few processors multiply 16-bit floats
+        query, keys, values = query.float(), keys.float(), values.float()
+    group = heads // keys.shape[1]
+    grouped = query.reshape(batch, keys.shape[1], -1, head_dim)  # the heads of a GQA group act as rows of one head
+    mask = mask if tokens == 1 else mask.repeat(1, 1, group, 1)
+    if softcap or sinks is not None:
+        scores = grouped.float() @ keys.float().mT * scale
+        scores = (torch.tanh(scores / softcap) * softcap if softcap else scores).masked_fill(~mask, -torch.inf)
+        if sinks is not None:
+            column = sinks.float().repeat_interleave(tokens).view(1, keys.shape[1], -1, 1)
+            scores = torch.cat((scores, column.expand(batch, -1, -1, -1)), dim=-1)
+        mixed = scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
+    else:
+        mixed = F.scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
+    return mixed.reshape(batch, heads, tokens, head_dim).transpose(1, 2).to(dtype=dtype).contiguous()
+
+
+def _split_heads(flat: Tensor, head_dim: int) -> Tensor:
+    return flat.reshape(flat.shape[0], flat.shape[2] // head_dim, 1, head_dim)
+
+
+def _norm_and_rotate(
+    query: Tensor,
+    key: Tensor,
+    query_norm: Tensor | None,
+    key_norm: Tensor | None,
+    eps: float,
+    offset: float,
+    cos: Tensor | None,
+    sin: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    if query_norm is not None:
+        query = run_part(rms_norm, query, query_norm, eps, offset, None)
+    if key_norm is not None:
+        key = run_part(rms_norm, key, key_norm, eps, offset, None)
+    return (query, key) if cos is None else run_part(rotary, query, key, cos, sin)
