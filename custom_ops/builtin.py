@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelerate_awq.custom_ops import torch_compat
+from accelerate_awq.custom_ops import shortlist, torch_compat
 from accelerate_awq.custom_ops.arguments import Call, by_name
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import Layout, Packed, register_layout
@@ -142,4 +142,5 @@ def builtin_kernels(device_type: str) -> Kernels:
     family = _Matmul(layout)
     kernel = Kernel(Tuned(family, journal, torch.__version__), family.takes)
     arithmetic = ", in bfloat16 for 16-bit models" if device_type == "cpu" else ""
-    return Kernels(f"PyTorch's built-in int4 matmul{arithmetic}", {"awq_matmul": kernel}, journal, layout)
+    by_op = {"awq_matmul": kernel} | ({"sample": shortlist.SAMPLE} if device_type == "cpu" else {})
+    return Kernels(f"PyTorch's built-in int4 matmul{arithmetic}", by_op, journal, layout)

@@ -25,13 +25,14 @@ def penalize(
     logits.scatter_add_(1, bias_ids, bias.where(seq_lens[:, None] < bias_until, 0))
     column = torch.arange(token_ids.shape[1], device=logits.device)
     is_token = column < seq_lens[:, None]
+    ids = token_ids * is_token  # an id that repeats, or pads, is written the same score each time
     seen, said = (
-        torch.zeros_like(logits).scatter_add_(1, token_ids * is_token, counted.float())
+        torch.zeros_like(logits).scatter_add_(1, ids, counted.float()).gather(1, ids)
         for counted in (is_token, is_token & (column >= prompt_lens[:, None]))
     )
-    logits -= (said > 0) * presence_penalty[:, None] + said * frequency_penalty[:, None]
+    scores = logits.gather(1, ids) - ((said > 0) * presence_penalty[:, None] + said * frequency_penalty[:, None])
     penalty = repetition_penalty[:, None].where(seen > 0, 1)
-    logits.copy_(torch.where(logits < 0, logits * penalty, logits / penalty))
+    logits.scatter_(1, ids, torch.where(scores < 0, scores * penalty, scores / penalty))
 
 
 def sample(

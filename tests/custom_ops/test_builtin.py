@@ -1,11 +1,14 @@
 """PyTorch's own int4 matmul, which serves MPS and a CPU with no compiler."""
 
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from accelerate_awq import explain
+from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.builtin import builtin_kernels
 from accelerate_awq.custom_ops.devices import Device, device_for
 from accelerate_awq.custom_ops.samples import Samples, difference
@@ -43,6 +46,33 @@ def test_the_layout_loses_nothing_and_the_kernel_is_right(kernels, group, groups
     assert difference(result, x.float() @ weight.dequantize().T + bias, precision) is None
     assert result.dtype == dtype
     assert not kernels.journal.fallbacks
+
+
+@given(
+    rows=st.integers(1, 12),
+    vocabulary=st.sampled_from([1, 7, 3000]),
+    spread=st.sampled_from([0, 1, 4]),
+    has_ties=st.booleans(),
+    odd=st.sampled_from([None, -torch.inf, torch.inf, torch.nan]),
+)
+def test_sampling_from_a_shortlist_picks_the_references_tokens(rows, vocabulary, spread, has_ties, odd):
+    logits, *settings = Samples("cpu", torch.float32, "rows").sample(rows, vocabulary)
+    logits = logits.round() * spread if has_ties else logits * max(spread, 0.1)
+    if odd is not None:
+        logits[0, ::2] = odd
+    kernel = builtin_kernels("cpu").by_op["sample"]
+    assert kernel.accepts(logits, *settings)
+    assert kernel.run(logits, *settings).tolist() == reference.sample(logits, *settings).tolist()
+
+
+@pytest.mark.parametrize("cut", [{"top_k": 5}, {"top_k": 0, "top_p": 0.5, "temperature": 0.1}], ids=str)
+def test_generate_does_not_sort_the_vocabulary_without_a_compiler(cut):
+    with registered(Device("spare", lambda where: where.type == "cpu", load_kernels=lambda: builtin_kernels("cpu"))):
+        model = Sample("qwen2-gemm").load()
+        with mock.patch.object(reference, "sample", wraps=reference.sample) as sample:
+            model.generate(torch.arange(5)[None], do_sample=True, max_new_tokens=3, min_new_tokens=3, **cut)
+    assert sample.call_count == 3
+    assert all(call.args[0].shape[1] < model.config.vocab_size / 2 for call in sample.call_args_list)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 0.002), (torch.float16, 0.12)], ids=str)
