@@ -5,7 +5,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-__all__ = ["accelerate_awq", "explain", "load", "quantize"]
+__all__ = ["accelerate_awq", "explain", "load", "quantize", "release_graphs"]
 
 
 def _is_our_command() -> bool:
@@ -16,7 +16,7 @@ def _is_our_command() -> bool:
 
 
 if TYPE_CHECKING or not _is_our_command():
-    from accelerate_awq.api import accelerate_awq, explain, load, quantize
+    from accelerate_awq.api import accelerate_awq, explain, load, quantize, release_graphs
 else:
 
     def __getattr__(name: str) -> object:

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.backend import MODES
+from accelerate_awq.compiled import replays
 from accelerate_awq.custom_ops.cpu.threads import dismiss_team, dismiss_team_before_forks
 from accelerate_awq.engine.session import EngineCache, Options
 from accelerate_awq.generation.batch import GenerateBatch
@@ -125,6 +126,14 @@ def explain(model: nn.Module) -> str:
     An accelerated model decodes a few tokens for this, which compiles its step if `generate` has not done so yet.
     """
     return describe(_inner(model, "explain"))
+
+
+def release_graphs() -> None:
+    """Destroy the CUDA or HIP graphs of all models, while none is generating. A later `generate` records them again.
+
+    Call this before your own `destroy_process_group()`, which waits for as long as a graph holds a collective.
+    """
+    replays.release_all()
 
 
 def _check_options(mode: str, activations: str | None) -> None:

@@ -70,6 +70,12 @@ def int4_matmul(x: Tensor, words: Tensor, group: int, pairs: Tensor) -> Tensor:
     return matmul(x, words, group, pairs)
 
 
+def wait_for_collectives() -> None:
+    """Until the default group's watchdog has seen the end of every collective."""
+    group: Any = torch.distributed.group.WORLD
+    group._wait_for_pending_works()
+
+
 def active_triton_driver() -> Any:
     """Unlike `driver.active`, this does not look for a GPU."""
     import triton

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.notices import first_line
-from accelerate_awq.custom_ops.recording import Recorder
+from accelerate_awq.custom_ops.recording import Recorder, exclusive, reset_graphs
 from accelerate_awq.custom_ops.samples import difference
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.model_patches.parallel import ranks
 
 CURE = 'mode="eager" in accelerate_awq or load, or ACCELERATE_AWQ_DISABLE_KERNELS=all'
+
+_all_replays: WeakSet["Replays"] = WeakSet()
 
 
 @dataclass
@@ -35,6 +38,8 @@ class Replays:
         self._device, self._is_split, self._fell_back = device, is_split, fell_back
         self._is_broken = False
         self.clear()
+        with exclusive:
+            _all_replays.add(self)
 
     def __len__(self) -> int:
         return len(self._recordings)
@@ -94,3 +99,11 @@ class Replays:
             replayed.copy_(kept)
         recording.is_checked = problem is None
         return problem and f"a replay {problem}"
+
+
+def release_all() -> None:
+    """Destroy the graphs of every model, also of one that is dropped and not yet collected."""
+    with exclusive:
+        for replays in list(_all_replays):
+            replays.clear()
+        reset_graphs()

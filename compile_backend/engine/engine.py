@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from accelerate_awq.compiled.replays import CURE
 from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.streams import StreamOrder, made_current
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.engine.blocks import BlockManager
 from accelerate_awq.engine.memory import CacheLimits
@@ -49,18 +51,22 @@ class Engine:
         self._unread: _Launch | None = None
         self._ahead: dict[Sequence, int] = {}  # its rows, for as long as their tokens are on the device
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
+        self._order = StreamOrder(runner.cache.device, lambda: chain.from_iterable(runner.cache.layers))
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Python's locks are not fair: without the turnstile, a thread that steps would keep the others out."""
+        """Sole use of the engine, with its device current, and on a stream that has waited for the last turn's."""
+        # Python's locks are not fair: without the turnstile, a thread that steps would keep the others out.
         with self._turnstile:
             self._lock.acquire()
         try:
-            if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-                with torch.inference_mode(False), torch.no_grad():
+            with made_current(self.runner.cache.device):
+                self._order.follow()
+                if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+                    with torch.inference_mode(False), torch.no_grad():
+                        yield
+                else:
                     yield
-            else:
-                yield
         finally:
             self._lock.release()
 
@@ -79,16 +85,18 @@ class Engine:
 
     def fix_cache(self, num_blocks: int) -> None:
         """From now on the cache neither grows nor shrinks."""
-        self.limits.fixed = num_blocks
-        self.blocks.settle(num_blocks)
-        self.blocks.make_room(num_blocks)
+        with self.turn():
+            self.limits.fixed = num_blocks
+            self.blocks.settle(num_blocks)
+            self.blocks.make_room(num_blocks)
 
     def settle(self, max_blocks: int) -> None:
         """Once the last session has closed."""
-        self.runner.bind({})
-        self.blocks.settle(max_blocks)
-        self._sampler.forget()
-        self._unread, self._ahead = None, {}
+        with self.turn():
+            self.runner.bind({})
+            self.blocks.settle(max_blocks)
+            self._sampler.forget()
+            self._unread, self._ahead = None, {}
 
     def complete(self, seqs: Iterable[Sequence], new_tokens: int = FOREVER) -> None:
         """Step until each has ended, or has an answer this long."""

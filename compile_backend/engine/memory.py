@@ -8,6 +8,7 @@ import psutil
 import torch
 
 from accelerate_awq.custom_ops.packing import ceil_div
+from accelerate_awq.custom_ops.recording import pool_bytes
 from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE, KVCache, Pool
 from accelerate_awq.model_patches.parallel import ranks
 
@@ -73,7 +74,8 @@ class CacheLimits:
 def free_bytes(device: torch.device) -> int:
     if device.type in ("cuda", "xpu"):
         module = torch.get_device_module(device)
-        return int(module.mem_get_info(device)[0] + module.memory_reserved(device) - module.memory_allocated(device))
+        reusable = module.memory_reserved(device) - module.memory_allocated(device) - pool_bytes(device)
+        return int(module.mem_get_info(device)[0] + max(reusable, 0))
     free = psutil.virtual_memory().available
     for folder, limit, used, droppable in _CGROUPS:
         with contextlib.suppress(OSError, ValueError, KeyError):

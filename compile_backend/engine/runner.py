@@ -26,7 +26,7 @@ from accelerate_awq.model_patches import attention, hf_compat
 from accelerate_awq.model_patches.decoder import Decoder, SelectingHead
 from accelerate_awq.model_patches.forward_batch import ForwardBatch
 from accelerate_awq.model_patches.kv_cache import KVCache, LayerSpec, Pools
-from accelerate_awq.model_patches.parallel.ranks import is_split
+from accelerate_awq.model_patches.parallel.ranks import from_all, is_split
 from accelerate_awq.model_patches.rotaries import frequencies_at
 
 Head = Callable[..., list[Tensor]]
@@ -184,7 +184,10 @@ class Runner:
         if is_recorded:
             self._recorded_inputs[inputs.shape] = inputs
             places = (x.data_ptr() if isinstance(x, Tensor) else x for x in call.args)
-            return _Bound(inputs, lambda _: call()[0], hash((call.func, *places)))
+            addresses = hash((call.func, *places))
+            if self.is_split:  # if one rank must record again, all must
+                addresses = hash(tuple(from_all(addresses)))
+            return _Bound(inputs, lambda _: call()[0], addresses)
         return _Bound(inputs, (lambda head: call(head)[0]) if self.has_open_head else lambda _: call()[0], None)
 
     def _bind_graph(self, forward: Callable[..., Tensor], batch: ForwardBatch) -> partial[Sequence[Tensor]] | None:

@@ -18,6 +18,7 @@ from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.cpu.threads import sole_team
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.screen import Screen
+from accelerate_awq.custom_ops.streams import made_current
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.engine import lm_head
 from accelerate_awq.engine.drafter import Drafter
@@ -75,7 +76,7 @@ class EngineCache:
                 if isinstance(other, Engine) and not other.num_sessions:
                     other.settle(1)
             try:
-                with torch.inference_mode(False), torch.no_grad():
+                with made_current(self.model.device), torch.inference_mode(False), torch.no_grad():
                     found = found or Engine(Runner(self.model, self.options.mode, fingerprint, obstacle))
             except Unsupported as error:
                 found = str(error)

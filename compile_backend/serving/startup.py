@@ -1,13 +1,14 @@
 """Sizing an engine's batch and cache for a server, and warming it up."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from accelerate_awq.custom_ops.notices import long_step
 from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.custom_ops.tuning.tuner import tuning_ahead
-from accelerate_awq.engine.batch import bucket
+from accelerate_awq.engine.batch import MAX_PADDED_TOKENS, bucket
 from accelerate_awq.engine.lm_head import MAX_ROWS, MIN_NEW_TOKENS
 from accelerate_awq.engine.sampler import NonFiniteLogits
 from accelerate_awq.engine.sequence import SamplingParams, Sequence, StopRules
@@ -17,6 +18,7 @@ from accelerate_awq.model_patches.parallel import ranks
 
 _CPU_CACHE_TOKENS = 32768
 _CPU_SHARE, _ACCELERATOR_SHARE = 0.25, 0.8  # of the free memory
+_SAMPLED = SamplingParams(temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0)
 
 
 def prepare(sessions: list[Session], max_batch: int | None, cache_tokens: int | None, max_model_len: int | None) -> int:
@@ -40,6 +42,8 @@ def _prepare(
     with tuning_ahead(scheduler.token_budget + scheduler.max_num_seqs, scheduler.max_num_seqs):
         _complete(session, [Sequence([0, 0], stop=StopRules(2))])
     working = _working_bytes(session)
+    if engine.runner.replays is not None:
+        engine.runner.replays.clear()  # the cache is about to move, and the pool must begin with the largest step
     free = (available := engine.limits.available_bytes()) - working
     if cache_tokens is None:
         wanted = scheduler.max_num_seqs * context
@@ -69,11 +73,8 @@ def _working_bytes(session: Session) -> int:
     if engine.runner.replays is None:
         return 0
     rows, tokens = engine.scheduler.max_num_seqs, engine.scheduler.token_budget
-    prompt = [0] * max(min(tokens // rows, engine.runner.decoder.context_length - 2), 1)
-    costliest = SamplingParams(temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0, top_logprobs=20)
-    taken = peak_bytes(
-        device, lambda: _complete(session, [Sequence(prompt, costliest, StopRules(2)) for _ in range(rows)])
-    )
+    seqs = _full_batch(rows, tokens, engine.runner.decoder.context_length, replace(_SAMPLED, top_logprobs=20))
+    taken = peak_bytes(device, lambda: _complete(session, seqs))
     return 2 * (max(ranks.from_all(taken)) if engine.runner.is_split else taken)
 
 
@@ -87,19 +88,33 @@ def peak_bytes(device: torch.device, work: Callable[[], object]) -> int:
 
 
 def _warm_up(session: Session, context: int) -> None:
-    """Tune and record the step for every size of batch that differs, and for each range of prompt lengths."""
+    """Tune and record the step for every size of batch that differs, and for each range of prompt lengths.
+
+    Large steps come first. A small graph can use the memory that a large one has left in the pool, but not the reverse.
+    """
     engine, most = session.engine, session.engine.scheduler.max_num_seqs
-    sizes = (1, 2, MAX_ROWS + 1) if engine.runner.replays is None else map(bucket, range(1, most + 1))
-    rounds = [[[0]] * rows for rows in sorted({min(size, most) for size in sizes})]
+    budget, stop = engine.scheduler.token_budget, StopRules(MIN_NEW_TOKENS)
+    if engine.runner.replays is not None:
+        _complete(session, _full_batch(most, min(budget, MAX_PADDED_TOKENS), context, _SAMPLED))
     if session.model.device.type != "cpu":
-        lengths = sorted(set(map(bucket, range(2, min(context // 2, engine.scheduler.token_budget)))))
-        rounds += [[[index % engine.runner.vocab_size] * length] for index, length in enumerate(lengths * 2)]
-    for prompts in rounds:
-        _complete(session, [Sequence(prompt, stop=StopRules(MIN_NEW_TOKENS)) for prompt in prompts])
+        lengths = sorted(set(map(bucket, range(2, min(context // 2, budget)))), reverse=True)
+        for length in lengths * 2:  # a graph is checked in its second step
+            _complete(session, [Sequence([0] * length, stop=stop)])
+    sizes = (1, 2, MAX_ROWS + 1) if engine.runner.replays is None else map(bucket, range(1, most + 1))
+    for rows in sorted({min(size, most) for size in sizes}, reverse=True):
+        _complete(session, [Sequence([0], stop=stop) for _ in range(rows)])
+
+
+def _full_batch(rows: int, tokens: int, context: int, sampling: SamplingParams) -> list[Sequence]:
+    """Sequences whose prompts have up to `tokens` in all."""
+    prompt = [0] * max(min(tokens // rows, context - 2), 1)
+    return [Sequence(prompt, sampling, StopRules(2)) for _ in range(rows)]
 
 
 def _complete(session: Session, seqs: list[Sequence]) -> None:
     session.add(seqs)
+    for seq in seqs:
+        seq.salt = None  # a prompt that is shared or found in the cache would make a smaller step
     session.engine.complete(seqs)
     for seq in seqs:
         if seq.error is not None and not isinstance(seq.error, NonFiniteLogits):

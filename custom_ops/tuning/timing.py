@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 
+from accelerate_awq.custom_ops.recording import exclusive
 from accelerate_awq.custom_ops.registry import device_for
 from accelerate_awq.custom_ops.samples import Arguments, map_tensors, tensors_in
 
@@ -16,7 +17,8 @@ _MAX_CALLS = 32
 
 def synchronize(device: torch.device) -> None:
     if device.type not in ("cpu", "meta"):
-        torch.accelerator.synchronize(device)
+        with exclusive:  # during another thread's capture the wait would fail, and break that capture
+            torch.accelerator.synchronize(device)
 
 
 def seconds(call: Callable[..., object], args: Arguments, repeats: int = 9) -> float:

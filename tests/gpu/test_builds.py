@@ -39,3 +39,14 @@ def test_the_server_s_cache_leaves_room_for_its_largest_step(qwen, monkeypatch):
             startup.prepare([session], 8, (room // block_bytes + 1) * 16, None)
         startup.prepare([session], 8, None, None)
         assert room - block_bytes < limits.fixed * block_bytes <= room
+
+
+def test_the_server_records_its_largest_sampled_step_first_and_keeps_it(qwen):
+    with simulated_graphs(), qwen.load().generate.engines.session() as session:
+        startup.prepare([session], 8, None, None)
+        budget = session.engine.scheduler.token_budget
+        (first, sampler), *later = session.engine.runner.replays._recordings
+    assert (first.tokens, sampler.rows) == (budget, 8)
+    assert sampler.cuts
+    assert sampler.history
+    assert [shape.tokens for shape, sampler in later if not sampler.cuts] == [8, 6, 4, 3, 2, 1]

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from accelerate_awq import accelerate_awq, explain
+from accelerate_awq import accelerate_awq, explain, release_graphs
 from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.devices import Device
 from accelerate_awq.custom_ops.notices import FallbackWarning
@@ -96,6 +96,15 @@ class TestOneModel:
         replayed = graphs.replayed
         assert sample.continues(sample.model)
         assert graphs.replayed - replayed >= 12
+
+    def test_released_graphs_are_recorded_again(self, shared):
+        sample, graphs = shared
+        assert sample.continues(sample.model)
+        release_graphs()
+        assert len(engine_of(sample.model).runner.replays) == 0
+        recorded = graphs.recorded
+        assert sample.continues(sample.model)
+        assert graphs.recorded > recorded
 
     def test_torch_s_graph_trees_are_left_to_the_user_s_own_models(self, shared):
         _, graphs = shared

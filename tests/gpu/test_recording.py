@@ -1,48 +1,83 @@
 """The recorder's use of `torch.cuda`, over stand-ins for its classes."""
 
+import gc
 import threading
 from contextlib import contextmanager, nullcontext
+from itertools import cycle
+from types import SimpleNamespace
 from unittest import mock
+from weakref import WeakSet, ref
 
 import pytest
 import torch
 
-from accelerate_awq.custom_ops import recording
+from accelerate_awq.custom_ops import recording, torch_compat
+from accelerate_awq.custom_ops.recording import BrokenCapture, CudaRecorder
+from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
+from accelerate_awq.engine.memory import free_bytes
 from support.processes import run_python
+
+CARD = torch.device("cpu")
+
+
+class Graph:
+    def replay(self): ...
+    def reset(self): ...
 
 
 @pytest.fixture
-def streams(monkeypatch):
-    """The stack of current streams. torch's own `graph` stays on its stream if the capture has been broken."""
-    stack = ["the caller's"]
+def cuda(monkeypatch):
+    """As torch's, it has 32 streams, and its `graph` stays on its stream if the capture has failed."""
+    state = SimpleNamespace(streams=["the caller's"], capturing=False, is_invalid=False, reserved=0, graphs=[])
+    pool = cycle(range(32))
 
     @contextmanager
     def stream(own):
-        before = stack[:]
-        stack.append(own)
+        before = state.streams[:]
+        state.streams.append(own)
         try:
             yield
         finally:
-            stack[:] = before
+            state.streams[:] = before
 
     @contextmanager
     def graph(graph, pool, own, capture_error_mode):
-        stack.append(own)
-        yield
-        stack.pop()
+        state.streams.append(own)
+        state.graphs.append(ref(graph))
+        state.capturing = True
+        try:
+            yield
+        finally:
+            state.capturing = False
+            if state.is_invalid:
+                raise torch.AcceleratorError("operation failed due to a previous error during capture")
+        state.streams.pop()
 
-    classes = dict.fromkeys(("graph_pool_handle", "Stream", "CUDAGraph"), mock.Mock())
-    with mock.patch.multiple(torch.cuda, graph=graph, stream=stream, device=nullcontext, **classes):
-        yield stack
+    monkeypatch.setattr(recording, "_recorders", WeakSet())
+    monkeypatch.setattr(recording, "_streams", {})
+    stand_ins = {"graph": graph, "stream": stream, "device": nullcontext, "graph_pool_handle": object}
+    stand_ins |= {"Stream": lambda _: next(pool), "CUDAGraph": Graph, "memory_reserved": lambda _: state.reserved}
+    with mock.patch.multiple(torch.cuda, **stand_ins):
+        yield state
 
 
-def test_a_broken_capture_leaves_the_caller_on_its_own_stream(streams):
-    with pytest.raises(RuntimeError, match="not permitted"):
-        recording.CudaRecorder("cuda").record(mock.Mock(side_effect=RuntimeError("operation not permitted")))
-    assert streams == ["the caller's"]
+def refuse():
+    raise RuntimeError("operation not permitted")
 
 
-def test_no_other_thread_tunes_or_records_during_a_capture(streams):
+def test_a_failed_capture_leaves_the_caller_on_its_own_stream(cuda):
+    with pytest.raises(RuntimeError, match=r"not permitted$"):
+        CudaRecorder(CARD).record(refuse)
+    assert cuda.streams == ["the caller's"]
+
+
+def test_an_invalidated_capture_names_its_cause_and_advises_a_restart(cuda):
+    cuda.is_invalid = True
+    with pytest.raises(BrokenCapture, match=r"operation not permitted\. Restart the process"):
+        CudaRecorder(CARD).record(refuse)
+
+
+def test_no_other_thread_tunes_or_records_during_a_capture(cuda):
     got = []
 
     def step():
@@ -50,14 +85,132 @@ def test_no_other_thread_tunes_or_records_during_a_capture(streams):
         other.start()
         other.join()
 
-    recording.CudaRecorder("cuda").record(step)
+    CudaRecorder(CARD).record(step)
     assert got == [False]
 
 
-def test_at_exit_graphs_are_released_before_the_process_group_is_destroyed():
+def test_the_search_for_a_fault_keeps_captures_out_while_it_waits(monkeypatch):
+    got = []
+
+    def synchronize(device):
+        other = threading.Thread(target=lambda: got.append(recording.exclusive.acquire(blocking=False)))
+        other.start()
+        other.join()
+
+    monkeypatch.setattr(torch.accelerator, "synchronize", synchronize)
+    raise_if_broken(torch.device("cuda:0"), "a step", "a cure")
+    assert got == [False]
+
+
+def test_garbage_is_not_collected_during_a_capture(cuda):
+    ended_in_capture = []
+
+    class DroppedModel:
+        def __init__(self):
+            self.generate = self
+
+        def __del__(self):
+            ended_in_capture.append(cuda.capturing)
+
+    def step():
+        DroppedModel()
+        return [[] for _ in range(20 * gc.get_threshold()[0])]
+
+    CudaRecorder(CARD).record(step)
+    gc.collect()
+    assert ended_in_capture == [False]
+
+
+@pytest.mark.parametrize("was_enabled", [False, True])
+def test_the_collector_is_left_as_it_was_also_after_a_failure(cuda, was_enabled):
+    (gc.enable if was_enabled else gc.disable)()
+    try:
+        with pytest.raises(RuntimeError, match="not permitted"):
+            CudaRecorder(CARD).record(refuse)
+        assert gc.isenabled() == was_enabled
+    finally:
+        gc.enable()
+
+
+def test_the_capture_s_stream_has_multiplied_before_it(cuda, monkeypatch):
+    seen, recorder = [], CudaRecorder(CARD)
+    for name in ("mm", "addmm"):
+        monkeypatch.setattr(torch, name, lambda *_: seen.append((cuda.streams[-1], cuda.capturing)))
+    recorder.record(int)
+    assert seen == [(recorder.stream, False)] * 2
+
+
+def test_timings_reuse_one_stream_and_never_that_of_a_live_graph(cuda):
+    used = []
+    replay = CudaRecorder(CARD).record(lambda: used.append(cuda.streams[-1]))
+    for _ in range(31):  # the next that torch hands out is the first again
+        torch.cuda.Stream(CARD)
+    for _ in range(40):
+        CudaRecorder(CARD).record(lambda: used.append(cuda.streams[-1]))
+    replay()
+    of_the_model, *of_timings = used
+    assert len(set(of_timings)) == 1
+    assert of_the_model not in of_timings
+
+
+def test_more_models_than_streams_still_record(cuda):
+    recorders = [CudaRecorder(CARD) for _ in range(34)]
+    assert len({recorder.stream for recorder in recorders[:32]}) == 32
+    recorders[-1].record(int)
+    assert len(cuda.graphs) == 1
+
+
+def test_a_recorder_s_graphs_end_together(cuda):
+    recorder = CudaRecorder(CARD)
+    replay = recorder.record(int)
+    recorder.record(int)
+    with pytest.raises(RuntimeError, match="not permitted"):
+        recorder.record(refuse)
+    del recorder
+    gc.collect()
+    assert [graph() is not None for graph in cuda.graphs] == [True] * 3
+    del replay
+    assert [graph() for graph in cuda.graphs] == [None] * 3
+
+
+def test_a_graph_s_scratch_memory_is_not_counted_as_free(cuda, monkeypatch):
+    card = torch.device("cuda:0")
+    monkeypatch.setattr(recording, "_make_blas_handles", id)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1000 - cuda.reserved, 1000))
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 100)
+    cuda.reserved = 150
+    replay = CudaRecorder(card).record(lambda: setattr(cuda, "reserved", 450))
+    assert free_bytes(card) == 600
+    del replay
+    assert free_bytes(card) == 900
+
+
+@pytest.mark.parametrize(
+    ("hip", "backend", "waits"), [("7.0", "cpu:gloo,cuda:nccl", 1), ("7.0", "gloo", 0), (None, "nccl", 0)]
+)
+def test_on_rocm_the_watchdog_is_done_before_a_capture(cuda, monkeypatch, hip, backend, waits):
+    seen = []
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(recording, "dist", mock.Mock(get_backend=lambda: backend))
+    monkeypatch.setattr(torch_compat, "wait_for_collectives", lambda: seen.append(len(cuda.graphs)))
+    CudaRecorder(CARD).record(int)
+    assert seen == [0] * waits
+
+
+def test_torch_still_has_a_way_to_wait_for_its_watchdog():
+    group = mock.create_autospec(torch.distributed.ProcessGroup, instance=True)
+    with mock.patch.object(torch.distributed, "group", SimpleNamespace(WORLD=group)):
+        torch_compat.wait_for_collectives()
+    assert len(group.mock_calls) == 1
+
+
+@pytest.mark.parametrize("ending", ["", "release_graphs(); ranks.dist.destroy_process_group(); os._exit(0)"])
+def test_graphs_are_released_before_the_process_group_is_destroyed(ending):
     script = """
+import os
 from unittest import mock
 import torch
+from accelerate_awq import release_graphs
 from accelerate_awq.custom_ops.recording import CudaRecorder
 from accelerate_awq.model_patches.parallel import ranks
 
@@ -66,10 +219,11 @@ class Graph:
     def reset(self): print("released")
 
 vars(torch.cuda).update(dict.fromkeys(("graph_pool_handle", "Stream", "graph", "stream", "device"), mock.MagicMock()))
+torch.cuda.memory_reserved = lambda _: 0
 torch.cuda.CUDAGraph, ranks.dist = Graph, mock.Mock(destroy_process_group=lambda: print("destroyed"))
 ranks.dist.is_initialized.side_effect = [False, True]
 CudaRecorder("of an earlier model")
 ranks.join(torch.device("cpu"))
-replay = CudaRecorder("cuda").record(int)
+replay = CudaRecorder("cpu").record(int)
 """
-    assert run_python("-c", script, RANK=0).stdout.split() == ["released", "destroyed"]
+    assert run_python("-uc", script + ending, RANK=0).stdout.split() == ["released", "destroyed"]

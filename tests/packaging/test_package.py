@@ -47,7 +47,7 @@ def test_every_package_that_the_source_imports_is_declared():
 
 
 def test_the_public_names():
-    assert accelerate_awq.__all__ == ["accelerate_awq", "explain", "load", "quantize"]
+    assert accelerate_awq.__all__ == ["accelerate_awq", "explain", "load", "quantize", "release_graphs"]
 
 
 def test_importing_registers_the_loader_and_nothing_else(tmp_path):

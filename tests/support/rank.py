@@ -13,6 +13,7 @@ from accelerate_awq import explain, load
 from accelerate_awq.custom_ops.notices import FallbackWarning
 from accelerate_awq.engine.runner import Runner
 from accelerate_awq.model_patches.parallel import ranks
+from support.graphs import simulated_graphs
 from support.models import GREEDY, Sample, assert_same_generation, prompt, tally, twin_of
 
 OPTIONS = {"dtype": torch.float32, "device_map": "cpu", "attn_implementation": "eager"}
@@ -59,6 +60,19 @@ def check_doubt(name):
     assert tally(model)[0] == 0
 
 
+def check_moved_weight(name):
+    """If a weight moves on one rank only, all record again. Alone, that rank would wait for the others for ever."""
+    sample = Sample(name)
+    with simulated_graphs() as graphs:
+        model = sample.load(tensor_parallel=True)
+        assert sample.continues(model)
+        recorded, weight = graphs.recorded, model.model.norm.weight
+        if ranks.follows(model):
+            weight.data = weight.data.clone()
+        assert sample.continues(model)
+    assert graphs.recorded == 2 * recorded > 0
+
+
 def share_of(folder):
     model, whole = load(folder, tensor_parallel=True, mode="eager", **OPTIONS), load(folder, **OPTIONS)
     assert_same_generation(model, twin_of(whole), prompt(5), max_new_tokens=4)
@@ -73,6 +87,7 @@ if __name__ == "__main__":
     found["split"] = {name: len(check_sample(name, "eager").shards.inputs) for name in names}
     found["shares"] = list(map(share_of, folders))
     check_doubt("qwen2-gemm")
+    check_moved_weight("qwen2-gemm")
     everyone = ranks.from_all(found)
     if os.environ["RANK"] == "0":
         print(json.dumps(everyone))
