@@ -47,7 +47,10 @@ class Kernel:
 
 @dataclass(frozen=True)
 class RowCost:
-    """What one more row adds to a step of one row: little while memory is the limit, then all its arithmetic."""
+    """What one more row adds to a step of one row: `first` for each up to `knee` rows in all, and `later` beyond.
+
+    On a CPU a row adds little while memory is the limit, then all its arithmetic. On a GPU the second adds launches.
+    """
 
     first: float = 0.5
     later: float = 0.5

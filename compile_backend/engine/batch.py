@@ -13,7 +13,11 @@ from accelerate_awq.engine.sequence import Scheduled
 from accelerate_awq.model_patches.forward_batch import ForwardBatch
 from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE, NULL_BLOCK, KVCache
 
-MAX_PADDED_TOKENS = 1024  # a step with more is not bound by its launches
+MAX_PADDED_TOKENS = 1024  # of several sequences in a recorded step; with more, padding costs what a replay saves
+_MAX_LONE_TOKENS, _LONE_STEP = 2048, 256  # a lone prompt has few shapes, so it can afford more and finer buckets
+_DRAFT_TOKENS = (8, 16)  # up to 8 rows take the launches of one
+_MIN_PROMPT_TOKENS = 32
+_SPARE_SEQS = 2  # for prompts that a step does not finish, which have no logits
 _MIN_WIDTH = 2  # Dynamo may take a size of 1 for a constant
 
 
@@ -40,14 +44,36 @@ class BatchShape(NamedTuple):
             tokens, logits, longest = tokens + stop - start, logits + num_logits, max(longest, stop)
         return BatchShape(tokens, len(batch), logits, max(ceil_div(longest, BLOCK_SIZE), _MIN_WIDTH))
 
+    @property
+    def is_worth_recording(self) -> bool:
+        return self.tokens <= (_MAX_LONE_TOKENS if self.seqs == 1 else MAX_PADDED_TOKENS)
+
     def padded(self, reads_whole_table: bool) -> "BatchShape":
-        """The bucket whose recorded graph serves this shape."""
+        """The bucket whose recorded graph serves this shape.
+
+        From 32 tokens on, it has at most 1.5 times the tokens and the logits. An empty sequence costs next to nothing,
+        so the number of sequences follows from that of logits, and adds no graphs.
+        """
         width = bucket(max(self.width, 16)) if reads_whole_table else coarse_bucket(self.width, 64)
         if self.tokens == self.seqs:
             return BatchShape(rows := bucket(self.seqs), rows, rows, width)
-        seqs = coarse_bucket(self.seqs + 1, 4)  # one more takes the tokens that pad
-        tokens = bucket(max(self.tokens, seqs + 1, 16))
-        return BatchShape(tokens, seqs, coarse_bucket(max(self.logits, self.seqs), 4), width)
+        tokens = _token_bucket(self.tokens)
+        logits = bucket(max(self.logits, 1))
+        if tokens in _DRAFT_TOKENS and logits > 1:  # so few rows cost the head what one does
+            logits = tokens
+        # One more takes the tokens that pad. The sum is never a bucket of tokens, which would mean a decoding step.
+        seqs = bucket(max(logits, self.seqs - _SPARE_SEQS)) + _SPARE_SEQS + 1
+        return BatchShape(tokens, seqs, logits, width)
+
+
+def _token_bucket(count: int) -> int:
+    """For a step with prompts or drafts."""
+    for tokens in _DRAFT_TOKENS:
+        if count <= tokens:
+            return tokens
+    if count > MAX_PADDED_TOKENS:
+        return round_up(count, _LONE_STEP)
+    return bucket(max(count, _MIN_PROMPT_TOKENS))
 
 
 class InputBuffers(Buffers):

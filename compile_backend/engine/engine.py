@@ -24,7 +24,7 @@ from accelerate_awq.engine.sequence import FOREVER, Output, Scheduled, Sequence,
 from accelerate_awq.engine.speculation import Speculator
 
 # Sequences in a step, prompt tokens in a step, and tokens in a piece. A CPU is bound by arithmetic much sooner.
-_CPU_SIZES, _ACCELERATOR_SIZES = (32, 256, 128), (256, 2048, 512)
+_CPU_SIZES, _ACCELERATOR_SIZES = (32, 256, 128), (256, 2048, 2048)
 
 
 class _Launch(NamedTuple):

@@ -18,7 +18,7 @@ from accelerate_awq.compiled.tracing import CaptureError
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.notices import FallbackWarning
 from accelerate_awq.custom_ops.registry import FLOAT_TYPES
-from accelerate_awq.engine.batch import MAX_PADDED_TOKENS, BatchShape, InputBuffers
+from accelerate_awq.engine.batch import BatchShape, InputBuffers
 from accelerate_awq.engine.probe import PROBE_BLOCKS, Probe, Unsupported, without_tuning
 from accelerate_awq.engine.sampler import Sampler
 from accelerate_awq.engine.sequence import Scheduled
@@ -156,7 +156,7 @@ class Runner:
         shape = BatchShape.of(batch)
         is_decoding = shape.tokens == shape.seqs
         is_traced = self.obstacle is None and (is_decoding or shape.tokens <= self.decoder.max_traced_prompt)
-        is_recorded = self.replays is not None and is_traced and shape.tokens <= MAX_PADDED_TOKENS
+        is_recorded = self.replays is not None and is_traced and shape.is_worth_recording
         if is_recorded := is_recorded and (is_decoding or self.mixes_prompts):
             shape = shape.padded(reads_whole_table=not self.mixes_prompts)
         elif not shape.logits:

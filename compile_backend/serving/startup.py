@@ -8,7 +8,7 @@ import torch
 from accelerate_awq.custom_ops.notices import long_step
 from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.custom_ops.tuning.tuner import tuning_ahead
-from accelerate_awq.engine.batch import MAX_PADDED_TOKENS, bucket
+from accelerate_awq.engine.batch import MAX_PADDED_TOKENS, BatchShape, bucket
 from accelerate_awq.engine.lm_head import MAX_ROWS, MIN_NEW_TOKENS
 from accelerate_awq.engine.sampler import NonFiniteLogits
 from accelerate_awq.engine.sequence import SamplingParams, Sequence, StopRules
@@ -97,9 +97,10 @@ def _warm_up(session: Session, context: int) -> None:
     if engine.runner.replays is not None:
         _complete(session, _full_batch(most, min(budget, MAX_PADDED_TOKENS), context, _SAMPLED))
     if session.model.device.type != "cpu":
-        lengths = sorted(set(map(bucket, range(2, min(context // 2, budget)))), reverse=True)
+        shapes = (BatchShape(length, 1, 1, 1) for length in range(2, min(context // 2, budget)))
+        lengths = sorted({shape.padded(reads_whole_table=False).tokens for shape in shapes}, reverse=True)
         for length in lengths * 2:  # a graph is checked in its second step
-            _complete(session, [Sequence([0] * length, stop=stop)])
+            _complete(session, [Sequence([0] * min(length, context - MIN_NEW_TOKENS), stop=stop)])
     sizes = (1, 2, MAX_ROWS + 1) if engine.runner.replays is None else map(bucket, range(1, most + 1))
     for rows in sorted({min(size, most) for size in sizes}, reverse=True):
         _complete(session, [Sequence([0], stop=stop) for _ in range(rows)])

@@ -10,7 +10,8 @@ from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.registry import Device, Journal, Kernel, Kernels, KernelsUnavailable, RowCost
 from accelerate_awq.custom_ops.transfers import Transfers
 
-_ROW_COST = RowCost(0.02, 0.02)  # an estimate
+# An estimate. A second row turns the step into one of 8 tokens, with more launches. Further rows fill that step.
+_ROW_COST = RowCost(first=0.15, later=0.01, knee=2)
 _SOURCES = Path(__file__).parents[1] / "triton"
 
 

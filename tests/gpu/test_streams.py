@@ -82,7 +82,10 @@ def test_each_step_runs_after_all_before_it_whichever_stream_it_is_on(qwen, curr
         current.stream.after.add(launches[-1])
         target.copy_(host)
 
-    with simulated_graphs() as graphs, mock.patch.object(torch.Tensor, "record_stream", lambda *call: marked.append(call)):
+    with (
+        simulated_graphs() as graphs,
+        mock.patch.object(torch.Tensor, "record_stream", lambda *call: marked.append(call)),
+    ):
         model = qwen.load(speculate=False)
         assert qwen.continues(model)
         assert (first.waits, marked) == (0, [])
