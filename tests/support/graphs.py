@@ -102,6 +102,8 @@ class Graphs:
             with _disable_current_modes():
                 for op, args, kwargs, result in capture.launches:
                     for kept, fresh in zip(tree_leaves(result), tree_leaves(op(*args, **kwargs)), strict=True):
+                        if op.namespace == "_c10d_functional":  # the recorded wait is for `kept`
+                            torch.ops._c10d_functional.wait_tensor(fresh)
                         if isinstance(kept, torch.Tensor) and kept.data_ptr() != fresh.data_ptr():
                             kept.copy_(fresh)
 
