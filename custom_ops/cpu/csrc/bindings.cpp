@@ -74,14 +74,14 @@ void check_indices(const T* indices, int64_t count, int64_t limit, const char* n
   for (int64_t i = 0; i < count; ++i) TORCH_CHECK(indices[i] >= 0 && indices[i] < limit, "there is no ", name, " ", indices[i], " among ", limit);
 }
 
-Activation activation_named(c10::string_view name) {
+Activation activation_named(std::string_view name) {
   TORCH_CHECK(name == "silu" || name == "gelu" || name == "gelu_tanh", "no activation ", name);
   return name == "silu" ? Activation::silu : name == "gelu" ? Activation::gelu : Activation::gelu_tanh;
 }
 
 class Projector : public Arguments {
  public:
-  Projector(const Tensor& x, c10::string_view layout, int64_t group) : x_(x) {
+  Projector(const Tensor& x, std::string_view layout, int64_t group) : x_(x) {
     TORCH_CHECK(x.dim() > 0 && x.size(-1) > 0, "the input has no features");
     TORCH_CHECK(layout == "dense" || layout == "panels" || layout == "panels-int8", "no native kernel for the layout ", layout);
     job.x = floats(x, x.sizes(), "the input");
@@ -133,7 +133,7 @@ class Projector : public Arguments {
 };
 
 Tensor awq_matmul(const Tensor& x, const Tensor& words, const Tensor& scales, const Tensor& zeros, const Optional& bias,
-                  c10::string_view layout, int64_t group, int64_t outputs) {
+                  std::string_view layout, int64_t group, int64_t outputs) {
   Projector call(x, layout, group);
   call.layer(words, scales, zeros, bias, outputs);
   Tensor out = call.result(outputs);
@@ -143,7 +143,7 @@ Tensor awq_matmul(const Tensor& x, const Tensor& words, const Tensor& scales, co
 
 // The rows that chose an expert are gathered, so that it is read once for all of them.
 Tensor expert_matmul(const Tensor& x, const Tensor& chosen, const Tensor& words, const Tensor& scales, const Tensor& zeros,
-                     c10::string_view layout, int64_t group, int64_t outputs) {
+                     std::string_view layout, int64_t group, int64_t outputs) {
   TORCH_CHECK(x.dim() == 3 && chosen.dim() == 2 && (x.size(1) == 1 || x.size(1) == chosen.size(1)), "an input of shape ",
               x.sizes(), " does not fit choices of shape ", chosen.sizes());
   Arguments args;
@@ -171,7 +171,7 @@ Tensor expert_matmul(const Tensor& x, const Tensor& chosen, const Tensor& words,
 }
 
 Tensor linear_residual(const Tensor& x, const Tensor& residual, const Tensor& weight, const Optional& scales,
-                       const Optional& zeros, const Optional& bias, c10::string_view layout, int64_t group,
+                       const Optional& zeros, const Optional& bias, std::string_view layout, int64_t group,
                        int64_t outputs) {
   Projector call(x, layout, group);
   call.layer(weight, scales, zeros, bias, outputs);
@@ -183,7 +183,7 @@ Tensor linear_residual(const Tensor& x, const Tensor& residual, const Tensor& we
 
 std::vector<Tensor> norm_linears(const Tensor& x, const Optional& norm_weight, double eps, double offset,
                                  at::TensorList weights, at::TensorList scales, at::TensorList zeros,
-                                 const Optionals& biases, c10::string_view layout, int64_t group,
+                                 const Optionals& biases, std::string_view layout, int64_t group,
                                  at::IntArrayRef outputs) {
   Projector call(x, layout, group);
   call.job.norm = call.norm(norm_weight, call.job.inputs, eps, offset);
@@ -195,8 +195,8 @@ std::vector<Tensor> norm_linears(const Tensor& x, const Optional& norm_weight, d
 }
 
 Tensor norm_gated(const Tensor& x, const Optional& norm_weight, double eps, double offset, at::TensorList weights,
-                  at::TensorList scales, at::TensorList zeros, const Optionals& biases, c10::string_view layout,
-                  int64_t group, at::IntArrayRef outputs, c10::string_view activation) {
+                  at::TensorList scales, at::TensorList zeros, const Optionals& biases, std::string_view layout,
+                  int64_t group, at::IntArrayRef outputs, std::string_view activation) {
   const bool halved = outputs.size() == 1 && outputs[0] % (2 * kTile) == 0;
   TORCH_CHECK(halved || (outputs.size() == 2 && outputs[0] == outputs[1]), "no gate and up in the widths ", outputs);
   Projector call(x, layout, group);
@@ -210,7 +210,7 @@ Tensor norm_gated(const Tensor& x, const Optional& norm_weight, double eps, doub
 
 std::vector<Tensor> add_adapters(const Tensor& x, const Optional& norm_weight, double eps, double offset, at::TensorList bases,
                                  at::TensorList lora_a, at::TensorList lora_b, at::ArrayRef<double> scalings,
-                                 std::optional<c10::string_view> activation) {
+                                 std::optional<std::string_view> activation) {
   const size_t count = bases.size();
   TORCH_CHECK(x.dim() > 0 && x.size(-1) > 0, "the input has no features");
   TORCH_CHECK(count > 0 && lora_a.size() == count && lora_b.size() == count && scalings.size() == count,
