@@ -20,7 +20,7 @@ def cases() -> dict[str, Callable[[], float]]:
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 1}
     config = LlamaConfig(**sizes, vocab_size=1024, eos_token_id=None, pad_token_id=0)
     model = quantize(AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval(), method="rtn")
-    accelerate_awq(model, **{"speculate": False} if "speculate" in accelerate_awq.__kwdefaults__ else {})
+    accelerate_awq(model, speculate=False)
 
     def timed(call: Callable[[], object], seconds: float = 0.3) -> list[float]:
         """In a fixed time, since a process that has just been woken is slow."""

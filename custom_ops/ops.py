@@ -59,10 +59,6 @@ screened_head = _define(reference.screened_head, lambda a: _with_width(a.x, len(
 penalize = _define(reference.penalize, lambda a: None, mutates=("logits",))
 sample = _define(reference.sample, lambda a: _like(a.seeds))
 
-# Kept for programs and devices that were written against them. No built-in device has a kernel for these two.
-decode_attention = _define(reference.decode_attention, lambda a: _like(a.query.transpose(1, 2)))
-rotary_attention = _define(reference.rotary_attention, lambda a: _like(a.query), mutates=("keys", "values"))
-
 
 def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     call = Call("awq_matmul", inputs)

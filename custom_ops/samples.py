@@ -137,33 +137,6 @@ class Samples:
         query, key = (self.floats(batch, tokens, n, heads.width).transpose(1, 2) for n in (heads.queries, heads.keys))
         return query, key, *self._angles(1 if shared_angles else batch, tokens, heads)
 
-    def decode_attention(
-        self, batch: int, heads: Heads, slots: int, position: int, softcap: float = 0.0, one_cache: bool = False
-    ) -> Arguments:
-        """Each row hides a run of slots from the start, as padding and sliding windows do, and some single ones."""
-        slot = torch.arange(slots)
-        first = torch.randint(position + 1, (batch, 1), generator=self._generator)
-        holes = torch.rand((batch, slots), generator=self._generator) < 0.1
-        mask = ((slot >= first) & (slot < position) & ~holes) | (slot == position)
-        cache = (self.floats(1 if one_cache else batch, heads.keys, slots, heads.width) for _ in range(2))
-        where = (mask[:, None, None].to(self.device), torch.tensor([position], device=self.device))
-        return self.floats(batch, heads.queries, 1, heads.width), *cache, *where, heads.width**-0.5, softcap
-
-    def rotary_attention(
-        self, batch: int, heads: Heads, slots: int, position: int, softcap: float = 0.0, offset: float | None = None
-    ) -> Arguments:
-        new = (self.floats(batch, 1, count * heads.width) for count in (heads.queries, heads.keys, heads.keys))
-        norms = (None if offset is None else self.floats(heads.width) * 0.5 for _ in range(2))
-        angles = self._angles(batch, 1, heads) if heads.rotated else (None, None)
-        return (
-            *new,
-            *norms,
-            1e-5,
-            offset or 0.0,
-            *angles,
-            *self.decode_attention(batch, heads, slots, position, softcap)[1:],
-        )
-
     def paged_attention(
         self,
         query_lens: Sequence[int],

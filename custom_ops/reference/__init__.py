@@ -4,7 +4,7 @@ A function's signature is its op's schema. Nothing here reads a value on the hos
 CUDA graph. Fused ops call the simple *ops*, so a device's kernels for those are used inside them.
 """
 
-from accelerate_awq.custom_ops.reference.attention import decode_attention, paged_attention, rotary_attention
+from accelerate_awq.custom_ops.reference.attention import paged_attention
 from accelerate_awq.custom_ops.reference.projections import (
     ACTIVATIONS,
     add_lora,
@@ -23,7 +23,6 @@ __all__ = [
     "add_lora",
     "awq_matmul",
     "causal_conv",
-    "decode_attention",
     "expert_matmul",
     "gated_delta_rule",
     "linear_residual",
@@ -33,7 +32,6 @@ __all__ = [
     "penalize",
     "rms_norm",
     "rotary",
-    "rotary_attention",
     "sample",
     "screened_head",
 ]

@@ -5,9 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accelerate_awq.custom_ops.reference.simple import rms_norm, rotary, run_part
-from accelerate_awq.custom_ops.registry import device_for
-
-_ops = torch.ops.accelerate_awq
 
 
 def paged_attention(
@@ -69,65 +66,9 @@ def paged_attention(
     else:
         mask = visible.view(tokens, 1, 1, -1)
         slots = (slots if seq is None else slots[seq]).where(visible, slot_mapping.unsqueeze(1))
-        if sinks is None and "decode_attention" in (device := device_for(query.device)).kernels.by_op:
-            older = (query, pools[0][None], pools[1][None], slots[:, None, None].where(mask, -1).int(), column[-1:])
-            if device.kernel_for("decode_attention", (*older, scale, softcap)):
-                return _ops.decode_attention(*older, scale, softcap).flatten(2)
     places = slots.flatten()
     keys, values = (pool.index_select(1, places).view(-1, *slots.shape, head_dim).transpose(0, 1) for pool in pools)
     return _attend(query, keys, values, mask, sinks, scale, softcap).view(tokens, 1, -1)
-
-
-def rotary_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    query_norm: Tensor | None,
-    key_norm: Tensor | None,
-    eps: float,
-    offset: float,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    keys: Tensor,
-    values: Tensor,
-    mask: Tensor,
-    position: Tensor,
-    scale: float,
-    softcap: float,
-) -> Tensor:
-    """Optional norms on each head, optional `rotary`, a write to the cache at `position`, and `decode_attention`.
-
-    `query`, `key`, `value` and the result are `[B, 1, heads * D]`, as the projections give and take them.
-    If it is paged, each row's slot at `position` must be visible, and belong to no other row.
-    """
-    query, key, value = (_split_heads(flat, keys.shape[-1]) for flat in (query, key, value))
-    query, key = _norm_and_rotate(query, key, query_norm, key_norm, eps, offset, cos, sin)
-    places = position
-    if mask.dtype == torch.int32:
-        places, key, value = mask.index_select(3, position).flatten().long(), key.transpose(0, 2), value.transpose(0, 2)
-    keys.index_copy_(2, places, key)
-    values.index_copy_(2, places, value)
-    return run_part(decode_attention, query, keys, values, mask, position, scale, softcap).flatten(2)
-
-
-def decode_attention(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, position: Tensor, scale: float, softcap: float
-) -> Tensor:
-    """One token's attention over a cache, as `[B, 1, heads, D]`.
-
-    `query` is `[B, heads, 1, D]`, the cache `[B, kv_heads, S, D]`, and `mask` is `[B or 1, 1, 1, S]` and true where
-    visible. The mask hides every slot after `position` (int64 `[1]`), so a kernel need not read them.
-    A `softcap` of 0 means none. A cache with one row serves all `B`, which are then tokens of one text.
-
-    An int32 `mask` makes it paged attention. The cache is then one pool `[1, kv_heads, N, D]` for all rows, and the
-    mask says where in the pool each of a row's `S` slots lies, or -1 to hide it.
-    """
-    batch = len(query)
-    if mask.dtype == torch.int32:
-        places, mask = mask.flatten().clamp(min=0), mask >= 0
-        keys, values = (x[0].index_select(1, places).unflatten(1, (batch, -1)).transpose(0, 1) for x in (keys, values))
-    keys, values = (cache.expand(batch, -1, -1, -1) for cache in (keys, values))
-    return _attend(query, keys, values, mask, None, scale, softcap)
 
 
 def _attend(

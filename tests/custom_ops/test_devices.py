@@ -28,19 +28,6 @@ def layouts(model):
     return {layer.layout for layer in awq_layers(model).values()}
 
 
-def test_the_attention_kernel_of_a_plug_in_for_the_first_release_still_decodes(qwen):
-    def attend(*arguments):
-        calls.append(len(arguments))
-        return reference.decode_attention(*arguments)
-
-    calls, kernels = [], Kernels("older", {"decode_attention": Kernel(attend)})
-    with registered(Device("older", lambda where: where.type == "cpu", load_kernels=lambda: kernels)):
-        assert qwen.continues(model := qwen.load())
-        calls.clear()
-        assert qwen.continues(model)
-    assert (calls, tally(model)) == ([7] * 2 * 15, (15, {}))
-
-
 def test_a_model_moves_to_another_package_s_device_and_back_after_generating(qwen):
     model, calls = qwen.load(), []
     assert qwen.continues(model)

@@ -57,10 +57,8 @@ def test_references_read_no_value_on_the_host(op):
     if op in OPS:
         arguments = example(op, "cpu", "rows")
     else:
-        op, arguments = (
-            "decode_attention",
-            Samples("cpu", torch.float32, "rows").decode_attention(2, Heads(4, 2, 8, 8), 9, 3, 2.0),
-        )
+        op = "paged_attention"
+        arguments = Samples("cpu", torch.float32, "rows").paged_attention([1, 1], [9, 3], Heads(4, 2, 8, 8), 2.0)
     with FakeTensorMode():
         fakes = map_tensors(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta"), arguments)
         promised, made = (tensors_in(function(*fakes)) for function in (getattr(ops, op), getattr(reference, op)))
@@ -87,17 +85,6 @@ def test_the_reference_of_paged_attention_is_plain_attention(query_lens, local):
         weights = ((scores / 2).tanh() * 2).exp()
         weights /= weights.sum(1, keepdim=True) + call.sinks.exp()[:, None]
         torch.testing.assert_close(result[token].view(4, 8), torch.einsum("hs,hsd->hd", weights, values))
-
-
-@pytest.mark.parametrize("is_paged", [False, True])
-def test_the_older_attention_ops_give_what_paged_attention_gives(is_paged):
-    arguments = Samples("cpu", torch.float32, "rows").paged_attention([1], [21], Heads(4, 2, 32, 16), 2.0, offset=1.0)
-    call, mask = Call("paged_attention", arguments), torch.arange(32).view(1, 1, 1, -1) < 21
-    slots = (call.block_table.T * 16 + torch.arange(16)).flatten()
-    caches = [cache.flatten(1, 2)[None].clone() for cache in (call.key_cache, call.value_cache)]
-    caches, mask = (caches, slots.where(mask, -1).int()) if is_paged else ([x[:, :, slots] for x in caches], mask)
-    older = ops.rotary_attention(*arguments[:9], *caches, mask, torch.tensor([20]), call.scale, 2.0)
-    torch.testing.assert_close(older, ops.paged_attention(*arguments))
 
 
 def test_a_worked_example():

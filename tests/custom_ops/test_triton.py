@@ -22,7 +22,7 @@ from support.op_cases import example  # noqa: E402
 
 
 def test_every_op_of_a_decoder_layer_has_a_kernel():
-    others = {"screened_head", "penalize", "sample", "decode_attention", "rotary_attention"}
+    others = {"screened_head", "penalize", "sample"}
     assert {*FAMILIES, *others} == {function.__name__ for function in ops.REFERENCES.values()}
 
 

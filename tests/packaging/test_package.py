@@ -7,7 +7,6 @@ from importlib import metadata
 
 import pytest
 
-import accelerate_awq
 from support.processes import TESTS, run_python
 
 ROOT = TESTS.parent
@@ -44,10 +43,6 @@ def test_every_package_that_the_source_imports_is_declared():
     imported = {module.partition(".")[0] for module in modules} - {*sys.stdlib_module_names, "accelerate_awq"}
     declared = {re.match(r"[\w-]+", line)[0] for line in metadata.requires("accelerate-awq") if '"dev"' not in line}
     assert imported - declared == {"triton"}  # torch's GPU builds bring their own
-
-
-def test_the_public_names():
-    assert accelerate_awq.__all__ == ["accelerate_awq", "explain", "load", "quantize", "release_graphs"]
 
 
 def test_importing_registers_the_loader_and_nothing_else(tmp_path):

@@ -23,8 +23,6 @@ def example(op, device, layout, dtype=torch.float32):
         "screened_head": (3, 100, 300, 5),
         "rms_norm": (3, 100),
         "rotary": (2, 3, heads),
-        "decode_attention": (2, heads, 40, 20),
-        "rotary_attention": (2, heads, 40, 20),
         "paged_attention": ([1, 5], [40, 21], heads),
         "causal_conv": ([1, 5], 40, 4),
         "gated_delta_rule": ([1, 5], heads, 24),
