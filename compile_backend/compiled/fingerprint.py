@@ -3,14 +3,18 @@
 import hashlib
 import os
 import sys
-from functools import cache, cached_property
-from pathlib import Path
-from types import FunctionType, MethodType
+from dataclasses import is_dataclass
+from enum import Enum
+from functools import cache, cached_property, partial
+from pathlib import Path, PurePath
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
+from transformers.quantizers import HfQuantizer
 
 from accelerate_awq import custom_ops, model_patches
 from accelerate_awq.custom_ops import torch_compat
@@ -22,6 +26,9 @@ _KNOWN_PACKAGES = {"torch", "transformers", "accelerate_awq", "huggingface_hub",
 _PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device}
 _IRRELEVANT = {name for name in vars(nn.Module()) if "hook" in name}  # a model with hooks is not traced at all
 _IRRELEVANT |= {torch_compat.CHILDREN, *hf_compat.BOOKKEEPING}
+_SPELLED_OUT = (bytes, complex, range, PurePath)  # whose `repr` is all that there is to them
+_PLAIN_PYTHON = ("transformers", "peft")  # whose objects keep all their state in attributes
+_OUTSIDE_THE_STEP = (GenerationConfig, HfQuantizer)
 
 
 class Fingerprint:
@@ -32,14 +39,16 @@ class Fingerprint:
         self.facts: list[object] = [kernels.description, *kernels.by_op]
         self.tensors: dict[str, Tensor] = {}
         self.foreign_packages: set[str] = set()  # whose code the model runs
+        self.unread: list[str] = []  # the paths of values whose content cannot be read
         self._seen: dict[int, str] = {}
+        self._paths = {id(module): path for path, module in modules}
         for path, module in modules:
             self._read_module(path, module)
 
     @property
     def is_complete(self) -> bool:
-        """Code from elsewhere may read anything, and then only Dynamo's guards can tell."""
-        return not self.foreign_packages
+        """Code from elsewhere may read anything, and an unread value may hold anything. Dynamo's guards must tell."""
+        return not (self.foreign_packages or self.unread)
 
     @cached_property
     def key(self) -> str:
@@ -81,20 +90,63 @@ class Fingerprint:
             facts += (self._seen.setdefault(id(item), path), item.shape, item.stride(), item.dtype, item.device)
         elif isinstance(item, tuple(_PLAIN)):
             facts.append(item)
-        elif isinstance(item, list | tuple | set):
-            self._read(path, dict(enumerate(sorted(item, key=str) if isinstance(item, set) else item)))
+        elif isinstance(item, list | tuple):
+            self._read(path, dict(enumerate(item)))
+        elif isinstance(item, set | frozenset):
+            self._read(path, sorted(item, key=str))
         elif isinstance(item, PreTrainedConfig):
             if self._is_new(item, path):
                 self._read(path, vars(item))
-        elif isinstance(item, FunctionType | MethodType):
-            self._read_code(item)
         else:
-            facts.append(getattr(item, "__qualname__", type(item).__qualname__))
+            self._read_object(path, item)
+
+    def _read_object(self, path: str, item: object) -> None:
+        """By its content, if its kind says where all of that is. Otherwise it is `unread`."""
+        kind, facts = type(item), self.facts
+        facts += (kind.__module__, kind.__qualname__)
+        if isinstance(item, _OUTSIDE_THE_STEP) or _package(kind) == "accelerate_awq":
+            return
+        if isinstance(item, np.generic | np.ndarray) and not item.dtype.hasobject:
+            facts += (item.dtype.str, item.shape, hashlib.sha256(item.tobytes()).digest())
+        elif isinstance(item, _SPELLED_OUT):
+            facts.append(repr(item))
+        elif isinstance(item, Enum):
+            self._read(path, item.value)
+        elif isinstance(item, nn.Module) and id(item) in self._paths:
+            facts.append(self._paths[id(item)])
+        elif isinstance(item, MethodType):
+            self._read(f"{path}/function", item.__func__)
+            self._read(f"{path}/self", item.__self__)
+        elif _is_known_by_name(item):
+            facts += (item.__module__, getattr(item, "__qualname__", None))
+            self._note_package(_package(item))
+        elif not self._is_new(item, path):
+            facts.append(self._seen[id(item)])
+        elif isinstance(item, nn.Module) and not torch_compat.forward_hooks(item):  # one that is no child of the model
+            for own_path, module in all_modules(item, path):
+                self._read_module(own_path, module)
+        elif type(item) is partial:
+            self._read(path, [item.func, item.args, item.keywords])
+        elif isinstance(item, FunctionType):
+            self._read_code(item)
+            cells = [cell.cell_contents for cell in item.__closure__ or ()]
+            self._read(path, [cells, item.__defaults__, item.__kwdefaults__])
+        elif (is_dataclass(item) or _package(kind) in _PLAIN_PYTHON) and hasattr(item, "__dict__"):
+            self._note_package(_package(kind))
+            self._read(path, vars(item))
+        else:
+            self.unread.append(path.lstrip("/").replace("/", "."))
+
+    def _note_package(self, package: str) -> None:
+        if package not in _KNOWN_PACKAGES:
+            self.foreign_packages.add(package)
 
     def _read_code(self, function: object) -> None:
         if not isinstance(function, FunctionType | MethodType) or not hasattr(function, "__code__"):
-            self.facts += (type(function).__module__, type(function).__qualname__)
+            self._read_object("a forward method", function)
             return
+        if isinstance(wrapped := getattr(function, "__wrapped__", None), FunctionType):
+            self._read_code(wrapped)
         package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
         self.facts += (package, function.__qualname__, function.__code__.co_firstlineno)
         if package not in _KNOWN_PACKAGES:
@@ -109,6 +161,17 @@ def all_modules(module: nn.Module, path: str = "") -> list[tuple[str, nn.Module]
         if child is not None:
             found += all_modules(child, f"{path}.{name}" if path else name)
     return found
+
+
+def _is_known_by_name(item: object) -> bool:
+    """A class, or a function in C that is bound to no object."""
+    if isinstance(item, BuiltinFunctionType):
+        return isinstance(item.__self__, ModuleType | type | None)
+    return isinstance(item, type)
+
+
+def _package(item: object) -> str:
+    return str(getattr(item, "__module__", None)).partition(".")[0]
 
 
 @cache

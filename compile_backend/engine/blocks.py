@@ -149,9 +149,9 @@ def _needed(seq: Sequence) -> int:
 
 
 def block_hash(seq: Sequence, index: int) -> bytes:
-    """Stands for the salt and all the tokens up to the end of this block."""
+    """Stands for the weights, the owner, and all tokens and their positions up to the end of this block."""
     while (known := len(seq.block_hashes)) <= index:
-        before = seq.block_hashes[-1] if known else seq.salt or b""
+        before = seq.block_hashes[-1] if known else repr((seq.salt, seq.cache_scope, seq.position_offset)).encode()
         tokens = seq.token_ids[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]
         seq.block_hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
     return seq.block_hashes[index]

@@ -114,6 +114,7 @@ class Sequence:
         self.num_computed = 0  # tokens whose keys and values are in the blocks
         self.num_cached = 0  # prompt tokens that were found there
         self.salt: bytes | None = None  # sequences with the same may share blocks
+        self.cache_scope = ""  # whose text this is; only sequences with the same share blocks
         self.block_hashes: list[bytes] = []
         self.num_exact: int | None = None  # tokens that were computed in whole pieces and alone, if it is cut so
 

@@ -126,6 +126,8 @@ class Session:
             return "prefix_cache=False"
         if not self.engine.runner.cache.can_roll_back:
             return "a recurrent state holds only the end of its text"
+        if self._fingerprint.unread:
+            return f"a change in {self._fingerprint.unread[0]} could go unnoticed"
         foreign = sorted(self._fingerprint.foreign_packages - {"peft"})  # PEFT keeps all its state in the modules
         return self._interference or (f"a change in what {foreign[0]} computes could go unnoticed" if foreign else None)
 

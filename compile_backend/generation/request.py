@@ -165,8 +165,11 @@ class Request:
         stop = rules.stop_rules(criteria, length)
         if sampling.processors or (mask[:, :-1] > mask[:, 1:]).any() or input_ids.max() >= runner.vocab_size:
             return None
-        if runner.decoder.rotaries and length + stop.max_new_tokens > runner.decoder.rotary_limit:
-            return None
+        if runner.decoder.rotaries:
+            positions = call.get("position_ids")
+            first_new = length if positions is None else max(length, int(positions.max()) + 1)
+            if first_new + stop.max_new_tokens > runner.decoder.rotary_limit:
+                return None
         if isinstance(paged := self._extend(call | {"input_ids": input_ids[:, known:]}), str):
             return None
         seeds = torch.randint(1 << 62, (rows,), device="cpu").tolist() if sampling.temperature else [0] * rows
@@ -225,7 +228,10 @@ class Request:
             self._caches.append(paged := PagedCache(given, engine, mask[:, :known]))
         for seq, row, own, offset in zip(paged.seqs, input_ids, mask[:, known:], offsets, strict=True):
             seq.token_ids.extend(row[own].tolist())
-            seq.num_logits, seq.position_offset, seq.salt = num_logits, offset, None if offset else seq.salt
+            if seq.num_computed and offset != seq.position_offset:
+                seq.salt = None  # a block's hash stands for one offset
+            seq.num_logits = num_logits
+            seq.position_offset = offset
         paged.mask = mask
         return paged
 
