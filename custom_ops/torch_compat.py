@@ -155,15 +155,10 @@ def call_ops_without_frames(graph: fx.Graph) -> None:
 
 
 def native_signature(target: Any) -> tuple[str, list[str]] | None:
-    """The name under `torch.ops` and the argument types of one of our C++ kernels."""
+    """The qualified name and the argument types of one of our C++ kernels."""
     if not isinstance(target, torch._ops.OpOverload) or not target.namespace.startswith("accelerate_awq_"):
         return None
-    return str(target.overloadpacket), [argument.type.annotation_str for argument in target._schema.arguments]
-
-
-def script_list(items: list[object]) -> object:
-    """A list that TorchScript takes as it is. A Python list is converted in every call, item by item."""
-    return getattr(torch._C, "ScriptList", list)(items)
+    return target.name(), [argument.type.annotation_str for argument in target._schema.arguments]
 
 
 def graph_globals() -> dict[str, Any]:

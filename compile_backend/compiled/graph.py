@@ -8,6 +8,7 @@ from torch import Tensor
 
 from accelerate_awq.backend import Compiled
 from accelerate_awq.custom_ops import torch_compat
+from accelerate_awq.passes.chains import HeldTensors
 
 Input = str | Sequence[str | int] | Tensor  # a tensor's name, that and a dimension for its size, or a nameless tensor
 
@@ -35,7 +36,7 @@ class Graph:
         inputs: list[object] = [tensors[item] if type(item) is str else other(item) for item in self.inputs]
         if (places := self.compiled.arguments) is not None:
             inputs = [
-                inputs[place] if isinstance(place, int) else torch_compat.script_list([inputs[at] for at in place])
+                inputs[place] if isinstance(place, int) else HeldTensors([inputs[at] for at in place])
                 for place in places
             ]
         return partial(self.compiled.direct if is_direct else self.compiled.run, *inputs)

@@ -1,11 +1,11 @@
-"""Native kernels that follow one another, run in one call by torch's TorchScript interpreter.
+"""Native kernels that follow one another, run in one call by the executor in `custom_ops/cpu/csrc/chain.cpp`.
 
 A kernel's weights push Python's code and data out of the CPU's caches, so each call from Python starts cold. A chain
 also gives up the GIL once, and not for every kernel. On a GPU, a replayed graph does the same job.
 """
 
-import math
 import operator
+import struct
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from accelerate_awq.custom_ops import torch_compat
+from accelerate_awq.custom_ops.registry import FLOAT_TYPES
 from accelerate_awq.passes.matching import is_tensor
 
 Arguments = Sequence[int | list[int]]  # each is one of the traced inputs, or a list of them
@@ -22,10 +23,18 @@ Arguments = Sequence[int | list[int]]  # each is one of the traced inputs, or a 
 _MIN_KERNELS = 3
 
 
+class HeldTensors:
+    """Inputs that a chain reads in every call. They are handed to the executor once, and not item by item each time."""
+
+    def __init__(self, tensors: list[object]) -> None:
+        self.tensors = tensors
+        self.handle: Tensor | None = None
+
+
 def chain_kernels(graph: Graph) -> int:
-    """Returns how many kernels are now in chains. TorchScript is deprecated; without it, Python calls them all."""
+    """Returns how many kernels are now in chains."""
     chained = 0
-    for run in list(_runs(graph)) if hasattr(torch.jit, "CompilationUnit") else []:
+    for run in list(_runs(graph)):
         if (kernels := sum(map(_is_kernel, run))) >= _MIN_KERNELS:
             _replace(graph, run)
             chained += kernels
@@ -38,9 +47,9 @@ def gather_arguments(graph: Graph) -> Arguments:
     indices = {node: index for index, node in enumerate(inputs)}
     places = dict[Node, int | list[int]](indices)
     for chain in graph.find_nodes(op="call_function", target=run_chain):
-        if given := chain.args[1]:
+        if given := chain.args[2]:
             with graph.inserting_before(inputs[0]):
-                chain.update_arg(1, gathered := graph.placeholder(f"inputs_of_{chain.name}"))
+                chain.update_arg(2, gathered := graph.placeholder(f"inputs_of_{chain.name}"))
             places[gathered] = [indices[node] for node in given]
     for node in inputs:
         if not node.users:
@@ -49,14 +58,19 @@ def gather_arguments(graph: Graph) -> Arguments:
     return [places[node] for node in sorted(places)]
 
 
-def run_chain(source: str, given: Sequence[Tensor], computed: list[Tensor]) -> tuple[Any, ...]:
-    with torch.jit.optimized_execution(False):  # there is nothing to optimise, and finding that out is slow
-        return _compiled(source)(given, computed)
+def run_chain(library: str, source: str, given: HeldTensors | list[Tensor], computed: list[Tensor]) -> list[Any]:
+    native, program = _parsed(library, source)
+    if not isinstance(given, HeldTensors):
+        return native.run_chain.default(program, None, given + computed)
+    if given.handle is None:
+        given.handle = native.hold_tensors(given.tensors)
+    return native.run_chain.default(program, given.handle, computed)
 
 
 @lru_cache(maxsize=64)
-def _compiled(source: str) -> Any:
-    return torch.jit.CompilationUnit(source).chain
+def _parsed(library: str, source: str) -> tuple[Any, Tensor]:
+    native = getattr(torch.ops, library)
+    return native, native.parse_chain(source)
 
 
 def _runs(graph: Graph) -> Iterator[dict[Node, None]]:
@@ -78,9 +92,9 @@ def _is_plain(argument: Any) -> bool:
         return all(map(_is_plain, argument))
     if isinstance(argument, Node):
         return is_tensor(argument)
-    return (
-        math.isfinite(argument) if isinstance(argument, float) else isinstance(argument, int | str | torch.dtype | None)
-    )
+    if isinstance(argument, str):
+        return not any(map(str.isspace, argument))
+    return argument in FLOAT_TYPES if isinstance(argument, torch.dtype) else isinstance(argument, int | float | None)
 
 
 def _unpacks(node: Node, run: dict[Node, None]) -> bool:
@@ -96,7 +110,9 @@ def _replace(graph: Graph, run: dict[Node, None]) -> None:
     given, computed = ([node for node in inputs if (node.op == "placeholder") == kind] for kind in (True, False))
     outputs = [node for node in run if any(user not in run for user in node.users)]
     with graph.inserting_before(next(reversed(run)).next):
-        results = graph.call_function(run_chain, (_source(given, computed, list(run), outputs), given, computed))
+        source = _source(given + computed, list(run), outputs)
+        library = source.split()[1].partition("::")[0]  # a run begins with a kernel
+        results = graph.call_function(run_chain, (library, source, given, computed))
         for index, node in enumerate(outputs):
             result = graph.call_function(operator.getitem, (results, index))
             result.meta = node.meta
@@ -105,26 +121,32 @@ def _replace(graph: Graph, run: dict[Node, None]) -> None:
         graph.erase_node(node)
 
 
-def _source(given: list[Node], computed: list[Node], run: list[Node], outputs: list[Node]) -> str:
-    """Names go by place, so that layers that are alike share one compiled chain."""
-    names = {node: f"v{index}" for index, node in enumerate(given + computed + run)}
+def _source(inputs: list[Node], run: list[Node], outputs: list[Node]) -> str:
+    """The executor's program. Registers go by place, so that layers that are alike share one."""
+    registers = {node: f"v{index}" for index, node in enumerate(inputs + run)}
 
     def spell(argument: Any, kind: str = "") -> str:
         if isinstance(argument, list | tuple):
-            return f"torch.jit.annotate({kind}, [{', '.join(map(spell, argument))}])"
-        if isinstance(argument, Node):
-            return names[argument]
-        return repr(float(argument) if kind == "float" else argument)
+            return " ".join(["[", *(spell(item, kind) for item in argument), "]"])
+        return registers[argument] if isinstance(argument, Node) else _constant(argument, kind)
 
-    lines = ["def chain(given: List[Tensor], computed: List[Tensor]):"]
-    for name, nodes in ("given", given), ("computed", computed):
-        lines += [f"{', '.join(map(spell, nodes))}, = {name}"] if nodes else []
+    lines = [str(len(inputs))]
     for node in run:
-        if signature := torch_compat.native_signature(node.target):
-            name, kinds = signature
-            lines.append(f"{names[node]} = torch.ops.{name}({', '.join(map(spell, node.args, kinds))})")
-        elif _selects(node):
-            lines.append(f"{names[node]} = torch.index_select({', '.join(map(spell, node.args))})")
-        else:
-            lines.append(f"{names[node]} = {spell(node.args[0])}[{node.args[1]}]")
-    return "\n    ".join([*lines, f"return ({''.join(f'{names[node]}, ' for node in outputs)})\n"])
+        other = "aten::index_select" if _selects(node) else "item"
+        name, kinds = torch_compat.native_signature(node.target) or (other, [""] * len(node.args))
+        lines.append(" ".join([name, *map(spell, node.args, kinds)]))
+    return "\n".join([*lines, f"return {spell(outputs)}"])
+
+
+def _constant(value: Any, kind: str) -> str:
+    """`kind` is the type that the op's schema wants, which a whole number may stand for."""
+    if value is None:
+        return "n"
+    if isinstance(value, str):
+        return f"s{value}"
+    if isinstance(value, torch.dtype):
+        return f"t{str(value).removeprefix('torch.')}"
+    if "float" in kind:
+        [bits] = struct.unpack("q", struct.pack("d", value))
+        return f"f{bits}"
+    return f"b{value:d}" if "bool" in kind else f"i{value:d}"

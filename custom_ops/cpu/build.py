@@ -38,7 +38,11 @@ _ISA_FLAGS = {
 }
 # Files that are compiled as one, since their headers take longer than most of them. The others must not inline
 # rowwise.cpp, whose results have to have the same bits for every caller.
-_UNITS = (("bindings",), ("project", "attend", "screen", "lora", "recurrent"), ("rowwise", "sample", "checksum"))
+_UNITS = (
+    ("bindings", "chain"),
+    ("project", "attend", "screen", "lora", "recurrent"),
+    ("rowwise", "sample", "checksum"),
+)
 
 
 class BuildError(RuntimeError):

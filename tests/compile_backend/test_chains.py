@@ -1,16 +1,18 @@
 """Native kernels that run in one call give what they give when Python calls each."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from accelerate_awq import accelerate_awq, explain
-from accelerate_awq.custom_ops import caches, ops
-from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq import explain
+from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices.cpu import CPU
 from accelerate_awq.passes import chains
 from accelerate_awq.passes.angles import fuse_angles
 from support.families import tiny_of
-from support.models import STEP_GRAPHS, assert_same_generation, last_request, prompt, tiny, twin_of
+from support.models import STEP_GRAPHS, last_request
 
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
@@ -18,8 +20,8 @@ pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 @pytest.fixture
 def calls(monkeypatch):
     """The source of each chain that has run."""
-    sources, compiled = [], chains._compiled
-    monkeypatch.setattr(chains, "_compiled", lambda source: sources.append(source) or compiled(source))
+    sources, parsed = [], chains._parsed
+    monkeypatch.setattr(chains, "_parsed", lambda library, source: sources.append(source) or parsed(library, source))
     return sources
 
 
@@ -31,7 +33,7 @@ def norms(x, gain, eps=1e-6, count=3):
 
 def assert_same(function, *arguments):
     with torch.no_grad():
-        actual = torch.compile(function, backend="awq", fullgraph=True)(*arguments)
+        actual = torch.compile(function, backend="awq", fullgraph=True, dynamic=False)(*arguments)
         torch.testing.assert_close(actual, function(*arguments), atol=0, rtol=0)
 
 
@@ -39,7 +41,7 @@ def test_all_layers_of_a_step_are_one_call(qwen, calls):
     assert qwen.continues(qwen.model)
     calls.clear()
     assert qwen.continues(qwen.model)
-    assert [source.count("torch.ops.") for source in calls] == [10] * (1 + last_request(qwen.model).compiled)
+    assert [source.count("accelerate_awq_") for source in calls] == [10] * (1 + last_request(qwen.model).compiled)
     assert "called directly, with 10 kernels in chains" in explain(qwen.model)
 
 
@@ -51,7 +53,7 @@ def test_results_from_the_middle_reach_their_users(calls):
         return norms(last.sin() + key, gain), first, last
 
     assert_same(function, torch.randn(1, 2, 3, 8), torch.randn(8), torch.randn(1, 3, 8))
-    assert [source.count("torch.ops.") for source in calls] == [5, 3]
+    assert [source.count("accelerate_awq_") for source in calls] == [5, 3]
 
 
 def test_chains_that_are_alike_are_compiled_once(calls):
@@ -59,19 +61,36 @@ def test_chains_that_are_alike_are_compiled_once(calls):
     assert (len(calls), len(set(calls))) == (2, 1)
 
 
-def test_a_number_that_has_no_literal_is_left_to_python(calls):
-    assert_same(lambda x, gain: norms(x, gain, eps=torch.inf), torch.randn(2, 8), torch.randn(8))
-    assert not calls
+@pytest.mark.parametrize("eps", [1, 1e-300, torch.inf])
+def test_any_number_reaches_its_kernel(calls, eps):
+    assert_same(lambda x, gain: norms(x, gain, eps), torch.randn(2, 8), torch.randn(8))
+    assert len(calls) == 1
 
 
-def test_without_torchscript_python_calls_each_kernel(calls, monkeypatch, tmp_path):
-    assert device_for(torch.device("cpu")).kernels.by_op  # built now, so that they stay where they are
-    monkeypatch.setattr(caches, "cache_folder", lambda: tmp_path)
-    monkeypatch.delattr(torch.jit, "CompilationUnit")
-    model = accelerate_awq(tiny("llama"))
-    assert_same_generation(model, twin_of(model), prompt(9))
-    assert "one graph, called directly;" in explain(model)
-    assert not calls
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("1", "ends before its return"),
+        ("1 return [ v1 ]", "range"),
+        ("1 return [ x ]", "unknown argument"),
+        ("1 aten::nothing return [ ]", "Could not find schema"),
+        ("2 return [ v0 ]", "takes 2 tensors"),
+        ("1 aten::index_select v0 i5 v0 return [ v1 ]", "Dimension out of range"),
+    ],
+)
+def test_a_wrong_program_is_an_error_and_no_crash(source, message):
+    with pytest.raises((RuntimeError, IndexError), match=message):
+        chains.run_chain(CPU.kernels.rotary_angles.namespace, source, [torch.zeros(1, dtype=torch.long)], [])
+
+
+def test_held_tensors_end_with_their_holder():
+    held = chains.HeldTensors([torch.ones(1)])
+    storage = StorageWeakRef(held.tensors[0].untyped_storage())
+    assert chains.run_chain(CPU.kernels.rotary_angles.namespace, "1 return [ v0 ]", held, []) == [1]
+    held.tensors.clear()
+    assert not storage.expired()
+    del held
+    assert storage.expired()
 
 
 @pytest.mark.skipif(STEP_GRAPHS > 1, reason="this transformers computes the angles with a matmul")
@@ -89,17 +108,18 @@ def test_the_angles_are_those_of_the_model_s_rotary(dtype):
         torch.testing.assert_close(torch.compile(rotary, backend=backend)(*arguments), rotary(*arguments))
 
 
-def test_a_step_converts_its_weights_once_and_selects_rows_before_its_last_matmuls(qwen, monkeypatch):
-    calls, compiled = [], chains._compiled
+def test_a_step_hands_over_its_weights_once_and_selects_rows_before_its_last_matmuls(qwen, monkeypatch):
+    calls, parsed = [], chains._parsed
 
-    def spy(source):
-        return lambda *lists: calls.append((source, *lists)) or compiled(source)(*lists)
+    def spy(library, source):
+        native, program = parsed(library, source)
+        run = SimpleNamespace(default=lambda *args: calls.append((source, *args)) or native.run_chain(*args))
+        return SimpleNamespace(run_chain=run, hold_tensors=native.hold_tensors), program
 
     assert qwen.continues(qwen.model)
-    monkeypatch.setattr(chains, "_compiled", spy)
+    monkeypatch.setattr(chains, "_parsed", spy)
     assert qwen.continues(qwen.model)
-    (source, given, computed), (_, given_next, _) = calls[-2:]
-    assert given is given_next
-    assert not isinstance(given, list)
-    assert len(computed) <= 3 < len(given)
-    assert source.partition("index_select")[2].count("torch.ops.") == 3
+    (source, _, held, computed), (_, _, held_next, _) = calls[-2:]
+    assert held is held_next is not None
+    assert len(computed) <= 3
+    assert source.partition("index_select")[2].count("accelerate_awq_") == 3

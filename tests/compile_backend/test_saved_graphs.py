@@ -71,7 +71,7 @@ def test_patched_code_is_never_served_from_disk(monkeypatch):
 def test_a_damaged_entry_is_traced_again(entry, damage):
     if damage == "wrong":
         graphs = saved.read_entries(entry.name)
-        saved.write_entries(entry.name, [x | {"source": x["source"].replace("'silu'", "'gelu'")} for x in graphs])
+        saved.write_entries(entry.name, [x | {"source": x["source"].replace("silu", "gelu")} for x in graphs])
     else:
         entry.write_bytes(entry.read_bytes()[:-20])
     assert not is_loaded(accelerate_awq(tiny("llama")))
