@@ -21,6 +21,10 @@ settings.load_profile("seeded")
 logging.disable_progress_bar()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-interrupt", action="store_true", help="send SIGINT at every place, not at a sample")
+
+
 def pytest_configure(config):
     # Not in pyproject.toml: pytest would import the package, and with it Triton, before this file runs.
     config.addinivalue_line("filterwarnings", "error::accelerate_awq.custom_ops.notices.FallbackWarning")

@@ -7,6 +7,7 @@ from torch import Tensor
 from accelerate_awq.compiled.graph import Graph
 from accelerate_awq.compiled.saved import load_graphs, save_graph, write_entries
 from accelerate_awq.compiled.tracing import Tracer
+from accelerate_awq.custom_ops import interrupts
 from accelerate_awq.custom_ops.notices import long_step
 
 
@@ -35,7 +36,7 @@ class CompiledFunction:
             self.num_loaded += 1
         else:
             with long_step("Compiling the step"):
-                found = self._tracer.trace(arguments(), tensors, varying)
+                found = interrupts.allowed(lambda: self._tracer.trace(arguments(), tensors, varying))
             if self._key and found.is_named and found.compiled.whole is not None:
                 save_graph(self._key, found, found.compiled.whole)
         self.graphs.append(found)

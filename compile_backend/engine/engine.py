@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from accelerate_awq.compiled.replays import CURE
+from accelerate_awq.custom_ops import interrupts
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.streams import StreamOrder, made_current
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
@@ -55,20 +56,24 @@ class Engine:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Sole use of the engine, with its device current, and on a stream that has waited for the last turn's."""
-        # Python's locks are not fair: without the turnstile, a thread that steps would keep the others out.
-        with self._turnstile:
-            self._lock.acquire()
-        try:
-            with made_current(self.runner.cache.device):
-                self._order.follow()
-                if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-                    with torch.inference_mode(False), torch.no_grad():
+        """Sole use of the engine, with its device current, and on a stream that has waited for the last turn's.
+
+        Ctrl-C waits for the turn's end, so that it spoils neither the lock nor the blocks of other sequences.
+        """
+        with interrupts.deferred():
+            # Python's locks are not fair: without the turnstile, a thread that steps would keep the others out.
+            with self._turnstile:
+                self._lock.acquire()
+            try:
+                with made_current(self.runner.cache.device):
+                    self._order.follow()
+                    if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+                        with torch.inference_mode(False), torch.no_grad():
+                            yield
+                    else:
                         yield
-                else:
-                    yield
-        finally:
-            self._lock.release()
+            finally:
+                self._lock.release()
 
     def add(self, seqs: Iterable[Sequence]) -> None:
         with self.turn():
@@ -123,11 +128,11 @@ class Engine:
         """For a caller who chooses the tokens: compute what is new, and return `[seqs, num_logits, vocab]`."""
         scheduler = Scheduler(self.blocks, FOREVER, self.scheduler.token_budget, self.scheduler.piece)
         parts: dict[Sequence, list[Tensor]] = {seq: [] for seq in seqs}
-        with self.turn():
-            for seq in seqs:
-                seq.target_len = len(seq.token_ids) + 1
-                scheduler.add(seq)
-            while scheduler.has_work:
+        for seq in seqs:
+            seq.target_len = len(seq.token_ids) + 1
+            scheduler.add(seq)
+        while scheduler.has_work:
+            with self.turn():
                 batch = scheduler.schedule({})
                 if scheduler.failed:
                     raise scheduler.failed[0].error or RuntimeError
@@ -137,7 +142,7 @@ class Engine:
                     parts[item.seq] += [part] if item.num_logits else []
                     if item.stop == len(item.seq.token_ids):
                         del scheduler.running[item.seq]
-            return torch.cat([part for own in parts.values() for part in own]).unflatten(0, (len(seqs), -1))
+        return torch.cat([part for own in parts.values() for part in own]).unflatten(0, (len(seqs), -1))
 
     def _with_drafts(self, batch: list[Scheduled]) -> list[Scheduled]:
         if not batch or any(item.stop - item.start > 1 for item in batch):

@@ -137,7 +137,7 @@ class Sequence:
         return self.token_ids[self.prompt_len :].tolist()
 
     def as_tensor(self) -> Tensor:
-        return torch.from_numpy(np.array(self.token_ids))[None]
+        return torch.from_numpy(np.array(self.token_ids[:]))[None]  # an array that NumPy is reading cannot grow
 
 
 class Scheduled(NamedTuple):

@@ -3,10 +3,11 @@
 import hashlib
 import threading
 import uuid
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +15,7 @@ from transformers import PreTrainedModel
 
 from accelerate_awq.compiled.fingerprint import Fingerprint, all_modules
 from accelerate_awq.compiled.replays import CURE
-from accelerate_awq.custom_ops import torch_compat
+from accelerate_awq.custom_ops import interrupts, torch_compat
 from accelerate_awq.custom_ops.cpu.threads import sole_team
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.screen import Screen
@@ -30,6 +31,8 @@ from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
 from accelerate_awq.model_patches.packed import PackedModule
 from accelerate_awq.model_patches.parallel import ranks
+
+Result = TypeVar("Result")
 
 _MAX_ENGINES = 4  # such as with an adapter and without
 
@@ -55,9 +58,14 @@ class EngineCache:
         """A copied or pickled model compiles for itself."""
         return EngineCache, (self.model, self.options)
 
+    def call(self, work: Callable[["Session"], Result]) -> Result:
+        """Run `work` in a session, which is closed whenever Ctrl-C comes."""
+        with interrupts.deferred(), self.session() as session:
+            return interrupts.allowed(lambda: work(session))
+
     @contextmanager
     def session(self) -> Iterator["Session"]:
-        session = Session(self)
+        session = interrupts.allowed(lambda: Session(self))  # which may build the kernels
         try:
             with sole_team() if self.model.device.type == "cpu" else nullcontext():
                 yield session
@@ -68,6 +76,9 @@ class EngineCache:
             session.close()
 
     def acquire(self, fingerprint: Fingerprint, obstacle: str | None) -> Engine:
+        def build() -> Engine:
+            return Engine(Runner(self.model, self.options.mode, fingerprint, obstacle))
+
         key: list[object] = [self.options.mode, obstacle, fingerprint.facts]
         with self.lock:
             found = next((engine for facts, engine in self.engines if facts == key), None)
@@ -77,7 +88,7 @@ class EngineCache:
                     other.settle(1)
             try:
                 with made_current(self.model.device), torch.inference_mode(False), torch.no_grad():
-                    found = found or Engine(Runner(self.model, self.options.mode, fingerprint, obstacle))
+                    found = found or interrupts.allowed(build)
             except Unsupported as error:
                 found = str(error)
             self.engines.append((key, found))
@@ -113,7 +124,9 @@ class Session:
     def engine(self) -> Engine:
         """Raises `Unsupported` if the model can have none."""
         if self._engine is None:
-            self._engine = self.engines.acquire(self._fingerprint, self.obstacle)
+            fingerprint = self._fingerprint
+            with interrupts.deferred():
+                self._engine = self.engines.acquire(fingerprint, self.obstacle)
         return self._engine
 
     def close(self) -> None:
@@ -185,7 +198,7 @@ class Session:
             return None
         weight = self.model.get_output_embeddings().weight
         key = weight.shape, weight.dtype, *self._checksums_of([weight])
-        with engines.lock, torch.inference_mode(False):
+        with interrupts.deferred(), engines.lock, torch.inference_mode(False):
             if engines.screen is None or engines.screen[0] != key:
                 engines.screen = None
                 engines.screen = key, Screen.of(weight.detach())

@@ -10,11 +10,14 @@ from huggingface_hub.utils.tqdm import tqdm
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
+from accelerate_awq.custom_ops import interrupts
 from accelerate_awq.engine.probe import Unsupported
 from accelerate_awq.engine.sequence import Sequence
 from accelerate_awq.engine.session import Session
 from accelerate_awq.generation.config import ConfigReader
 from accelerate_awq.generation.generate import Generate
+from accelerate_awq.generation.rules import is_callers_own
+from accelerate_awq.generation.watch import Watch
 from accelerate_awq.model_patches.parallel import ranks
 
 _DEFAULT_NEW_TOKENS = 20  # also transformers' default `max_length`
@@ -51,25 +54,27 @@ class GenerateBatch:
         vocab_size = model.config.get_text_config(decoder=True).vocab_size
         prompts = [_token_ids(given, index, vocab_size) for index, given in enumerate(inputs)]
         reader = ConfigReader(model, generation_config, **changes)
-        with (
-            generate.engines.session() as session,
-            tqdm(total=len(prompts), unit="request", disable=not progress_bar) as bar,
-        ):
+        with tqdm(total=len(prompts), unit="request", disable=not progress_bar) as bar:
             try:
-                seqs = _sequences(session, reader, prompts, record_timestamps)
+                return generate.engines.call(
+                    lambda session: self._run(session, reader, prompts, record_timestamps, bar)
+                )
             except Unsupported as error:
                 generate.last_batch = f"generate_batch called generate for each prompt, because {error}"
-                return self._one_by_one(reader, prompts, bar)
-            bar.total = len(seqs)
+            return self._one_by_one(reader, prompts, bar)
+
+    def _run(
+        self, session: Session, reader: ConfigReader, prompts: list[list[int]], timestamps: bool, bar: tqdm
+    ) -> dict[str, GenerationOutput]:
+        seqs = _sequences(session, reader, prompts, timestamps)
+        bar.total = len(seqs)
+        with interrupts.deferred():
             try:
-                session.add(seqs.values())
-                for seq in seqs.values():
-                    session.engine.complete([seq])
-                    bar.update()
+                interrupts.allowed(lambda: _complete(session, list(seqs.values()), bar))
             finally:
                 session.engine.abort(seqs.values())
-            obstacle = session.engine.runner.obstacle
-        generate.last_batch = obstacle and f"generate_batch ran eagerly, because {obstacle}"
+        obstacle = session.engine.runner.obstacle
+        self._generate.last_batch = obstacle and f"generate_batch ran eagerly, because {obstacle}"
         return {name: _output(name, seq) for name, seq in seqs.items()}
 
     def _one_by_one(self, reader: ConfigReader, prompts: list[list[int]], bar: tqdm) -> dict[str, GenerationOutput]:
@@ -84,6 +89,18 @@ class GenerateBatch:
                 outputs[name] = _output(name, seq)
             bar.update()
         return outputs
+
+
+def _complete(session: Session, seqs: list[Sequence], bar: tqdm) -> None:
+    engine = session.engine
+    watches = [Watch(seq) for seq in seqs if any(map(is_callers_own, seq.stop.criteria))]
+    session.add(seqs)
+    while watches:
+        engine.step()
+        watches = [watch for watch in watches if not watch.has_ended(engine)]
+    for seq in seqs:
+        engine.complete([seq])
+        bar.update()
 
 
 def _token_ids(given: Iterable[int], index: int, vocab_size: int) -> list[int]:
@@ -111,9 +128,17 @@ def _sequences(
     reader.check()
     runner, seqs = session.engine.runner, {}
     for index, prompt in enumerate(prompts):
-        count = _max_new_tokens(reader.config, prompt, index, runner.decoder.context_length)
+        decoder = runner.decoder
+        if (
+            decoder.rotaries
+            and len(prompt) + _max_new_tokens(reader.config, prompt, index, None) > decoder.rotary_limit
+        ):
+            raise Unsupported(f"the rotary's frequencies change after {decoder.rotary_limit} tokens")
+        count = _max_new_tokens(reader.config, prompt, index, decoder.context_length)
         for name in _names(index, reader.config):
             sampling, stop = reader.rules_for(prompt, runner.vocab_size, max_new_tokens=count)
+            if any(map(is_callers_own, sampling.processors)):
+                raise Unsupported("a logits processor is the caller's own")
             seqs[name] = Sequence(prompt, sampling, stop)
             seqs[name].timestamps = [] if timestamps else None
     if reader.config.do_sample:

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
+from accelerate_awq.custom_ops import interrupts
 from accelerate_awq.engine.engine import Engine
 from accelerate_awq.engine.sequence import Sequence
 from accelerate_awq.model_patches import kv_cache
@@ -76,6 +77,7 @@ class PagedCache:
     def is_open(self) -> bool:
         return self._layers is not None
 
+    @interrupts.deferred()
     def close(self, hands_back: bool) -> None:
         """Free the blocks. Unless it `hands_back` their keys and values, the cache is left as it came."""
         if self._layers is None:
@@ -102,6 +104,7 @@ class PagedCache:
                 seq.num_exact = seq.num_exact and 0
         return True
 
+    @interrupts.deferred()
     def reorder(self, order: Tensor) -> None:
         """Beams share their blocks, so no key is moved."""
         before, order = self.seqs, order.cpu().long()

@@ -7,11 +7,12 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
+from accelerate_awq.custom_ops import interrupts
 from accelerate_awq.engine.lm_head import MIN_NEW_TOKENS
 from accelerate_awq.engine.probe import Unsupported
 from accelerate_awq.engine.sampler import NonFiniteLogits
 from accelerate_awq.engine.sequence import Sequence, StopRules
-from accelerate_awq.engine.session import EngineCache
+from accelerate_awq.engine.session import EngineCache, Session
 from accelerate_awq.generation import obstacles
 from accelerate_awq.generation.request import Request, Tally
 
@@ -38,12 +39,14 @@ class Generate:
         return MethodType(inspect.getattr_static(type(self.model), "generate"), self.model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self.engines.session() as session:
+        def run(session: Session) -> Any:
             request = Request(session, args, kwargs)
             try:
                 return request.run()
             finally:
                 self.last_request = request.tally
+
+        return self.engines.call(run)
 
 
 def warm_up(model: PreTrainedModel) -> str | None:
@@ -51,7 +54,7 @@ def warm_up(model: PreTrainedModel) -> str | None:
     if (generate := Generate.of(model)) is None:
         return "accelerate_awq(model) has not been called"
     settings = vars(model.generation_config) | {"use_cache": True}
-    with generate.engines.session() as session:
+    with interrupts.deferred(), generate.engines.session() as session:
         if obstacle := session.obstacle or obstacles.in_settings(settings.get, model):
             return obstacle
         try:
@@ -59,7 +62,7 @@ def warm_up(model: PreTrainedModel) -> str | None:
         except Unsupported as error:
             return str(error)
         try:
-            session.engine.complete([seq])
+            interrupts.allowed(lambda: session.engine.complete([seq]))
         finally:
             session.engine.abort([seq])
         if seq.error is not None and not isinstance(seq.error, NonFiniteLogits):  # token 0 may never have been trained

@@ -17,6 +17,7 @@ from transformers.generation.streamers import BaseStreamer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from accelerate_awq.custom_ops import interrupts
 from accelerate_awq.engine.probe import Unsupported
 from accelerate_awq.engine.sampler import NonFiniteLogits
 from accelerate_awq.engine.session import Session
@@ -74,15 +75,20 @@ class Request:
         stand_in = shallow_copy(model, {"forward": forward, "get_compiled_call": self._stock_compiled_call})
         if self._obstacle is None:
             hf_compat.intercept_sampling(stand_in, self._sample)
-        try:
-            result = cast(Any, type(model)).generate(stand_in, *self._args, **self._kwargs)
-            return result
-        finally:
-            vars(stand_in).clear()  # it refers to itself, and would hold the request's tensors until a collection
-            seen = [*self._kwargs.values(), getattr(result, CACHE_ARGUMENT, None)]
-            for paged in self._caches:
-                is_seen = self._kwargs.get("custom_generate") is not None or any(x is paged.cache for x in seen)
-                paged.close(hands_back=is_seen and result is not None)
+        generate = cast(Any, type(model)).generate
+        with interrupts.deferred():
+            try:
+                result = interrupts.allowed(lambda: generate(stand_in, *self._args, **self._kwargs))
+                return result
+            finally:
+                vars(stand_in).clear()  # it refers to itself, and would hold the request's tensors until a collection
+                self._close_caches(result)
+
+    def _close_caches(self, result: object) -> None:
+        seen = [*self._kwargs.values(), getattr(result, CACHE_ARGUMENT, None)]
+        for paged in self._caches:
+            is_seen = self._kwargs.get("custom_generate") is not None or any(x is paged.cache for x in seen)
+            paged.close(hands_back=is_seen and result is not None)
 
     def _setting(self, name: str) -> Any:
         given = self._kwargs.get(name, getattr(self._config, name, None))
@@ -225,7 +231,9 @@ class Request:
             self._caches = [own for own in self._caches if own.is_open]
             if older := paged or (len(self._caches) == _MAX_CACHES and self._caches[0]):
                 older.close(hands_back=True)
-            self._caches.append(paged := PagedCache(given, engine, mask[:, :known]))
+            with interrupts.deferred():
+                paged = PagedCache(given, engine, mask[:, :known])
+                self._caches.append(paged)
         for seq, row, own, offset in zip(paged.seqs, input_ids, mask[:, known:], offsets, strict=True):
             seq.token_ids.extend(row[own].tolist())
             if seq.num_computed and offset != seq.position_offset:

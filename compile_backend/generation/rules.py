@@ -70,3 +70,8 @@ def _forbidden(processor: object, length: int) -> tuple[torch.Tensor, int] | Non
     if type(processor) is hf.SuppressTokensAtBeginLogitsProcessor and processor.begin_index == length:
         return processor.begin_suppress_tokens, 1
     return (processor.suppress_tokens, FOREVER) if type(processor) is hf.SuppressTokensLogitsProcessor else None
+
+
+def is_callers_own(rule: object) -> bool:
+    """Whether a processor or a criterion runs the caller's code, which the engine must not do under its lock."""
+    return not type(rule).__module__.startswith("transformers.") or type(rule) is hf.PrefixConstrainedLogitsProcessor

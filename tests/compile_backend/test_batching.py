@@ -68,9 +68,10 @@ def test_generate_batch_equals_each_prompt_alone(qwen):
 def test_families_keep_their_fusions(row):
     model = accelerate_awq(quantize(tiny_of(row), method="rtn"))
     prompts, count = ([ids(3), ids(9)], 7) if "rope" in row else ([ids(3), ids(20)], 12)
-    assert batched(model, prompts, max_new_tokens=12) == [
-        alone(twin_of(model), tokens, 12 if len(tokens) == 3 else count) for tokens in prompts
-    ]
+    assert batched(model, prompts, max_new_tokens=count) == [alone(twin_of(model), tokens, count) for tokens in prompts]
+    assert model.generate.last_batch is None
+    if "rope" in row:  # an answer that crosses the change of frequencies is whole too
+        assert batched(model, prompts, max_new_tokens=12) == [alone(twin_of(model), tokens, 12) for tokens in prompts]
     assert summary(model).ops == Counter({op: 2 * n for op, n in FAMILIES[row][1].items()}) + Counter(["norm_linears"])
     assert not summary(model).without_kernel
 
