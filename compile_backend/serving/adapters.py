@@ -6,6 +6,8 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from accelerate_awq.model_patches.loading.adapters import refuse_misfit
+
 
 def parse_adapters(options: list[str], base_name: str) -> dict[str, str]:
     paths: dict[str, str] = {}
@@ -24,8 +26,9 @@ def with_adapter(model: PreTrainedModel, path: str) -> Any:
     shared = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
     adapted: Any = copy.deepcopy(model, shared)
     try:
-        adapted.load_adapter(path)
+        report = adapted.load_adapter(path)
     except (OSError, ValueError, RuntimeError) as error:
         cure = "Give the folder that PEFT saved for an adapter of this model."
         raise ValueError(f"{path} does not load as an adapter ({str(error).strip()[:300]}). {cure}") from error
+    refuse_misfit(path, report.missing_keys, report.unexpected_keys)
     return adapted.eval()

@@ -20,6 +20,7 @@ from transformers.utils import cached_file
 from accelerate_awq.custom_ops.notices import first_line
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.errors import CheckpointError, MissingWeights
+from accelerate_awq.model_patches.loading.adapters import refuse_misfit
 from accelerate_awq.model_patches.loading.files import old_weights_name, read_headers, weight_files
 from accelerate_awq.model_patches.loading.plan import CODE_TENSORS, listed
 from accelerate_awq.model_patches.loading.registry import reading_gptq
@@ -79,6 +80,8 @@ def load_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> Pre
 def _filled(auto_class: Any, name: str, config: PreTrainedConfig | None, options: dict[str, Any]) -> PreTrainedModel:
     with reading_gptq(), naming_unknown_values(name, config):
         model, report = auto_class.from_pretrained(name, **options | {"output_loading_info": True})
+    if getattr(model, "peft_config", None):  # then the report is the adapter's
+        refuse_misfit(name, report["missing_keys"], report["unexpected_keys"])
     if random := sorted(report["missing_keys"]):
         raise MissingWeights(
             f"{name} has no values for {listed(random)}, which would be left random. If the checkpoint is quantised, "
