@@ -84,7 +84,7 @@ def load(
     Args:
         name_or_path: A checkpoint's folder, or its name on the hub.
         mode, activations, screen, prefix_cache, speculate: As for `accelerate_awq`.
-        tensor_parallel: Under `torchrun`, keep only this rank's part of the layers. All ranks must make the same calls.
+        tensor_parallel: Keep only this rank's part of the layers. All ranks must make the same calls.
         options: As for `AutoModelForCausalLM.from_pretrained`.
     """
     _check_options(mode, activations)

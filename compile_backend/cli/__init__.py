@@ -15,6 +15,7 @@ from accelerate_awq.cli.doctor import doctor
 from accelerate_awq.cli.evaluate import evaluate
 from accelerate_awq.cli.explain import explain
 from accelerate_awq.cli.generate import generate
+from accelerate_awq.cli.launch import launch
 from accelerate_awq.cli.quantize import quantize
 from accelerate_awq.cli.serve import serve
 
@@ -27,6 +28,7 @@ app = typer.Typer(
 )
 for command in (generate, chat, serve, quantize, evaluate, convert, explain, bench, bench_serve, doctor):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(launch)
 
 
 def _print_version(is_asked: bool) -> None:

@@ -9,17 +9,25 @@ import typer
 
 from accelerate_awq.cli import options
 
+_KEY = "ACCELERATE_AWQ_API_KEY"
+
 
 def serve(
     model: options.ModelName,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other hosts connect.")] = "127.0.0.1",
     api_key: Annotated[
-        str | None, typer.Option(envvar="ACCELERATE_AWQ_API_KEY", help="What clients must send as their key.")
+        list[str] | None, typer.Option(help="A key that clients may send. May be repeated.", show_default=f"${_KEY}")
     ] = None,
     allowed_origins: Annotated[
         list[str] | None, typer.Option(metavar="ORIGINS", help="Web pages that may call the server, with commas, or *.")
     ] = None,
+    allowed_hosts: Annotated[
+        list[str] | None, typer.Option(metavar="NAMES", help="Further names of this server, with commas, or *.")
+    ] = None,
+    share_prefixes: Annotated[
+        bool, typer.Option("--share-prefixes", help="Let all clients use each other's cached prefixes.")
+    ] = False,
     name: Annotated[str | None, typer.Option(help="What clients call the model.", show_default="MODEL")] = None,
     lora: Annotated[
         list[str] | None, typer.Option(metavar="NAME=PATH", help="An adapter, as a further model. May be repeated.")
@@ -38,7 +46,7 @@ def serve(
         int | None, typer.Option(min=16, help="The cache for all requests together.", show_default="by free memory")
     ] = None,
     tensor_parallel: Annotated[
-        bool, typer.Option("--tensor-parallel", help="Split the model over torchrun's processes.")
+        bool, typer.Option("--tensor-parallel", help="Split the model over the ranks of `launch` or torchrun.")
     ] = False,
     quantize: options.QuantizeFlag = False,
     device: options.DeviceOption = None,
@@ -56,18 +64,20 @@ def serve(
     from accelerate_awq.generation.config import ConfigReader
 
     try:
-        from accelerate_awq.serving import adapters, server, startup
+        from accelerate_awq.serving import access, adapters, server, startup
         from accelerate_awq.serving.admission import Served
         from accelerate_awq.serving.worker import Worker
     except ImportError as error:
         raise ImportError(f"Serving needs this package's `serve` extra ({error}): pip install '.[serve]'") from error
-    if api_key is not None and not api_key.strip():
+    keys = tuple(api_key or filter(None, [os.environ.get(_KEY)]))
+    if not all(key.strip() for key in keys):
         raise ValueError("The API key is empty. Give one, or leave the option out to serve without.")
     if tensor_parallel and quantize:
         raise ValueError("--tensor-parallel splits a 4-bit checkpoint. Run `accelerate-awq quantize` first.")
     if tensor_parallel and lora:
         raise ValueError("--tensor-parallel cannot split an adapter. Merge it before quantising, or run replicas.")
-    origins = server.parse_origins(allowed_origins or [])
+    origins, hosts = access.parse_origins(allowed_origins or []), access.parse_hosts(allowed_hosts or [])
+    rules = access.Access(host, keys, origins, hosts, share_prefixes)
     paths = adapters.parse_adapters(lora or [], name := name or model)
     template = None if chat_template is None else _read_template(chat_template)
 
@@ -95,9 +105,9 @@ def serve(
             raise ValueError(f"{model} cannot be served: {error}. Its `generate` still works.") from error
         served = Served(list(sessions), tokenizer, reader, sessions[name].engine.runner.vocab_size, context)
         if listener is None:
-            server.follow(Worker(sessions, served.grammars))
+            server.follow(Worker(sessions, served))
         else:
-            server.lead(listener, served, Worker(sessions, served.grammars), max_queue, api_key, origins)
+            server.lead(listener, served, Worker(sessions, served), max_queue, rules)
 
 
 def _read_template(file: Path) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
+from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.engine.blocks import BlockManager, block_hash
 from accelerate_awq.engine.sequence import Scheduled, Sequence
 from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
@@ -39,6 +40,24 @@ class Scheduler:
         self.waiting.pop(seq, None)
         if not seq.keeps_blocks:
             self.blocks.truncate(seq, 0)
+
+    def withdraw(self, seq: Sequence) -> None:
+        """Take `seq` out and free its blocks. If it is added again, it is computed again."""
+        self.running.pop(seq, None)
+        self.waiting.pop(seq, None)
+        self.blocks.truncate(seq, 0)
+
+    def preempt(self, seq: Sequence) -> None:
+        """Send a running sequence back to the front of the queue."""
+        self.withdraw(seq)
+        self.waiting[seq] = None
+        self.waiting.move_to_end(seq, last=False)
+        self.num_preemptions += 1
+
+    def has_room_for(self, seq: Sequence) -> bool:
+        """Whether a waiting sequence fits the batch and the free blocks, leaving two for each that runs to grow by."""
+        needed = ceil_div(len(seq.token_ids), BLOCK_SIZE) + 2 * len(self.running)
+        return len(self.running) < self.max_num_seqs and needed <= self.blocks.num_free
 
     def schedule(self, ahead: Mapping[Sequence, int]) -> list[Scheduled]:
         """`ahead` has the sequences whose next token is still being chosen, each with its row in that step."""
@@ -92,11 +111,7 @@ class Scheduler:
             if (newest := next(reversed(self.running))).keeps_blocks:
                 self._fail(newest)
             else:
-                del self.running[newest]
-                self.blocks.truncate(newest, 0)
-                self.waiting[newest] = None
-                self.waiting.move_to_end(newest, last=False)
-                self.num_preemptions += 1
+                self.preempt(newest)
         return False
 
     def _admit(self, batch: list[Scheduled], ahead: Mapping[Sequence, int]) -> Sequence | None:

@@ -15,7 +15,7 @@ from accelerate_awq.serving.grammar import GrammarError, Grammars
 from accelerate_awq.serving.lark import answer_grammar
 from accelerate_awq.serving.parsing import FormatParser, OwnParser, Parser
 from accelerate_awq.serving.prompts import Prompts, TooLong
-from accelerate_awq.serving.protocol import MAX_CHOICES, Asking, Chat, Completion, text_of
+from accelerate_awq.serving.protocol import MAX_CHOICES, Asking, Chat, Completion, Json, text_of
 from accelerate_awq.serving.refusal import Refusal
 from accelerate_awq.serving.text import Detokenizer
 
@@ -29,6 +29,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default
 class Admitted:
     model: str
     seqs: list[Sequence]  # `n` for each prompt
+    settings: Json  # in which they differ from the model's generation config
     parser: Callable[[], Parser] = Parser
     max_calls: int | None = None
 
@@ -59,8 +60,7 @@ class Served:
         seqs = self._sequences(chat, [prompt], "messages", self._chat_ends)
         if chat.prediction is not None:
             predicted = self.prompts.encode_start(text_of(chat.prediction.content, "prediction"), self.context)
-            for seq in seqs:
-                seq.prediction = predicted
+            seqs[0].prediction = predicted  # each choice would build an index of its own
         state = markup.thought_state(pieces[-1])
         is_constrained = self._constrain(chat, seqs, tools, state)
         parser: Callable[[], Parser] = Parser
@@ -68,7 +68,7 @@ class Served:
             parser = partial(OwnParser, markup, tools, pieces[-1])
         elif tools.allowed or state != "closed":
             parser = partial(FormatParser, markup, tools, state)
-        return Admitted(model, seqs, parser, None if tools.is_parallel else 1)
+        return Admitted(model, seqs, self._settings(chat), parser, None if tools.is_parallel else 1)
 
     def admit_completion(self, asking: Completion) -> Admitted:
         model = self.check_name(asking.model)
@@ -82,7 +82,11 @@ class Served:
         self._constrain(asking, seqs := self._sequences(asking, prompts, "prompt", ends), ToolUse(), "closed")
         for seq in seqs if asking.echo and asking.logprobs is not None else ():
             seq.prompt_logprobs = []
-        return Admitted(model, seqs)
+        return Admitted(model, seqs, self._settings(asking))
+
+    def config_rules(self, prompt: list[int], count: int, settings: Json) -> tuple[SamplingParams, StopRules]:
+        """What the generation config asks for under a request's `settings`, for `count` new tokens."""
+        return self._reader.rules_for(prompt, self.vocabulary, **settings, max_new_tokens=count)
 
     def _fitting(self, encode: Callable[[int], list[int]], param: str) -> list[int]:
         try:
@@ -137,21 +141,24 @@ class Served:
     def _rules(
         self, asking: Asking, prompt: list[int], count: int, ends: frozenset[int]
     ) -> tuple[SamplingParams, StopRules]:
-        """What the request leaves open is as in the model's generation config, and otherwise as at OpenAI."""
         biases = tuple(Bias(*item) for item in sorted((asking.logit_bias or {}).items()))
         if not all(0 <= bias.token_id < self.vocabulary for bias in biases):
             raise Refusal(400, f"logit_bias takes token ids under {self.vocabulary}.", "logit_bias")
+        sampling, stop = self.config_rules(prompt, count, self._settings(asking))
+        penalties: dict[str, Any] = {
+            name: getattr(asking, name) or 0.0 for name in ("presence_penalty", "frequency_penalty")
+        }
+        sampling = replace(sampling, **penalties, biases=sampling.biases + biases, top_logprobs=asking.alternatives)
+        return sampling, replace(stop, eos_token_ids=frozenset() if asking.ignore_eos else stop.eos_token_ids | ends)
+
+    def _settings(self, asking: Asking) -> Json:
+        """What the request leaves open is as in the model's generation config, and otherwise as at OpenAI."""
         config, changes = self._reader.config, dict[str, Any]()
         for name, default in _CUTS.items():
             values = getattr(asking, name), getattr(config, name) if config.do_sample else None, default
             changes[name] = max(next(value for value in values if value is not None), 0)
         if not changes["temperature"]:
             changes = dict.fromkeys(_CUTS)
-        changes |= {"do_sample": bool(changes["temperature"]), "max_new_tokens": count}
+        changes["do_sample"] = bool(changes["temperature"])
         changes["repetition_penalty"] = asking.repetition_penalty or config.repetition_penalty
-        sampling, stop = self._reader.rules_for(prompt, self.vocabulary, **changes)
-        penalties: dict[str, Any] = {
-            name: getattr(asking, name) or 0.0 for name in ("presence_penalty", "frequency_penalty")
-        }
-        sampling = replace(sampling, **penalties, biases=sampling.biases + biases, top_logprobs=asking.alternatives)
-        return sampling, replace(stop, eos_token_ids=frozenset() if asking.ignore_eos else stop.eos_token_ids | ends)
+        return changes

@@ -41,6 +41,7 @@ class Answer:
 
     def __init__(self, detokenizer: Detokenizer, asking: Asking, admitted: Admitted) -> None:
         self.id, self.created = self.id_prefix + uuid.uuid4().hex, int(time.time())
+        self.admitted = admitted
         self.model, self.streams = admitted.model, bool(asking.stream)
         self.has_logprobs = asking.alternatives is not None
         self.detokenizer, self.asking, self._max_calls = detokenizer, asking, admitted.max_calls

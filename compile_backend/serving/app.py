@@ -1,9 +1,8 @@
 """The routes, and what guards them."""
 
 import asyncio
-import hmac
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
@@ -11,12 +10,13 @@ from fastapi import Depends, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
 from accelerate_awq.serving import tokens
+from accelerate_awq.serving.access import Access, HostCheck
 from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.answers import Answer
+from accelerate_awq.serving.bodies import SMALL_BODY_BYTES, BodyBudget, json_body
 from accelerate_awq.serving.completions import ChatAnswer, CompletionAnswer
 from accelerate_awq.serving.protocol import Chat, Completion, Detokenize, Json, Kind, Tokenize, parse
 from accelerate_awq.serving.refusal import Refusal
@@ -26,34 +26,32 @@ from accelerate_awq.serving.responses import ResponsesAnswer
 from accelerate_awq.serving.responses_request import ResponsesRequest
 from accelerate_awq.serving.service import Service
 
-MAX_BODY_BYTES = 4 << 20
-_SMALL_BODY_BYTES = 64 << 10
-_BODY_SECONDS = 30
-
 Result = TypeVar("Result")
 
 
-def create_app(served: Served, service: Service, api_key: str | None, origins: Sequence[str] = ()) -> FastAPI:
+def create_app(served: Served, service: Service, access: Access, address: str) -> FastAPI:
+    """For a server that listens on `address`."""
+
     async def check_key(request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if api_key and not (
-            scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), api_key.encode())
-        ):
-            raise Refusal(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+        access.check_key(request.headers)
 
     app, guarded, created = FastAPI(openapi_url=None), [Depends(check_key)], int(time.time())
     # Requests are read in threads, so that streams go on. Few large ones go at a time, and they hold up no small one.
     small, large = ThreadPoolExecutor(8), ThreadPoolExecutor(2)
 
     async def read(request: Request, kind: type[Kind], work: Callable[[Kind], Result]) -> Result:
-        body = await _json_body(request)
-        pool = small if len(body) < _SMALL_BODY_BYTES else large
+        body = await json_body(request)
+        pool = small if len(body) < SMALL_BODY_BYTES else large
         return await asyncio.get_running_loop().run_in_executor(pool, lambda: work(parse(kind, body)))
 
     async def reply(request: Request, kind: type[Kind], admit: Callable[[Kind], Answer]) -> Response:
         def admit_if_room(asking: Kind) -> Answer:
             service.check_room(1)
-            return admit(asking)
+            answer = admit(asking)
+            cache_scope = access.cache_scope(request.headers, answer.asking)
+            for seq in answer.choices:
+                seq.cache_scope = cache_scope
+            return answer
 
         return Reply(service, await read(request, kind, admit_if_room))
 
@@ -116,28 +114,11 @@ def create_app(served: Served, service: Service, api_key: str | None, origins: S
 
     for kind in (Refusal, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-    if origins:
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    app.add_middleware(BodyBudget)
+    if access.origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=access.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+        )
+    app.add_middleware(HostCheck, access=access, address=address)
     app.add_middleware(RequestLog)
     return app
-
-
-async def _json_body(request: Request) -> bytes:
-    async def read() -> bytes:
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise too_large
-        return bytes(body)
-
-    too_large = Refusal(413, f"A body may have {MAX_BODY_BYTES >> 20} MB. Send less at a time.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    # A web page can post other types to a server on loopback without asking it first.
-    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise Refusal(400, "Send JSON, with the header `Content-Type: application/json`.")
-    try:
-        return await asyncio.wait_for(read(), _BODY_SECONDS)
-    except (ClientDisconnect, asyncio.TimeoutError) as error:
-        raise Refusal(408, "The body did not arrive whole. Send the request again.") from error

@@ -53,17 +53,11 @@ class Grammars:
 
 
 class Matcher:
-    """One sequence's place in a grammar. Only the source is pickled, so another rank must `start` it."""
+    """One sequence's place in a grammar."""
 
     def __init__(self, source: str, grammars: Grammars) -> None:
-        self._source = source
-        self.start(grammars)
-
-    def __getstate__(self) -> dict[str, object]:
-        return {"_source": self._source}
-
-    def start(self, grammars: Grammars) -> None:
-        self._matcher, size = grammars.start(self._source)
+        self.source = source
+        self._matcher, size = grammars.start(source)
         self._words, self._end_ids = get_bitmask_shape(1, size)[1], grammars.end_ids
         self._model_words = get_bitmask_shape(1, grammars.vocab_size)[1]
         self._check()

@@ -9,8 +9,9 @@ from accelerate_awq.engine.session import Session
 
 @dataclass
 class _Request:
-    held: deque[Sequence]  # that the engine has not seen
+    held: deque[Sequence]  # that the engine does not have
     started: list[Sequence] = field(default_factory=list)
+    is_paused: bool = False
 
 
 class Lane:
@@ -21,7 +22,7 @@ class Lane:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._requests) or self.engine.scheduler.has_work
+        return self.engine.scheduler.has_work or any(not request.is_paused for request in self._requests)
 
     def num_running(self) -> int:
         return len(self.engine.scheduler.running)
@@ -38,21 +39,47 @@ class Lane:
         else:
             self._requests.append(_Request(deque(seqs)))
 
+    def abort(self, seqs: list[Sequence]) -> None:
+        self.engine.abort(seqs)
+        self._forget_finished()
+
+    def pause(self, seqs: list[Sequence], is_paused: bool) -> None:
+        """Take a request's choices out of the engine, where they would hold blocks, or let them start again."""
+        own = set(seqs)
+        request = next((each for each in self._requests if not own.isdisjoint([*each.held, *each.started])), None)
+        if request is None:
+            request = _Request(deque(), seqs)
+            self._requests.append(request)
+        request.is_paused = is_paused
+        if is_paused:
+            with self.engine.turn():
+                for seq in request.started:
+                    self.engine.scheduler.withdraw(seq)
+            request.held.extendleft(reversed(request.started))
+            request.started = []
+        self._forget_finished()
+
     def step(self) -> list[Output]:
         if self._requests:
             self._start_choices()
-            self._put_guests_last()
+            if self.engine.scheduler.waiting:
+                with self.engine.turn():
+                    self._make_guests_give_way()
         return self.engine.step()
 
-    def _start_choices(self) -> None:
-        """Guests leave a quarter of the batch free, and the request that has the fewest gets the next."""
+    def _forget_finished(self) -> None:
         for request in self._requests:
             request.held = deque(seq for seq in request.held if seq.finish_reason is None)
             request.started = [seq for seq in request.started if seq.finish_reason is None]
         self._requests = [request for request in self._requests if request.held or request.started]
+        self._num_held = sum(len(request.held) for request in self._requests)
+
+    def _start_choices(self) -> None:
+        """Guests leave a quarter of the batch free, and the request that has the fewest gets the next."""
+        self._forget_finished()
         scheduler, starting = self.engine.scheduler, list[Sequence]()
         room = scheduler.max_num_seqs - scheduler.max_num_seqs // 4 - len(scheduler.running) - len(scheduler.waiting)
-        while holding := [request for request in self._requests if request.held]:
+        while holding := [request for request in self._requests if request.held and not request.is_paused]:
             request = min(holding, key=lambda each: len(each.started))
             if request.started and len(starting) >= room:
                 break
@@ -60,14 +87,20 @@ class Lane:
             starting.append(request.started[-1])
         if starting:
             self._session.add(starting)
-        self._num_held = sum(len(request.held) for request in self._requests)
+        self._num_held -= len(starting)
 
-    def _put_guests_last(self) -> None:
-        """The scheduler admits from the front, and takes blocks from the back."""
-        if not (scheduler := self.engine.scheduler).waiting:
+    def _make_guests_give_way(self) -> None:
+        """The scheduler admits from the front, and takes blocks from the back. Running guests leave to let one in."""
+        scheduler = self.engine.scheduler
+        guests = dict.fromkeys(seq for request in self._requests for seq in request.started[1:])
+        for seq in guests:
+            for queue in (scheduler.waiting, scheduler.running):
+                if seq in queue:
+                    queue[seq] = queue.pop(seq)
+        first = next(iter(scheduler.waiting))
+        if first in guests:
             return
-        with self.engine.turn():
-            for seq in (seq for request in self._requests for seq in request.started[1:]):
-                for queue in (scheduler.waiting, scheduler.running):
-                    if seq in queue:
-                        queue[seq] = queue.pop(seq)
+        running = [seq for seq in guests if seq in scheduler.running]
+        while running and not scheduler.has_room_for(first):
+            scheduler.preempt(running[-1])
+            scheduler.waiting.move_to_end(running.pop())

@@ -1,5 +1,6 @@
 """What a client may ask for."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -56,7 +57,7 @@ class ResponseFormat(BaseModel):
 
 
 class Sampled(Body):
-    """OpenAI's fields, then `top_k`, `min_p`, `repetition_penalty` and `ignore_eos`."""
+    """OpenAI's fields, then `top_k`, `min_p`, `repetition_penalty`, `ignore_eos` and `cache_salt`."""
 
     neutral: ClassVar[Json] = {"echo": False, "suffix": "", "best_of": 1, "functions": [], "modalities": ["text"]}
     neutral |= {"tools": [], "tool_choice": "none"}
@@ -78,6 +79,10 @@ class Sampled(Body):
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(ge=0.1, le=10)] | None = None
     ignore_eos: bool | None = None
+    # Requests share cached prefixes only if these agree.
+    user: str | int | None = None
+    safety_identifier: str | None = None
+    cache_salt: str | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -229,6 +234,11 @@ class Detokenize(Body):
 Kind = TypeVar("Kind", bound=Body)
 
 
+def _depth(error: Mapping[str, Any]) -> tuple[int, bool]:
+    """How far a member of a union got. One that refuses the value's very type got the least far."""
+    return len(error["loc"]), not error["type"].endswith("type")
+
+
 def parse(kind: type[Kind], body: bytes) -> Kind:
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
         raise Refusal(400, f"A body may have {MAX_BRACKETS} opening brackets and braces. Send less at a time.")
@@ -237,11 +247,13 @@ def parse(kind: type[Kind], body: bytes) -> Kind:
     except ValidationError as error:
         # Of a union's members, the one that got furthest is the one that was meant.
         errors = error.errors(include_input=False)
-        first = max((each for each in errors if each["loc"][:1] == errors[0]["loc"][:1]), key=lambda e: len(e["loc"]))
+        first = max((each for each in errors if each["loc"][:1] == errors[0]["loc"][:1]), key=_depth)
         param = str(first["loc"][0]) if first["loc"] else None
         place = ".".join(str(part) for part in first["loc"] if str(part).replace("_", "").isalnum()) or "The body"
         raise Refusal(400, f"{place[:100]}: {first['msg'][:300]}.", param) from None
     for name, given in (asking.model_extra or {}).items():
         if given is not None and name not in _WITHOUT_EFFECT and given != kind.neutral.get(name):
             raise Refusal(400, f"This server does not support {name[:100]}. Leave it out.", name[:100])
+    if asking.model_extra:
+        asking.model_extra.clear()  # they have no effect, and would be held until the answer ends
     return asking

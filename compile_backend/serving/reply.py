@@ -10,9 +10,10 @@ from starlette.types import Receive, Scope, Send
 
 from accelerate_awq.serving.answers import Answer
 from accelerate_awq.serving.grammar import GrammarError
+from accelerate_awq.serving.inbox import Inbox
 from accelerate_awq.serving.protocol import Json
 from accelerate_awq.serving.refusal import Refusal
-from accelerate_awq.serving.service import Inbox, Service
+from accelerate_awq.serving.service import Service
 
 _SLICE = 64 << 10  # characters
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -46,8 +47,6 @@ class Reply(Response):
             task.result()
 
     async def _next(self, inbox: Inbox) -> list[Json]:
-        if inbox.qsize() % 16 == 15:  # a queue that has items does not wait
-            await asyncio.sleep(0)
         seq, token, reason = output = await inbox.get()
         if (choice := self._answer.choices[seq]).finish:
             return []

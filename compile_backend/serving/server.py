@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import re
 import signal
 import socket
 import sys
@@ -13,9 +12,10 @@ import uvicorn
 
 from accelerate_awq.custom_ops.cpu.threads import dismiss_team
 from accelerate_awq.serving import request_log
+from accelerate_awq.serving.access import Access
 from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.app import create_app
-from accelerate_awq.serving.connections import Connection
+from accelerate_awq.serving.connections import connection_class
 from accelerate_awq.serving.service import Service
 from accelerate_awq.serving.worker import Worker
 
@@ -37,27 +37,17 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def parse_origins(options: list[str]) -> list[str]:
-    origins = [origin.strip().rstrip("/").lower() for option in options for origin in option.split(",")]
-    for origin in origins:
-        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s\"]+", origin):
-            raise ValueError(f"--allowed-origins has {origin!r}. Give origins such as https://example.com, or *.")
-    return origins
-
-
-def lead(
-    listener: socket.socket, served: Served, worker: Worker, max_queue: int, api_key: str | None, origins: list[str]
-) -> None:
+def lead(listener: socket.socket, served: Served, worker: Worker, max_queue: int, access: Access) -> None:
     dismiss_team()
     host, port = listener.getsockname()[:2]
     for name, lane in worker.lanes.items():
         if obstacle := lane.engine.runner.obstacle:
             print(f"Warning: the steps of {name} run eagerly, because {obstacle}.", file=sys.stderr)
-    if not api_key and not ip_address(host).is_loopback:
+    if not access.api_keys and not ip_address(host).is_loopback:
         print("Warning: other hosts can reach this server, and it has no --api-key.", file=sys.stderr)
     service = Service(worker, max_queue)
-    app = create_app(served, service, api_key, origins)
-    options = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", http=Connection)
+    app = create_app(served, service, access, host)
+    options = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", http=connection_class(service.room))
     options.timeout_keep_alive = _KEEP_ALIVE_SECONDS
     server = uvicorn.Server(options)
     for number in _SIGNALS:  # uvicorn passes a signal on once it has finished

@@ -13,11 +13,11 @@ from accelerate_awq.custom_ops.cpu.threads import sole_team
 from accelerate_awq.engine.sequence import Output, Sequence
 from accelerate_awq.serving.answers import Answer
 from accelerate_awq.serving.grammar import GrammarError
+from accelerate_awq.serving.inbox import Inbox
 from accelerate_awq.serving.metrics import Metrics
+from accelerate_awq.serving.news import News
 from accelerate_awq.serving.refusal import Refusal
-from accelerate_awq.serving.worker import News, Worker
-
-Inbox = asyncio.Queue[Output]
+from accelerate_awq.serving.worker import Worker
 
 _HEARTBEAT_SECONDS = 2  # so that the other ranks do not time out
 
@@ -67,9 +67,10 @@ class Service:
     def answering(self, answer: Answer) -> Iterator[Inbox]:
         """Its sequences' outputs. Leaving the block, for whatever reason, frees all that they hold."""
         self.check_room(len(seqs := list(answer.choices)))
-        inbox, now = Inbox(), time.perf_counter()
+        ids, now = [seq.id for seq in seqs], time.perf_counter()
+        inbox = Inbox(answer.asking.alternatives or 0, lambda waits: self._news.put(News(pauses=[(ids, waits)])))
         self._places |= {seq: _Place(inbox, answer.model, now) for seq in seqs}
-        self._news.put(News([(answer.model, seqs)], []))
+        self._news.put(News(arrivals=[answer.admitted]))
         try:
             yield inbox
         finally:
@@ -83,13 +84,13 @@ class Service:
                     metrics.answer_lengths.labels(place.model).observe(choice.num_tokens)
 
     def abort(self, seqs: Collection[Sequence]) -> None:
-        self._news.put(News([], [seq.id for seq in seqs]))
+        self._news.put(News(departures=[seq.id for seq in seqs]))
 
     def _deliver(self, outputs: list[Output]) -> None:
         now = time.perf_counter()
         for output in outputs:
             if (place := self._places.get(output.seq)) is not None:
-                place.inbox.put_nowait(output)
+                place.inbox.put(output)
                 if output.token is not None:
                     self._count_token(output.seq, place, now)
         for name, lane in self.lanes.items():
@@ -127,12 +128,13 @@ class Service:
 
     def _take_news(self) -> News | None:
         """All that has come, after a wait if there is no work. None once the server stops."""
-        gathered, waits = News([], []), not self._worker.has_work
+        gathered, waits = News(), not self._worker.has_work
         while waits or not self._news.empty():
             try:
                 if (news := self._news.get(timeout=_HEARTBEAT_SECONDS)) is None:
                     return None
             except queue.Empty:
                 break
-            gathered, waits = News(gathered.arrivals + news.arrivals, gathered.departures + news.departures), False
+            gathered.extend(news)
+            waits = False
         return gathered

@@ -1,26 +1,21 @@
 """The server's use of its engines. Every rank runs the same steps, from the news that the first rank shares."""
 
-from typing import NamedTuple
-
 from accelerate_awq.engine.sequence import Output, Sequence
 from accelerate_awq.engine.session import Session
 from accelerate_awq.model_patches.parallel import ranks
-from accelerate_awq.serving.grammar import Grammars, Matcher
+from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.lane import Lane
-
-
-class News(NamedTuple):
-    arrivals: list[tuple[str, list[Sequence]]]  # each request's model and choices
-    departures: list[int]  # ids of sequences
+from accelerate_awq.serving.news import News
 
 
 class Worker:
     """The model and each of its adapters have an engine. Those that have work take a step in turn."""
 
-    def __init__(self, sessions: dict[str, Session], grammars: Grammars) -> None:
+    def __init__(self, sessions: dict[str, Session], served: Served) -> None:
         self.lanes = {name: Lane(session) for name, session in sessions.items()}
         self._is_split = any(lane.engine.runner.is_split for lane in self.lanes.values())
-        self._grammars, self._seqs = grammars, dict[int, tuple[Lane, Sequence]]()
+        self._served = served
+        self._seqs: dict[int, tuple[Lane, Sequence]] = {}
 
     @property
     def has_work(self) -> bool:
@@ -28,16 +23,25 @@ class Worker:
 
     def step(self, news: News | None) -> list[Output] | None:
         """None, from the first rank, ends the work of all."""
-        follows = news is None
-        if (news := ranks.first_ones(news) if self._is_split else news) is None:
+        if self._is_split:
+            news = self._shared(news)
+        if news is None:
             return None
-        for name, seqs in news.arrivals:
-            for seq in seqs:
-                self._seqs[seq.id] = self.lanes[name], seq
-                if follows and isinstance(seq.grammar, Matcher):
-                    seq.grammar.start(self._grammars)
-            self.lanes[name].add(seqs)
+        for admitted in news.arrivals:
+            lane = self.lanes[admitted.model]
+            self._seqs |= {seq.id: (lane, seq) for seq in admitted.seqs}
+            lane.add(admitted.seqs)
+        for ids, is_paused in news.pauses:
+            if known := [self._seqs[key] for key in ids if key in self._seqs]:
+                known[0][0].pause([seq for _, seq in known], is_paused)
         gone = [self._seqs.pop(key) for key in news.departures if key in self._seqs]
         for lane in self.lanes.values() if gone else ():
-            lane.engine.abort([seq for own, seq in gone if own is lane])
+            lane.abort([seq for own, seq in gone if own is lane])
         return [output for lane in self.lanes.values() if lane.has_work for output in lane.step()]
+
+    def _shared(self, news: News | None) -> News | None:
+        """The first rank's."""
+        data = ranks.first_ones(None if news is None else news.as_data())
+        if news is not None or data is None:
+            return news
+        return News.of(data, self._served)

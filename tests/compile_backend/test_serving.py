@@ -143,6 +143,7 @@ BAD = [
     (COMPLETE, {"prompt": [5, 256]}, 400, "under 256"),
     (COMPLETE, {"prompt": "5 " * 20000}, 400, "20000 are its prompt"),
     (COMPLETE, {"prompt": "5", "stop": ""}, 400, "stop"),
+    (COMPLETE, {"prompt": "5", "stop": ["a"] * 17}, 400, "at most 16 items"),
     ("/v1/embeddings", {}, 404, "Not Found"),
 ]
 
@@ -327,6 +328,7 @@ def test_mistakes_at_the_start(server, folder):
         ("is taken", "--lora", "a=b", "--lora", "a=c"),
         ("does not load as an adapter", "--lora", f"a={folder}"),
         ("Give origins such as", "--allowed-origins", '["*"]'),
+        ("Give names such as", "--allowed-hosts", "http://a.test"),
         ("does not read as a chat template", "--chat-template", folder / "missing"),
         ("only the Jinja text", "--chat-template", folder / "config.json"),
     ):

@@ -1,7 +1,6 @@
 """Each family's thoughts and tool calls, from the request to the answer, with a script in the model's place."""
 
 import json
-import pickle
 import random
 from functools import cache
 
@@ -26,6 +25,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.completions import ChatAnswer, CompletionAnswer
 from accelerate_awq.serving.grammar import GrammarError
+from accelerate_awq.serving.news import News
 from accelerate_awq.serving.protocol import Chat, Completion, parse
 from accelerate_awq.serving.refusal import Refusal
 from accelerate_awq.serving.responses import ResponsesAnswer
@@ -242,8 +242,8 @@ def test_masks_for_a_draft_are_those_of_its_steps_and_change_nothing():
     masks = grammar.bitmask([*ids, model.tokenizer.eos_token_id, 5])
     assert (masks.shape, masks.dtype) == ((len(ids) + 1, 13), np.int32)
     assert np.array_equal(grammar.bitmask([*ids[:3], *model.ids("{{")]), masks[:4])
-    grammar = pickle.loads(pickle.dumps(grammar))
-    grammar.start(model.served.grammars)
+    sent = News([model.served.admit_chat(Chat(messages=[{"role": "user", "content": "Hi"}], **fields))]).as_data()
+    grammar = News.of(json.loads(json.dumps(sent)), model.served).arrivals[0].seqs[0].grammar  # as another rank has it
     for token, mask in zip(ids, masks, strict=False):
         assert np.array_equal(grammar.bitmask([])[0], mask)
         grammar.accept(token)

@@ -43,6 +43,11 @@ def test_ranks_give_the_samples_logits_and_tokens_from_a_share_of_the_weights(fo
     assert "decode step  one graph" in report
 
 
+def test_launch_ends_all_ranks_once_one_has_failed():
+    rank = "import os, sys, time; sys.exit(3) if os.environ['RANK'] == '1' else time.sleep(600)"
+    assert run_python("-m", "accelerate_awq", "launch", 2, sys.executable, "-c", rank, check=False).returncode == 3
+
+
 def test_when_a_rank_dies_the_other_fails(qwen):
     """Without torchrun, which would end the survivor itself."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -67,15 +72,17 @@ def test_when_a_rank_dies_the_other_fails(qwen):
     assert "Connection" in errors[0]
 
 
-def test_two_ranks_serve_and_finish_at_sigterm(tmp_path):
+def test_two_ranks_serve_on_loopback_only_and_finish_at_sigterm(tmp_path):
     sample = Sample("llama-gemm-g64")
     number_tokenizer(512).save_pretrained(folder := sample.copy_to(tmp_path))
-    with serving(folder, "--tensor-parallel", "--max-batch", 2, launcher=torchrun(2)) as server:
+    launcher = ("-m", "accelerate_awq", "launch", 2, sys.executable)
+    with serving(folder, "--tensor-parallel", "--max-batch", 2, launcher=launcher) as server:
+        listening = [x.laddr.ip for each in server.family for x in each.net_connections() if x.status == "LISTEN"]
+        assert (len(server.family), set(listening) - {"::1"}) == (3, {"127.0.0.1"})
         options = {"temperature": 0, "max_tokens": 200, "stream": True, "extra_body": {"ignore_eos": True}}
         chunks = server.client.completions.create(model="tiny", prompt=sample.input_ids[0].tolist(), **options)
         texts = [next(chunks).choices[0].text]
-        for rank in server.family[1:]:
-            rank.send_signal(signal.SIGTERM)
+        server.process.send_signal(signal.SIGTERM)
         texts += [chunk.choices[0].text for chunk in chunks]
         assert (list(map(int, texts[:16])), len(texts)) == (sample.greedy[0].tolist(), 200)
         assert server.process.wait(60) == 0

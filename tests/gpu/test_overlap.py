@@ -13,7 +13,9 @@ import torch
 from accelerate_awq import accelerate_awq, quantize
 from accelerate_awq.engine.sampler import Sampler
 from accelerate_awq.engine.sequence import Bias, SamplingParams, Sequence, StopRules
-from accelerate_awq.serving.worker import News, Worker
+from accelerate_awq.serving.admission import Admitted
+from accelerate_awq.serving.news import News
+from accelerate_awq.serving.worker import Worker
 from support.graphs import simulated_graphs
 from support.models import Tokens, engine_of, last_request, prompt, stop_tokenizer, tiny, twin_of
 
@@ -144,10 +146,13 @@ def test_a_server_that_pre_empts_and_loses_clients_gives_the_solo_answers(model)
         session = stack.enter_context(accelerate_awq(model).generate.engines.session())
         stack.callback(setattr, session.engine.limits, "fixed", None)
         session.engine.fix_cache(12)
-        worker, streamed, arrivals = Worker({"": session}, None), {seq: [] for seq in seqs}, [("", [x]) for x in seqs]
-        while arrivals or session.engine.scheduler.has_work:
+        worker, streamed = Worker({"": session}, None), {seq: [] for seq in seqs}
+        arrivals, steps = [Admitted("", [seq], {}) for seq in seqs], 0
+        while arrivals or not all(seq.finish_reason for seq in seqs):
+            steps += 1
+            pauses = [([seq.id], steps % 7 > 4) for seq in seqs[1::3]]  # as for clients that read slowly
             leaving = [seq.id for seq in seqs[::5] if len(streamed[seq]) >= 3]
-            for seq, token, _ in worker.step(News([arrivals.pop()] if arrivals else [], leaving)):
+            for seq, token, _ in worker.step(News([arrivals.pop()] if arrivals else [], leaving, pauses)):
                 streamed[seq].append(token.id)
         assert session.engine.scheduler.num_preemptions > 0
         assert session.engine.blocks.num_free == 12

@@ -81,6 +81,7 @@ def share_of(folder):
 
 
 if __name__ == "__main__":
+    torch.distributed.distributed_c10d._unpickler = None  # nothing that a rank receives may be unpickled
     warnings.simplefilter("error", FallbackWarning)
     names, folders = json.loads(sys.argv[1]), sys.argv[2:]
     found = {"report": check_everything("llama-gemv-g32", folders[0] + "-saved")}

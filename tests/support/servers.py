@@ -35,9 +35,10 @@ def torchrun(ranks):
 
 
 @contextmanager
-def serving(folder, *options, launcher=(), program=("-m", "accelerate_awq")):
+def serving(folder, *options, launcher=(), program=("-m", "accelerate_awq"), keys=(KEY,)):
     openai = pytest.importorskip("openai")
-    arguments = [*launcher, *program, "serve", folder, "--name", "tiny", "--port", 0, "--api-key", KEY]
+    arguments = [*launcher, *program, "serve", folder, "--name", "tiny", "--port", 0]
+    arguments += [f"--api-key={key}" for key in keys]
     command = [sys.executable, *map(str, [*arguments, "--device", "cpu", "--dtype", "float32", *options])]
     with (
         tempfile.TemporaryFile("a+") as errors,
