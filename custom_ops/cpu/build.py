@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from accelerate_awq.custom_ops.caches import cache_folder
+from accelerate_awq.custom_ops.caches import cache_folder, entry_path
 from accelerate_awq.custom_ops.notices import long_step
 from accelerate_awq.custom_ops.torch_compat import enable_amx
 
@@ -75,11 +75,11 @@ def chosen_isa() -> str:
 def load_library(isa: str) -> Any:
     """The namespace of `torch.ops` that holds the kernels for `isa`."""
     try:
-        _build_and_load(isa, cache_folder())
+        _build_and_load(isa, _library_file(isa))
     except OSError:  # a read-only or full cache costs a build in every process, and nothing more
         try:
             with tempfile.TemporaryDirectory() as scratch:
-                _build_and_load(isa, Path(scratch))
+                _build_and_load(isa, Path(scratch, f"{library_name(isa)}.so"))
         except OSError as error:
             cure = "Set ACCELERATE_AWQ_CACHE to a writable folder from which programs may run."
             raise BuildError(f"the kernels could not be stored and loaded ({error}). {cure}") from error
@@ -93,24 +93,23 @@ def library_name(isa: str, sources: Path = SOURCES) -> str:
     return f"cpu-{isa}-{key.hexdigest()[:16]}"
 
 
-def _library_file(isa: str, folder: Path) -> Path:
+def _library_file(isa: str) -> Path:
     """The one for this compiler. Where there is no compiler, one that any has built will do."""
     name = library_name(isa)
     try:
         command = _compiler()
     except BuildError:
-        if built := next(filter(_is_whole, sorted(folder.glob(f"{name}-*.so"))), None):
+        places = (entry_path(file.name) for file in sorted(cache_folder().glob(f"{name}-*.so")))
+        if built := next(filter(_is_whole, places), None):
             return built
         raise
     programs = [Path(found).resolve() for found in map(shutil.which, command) if found]
     identity = command, [(str(file), file.stat().st_size, int(file.stat().st_mtime)) for file in programs]
-    return folder / f"{name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}.so"
+    return entry_path(f"{name}-{hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}.so")
 
 
-def _build_and_load(isa: str, folder: Path) -> None:
-    library = _library_file(isa, folder)
+def _build_and_load(isa: str, library: Path) -> None:
     if not _is_whole(library):
-        folder.mkdir(parents=True, exist_ok=True)
         with long_step(f"Building the {isa} CPU kernels (once)"), FileLock(library.with_suffix(".lock")):
             if not _is_whole(library):  # another process may have built it while this one waited
                 _build(isa, library)
@@ -170,4 +169,5 @@ def _build(isa: str, library: Path) -> None:
         run("-shared", *objects, "-L", _TORCH / "lib", "-lc10", "-ltorch_cpu", *late_binding, "-o", built)
         content = built.read_bytes()
         built.write_bytes(content + hashlib.sha256(content).digest())
+        built.chmod(0o755)
         built.replace(library)

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from accelerate_awq.custom_ops.caches import cache_folder, read_entry, write_entry
+from accelerate_awq.custom_ops.caches import entry_path, read_entry, write_entry
 
 _FOLDER = "quantising"
 _KEPT_SECONDS = 14 * 24 * 3600  # for a run that nobody resumes
@@ -46,7 +46,9 @@ class Progress:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None) -> None:
-        for file in (cache_folder() / _FOLDER).glob("*") if kind is None and self._entries else ():
+        if kind is not None or not self._entries:
+            return
+        for file in entry_path(self._entries[0]).parent.glob("*"):
             with contextlib.suppress(OSError):
                 if f"{_FOLDER}/{file.name}" in self._entries or time.time() - file.stat().st_mtime > _KEPT_SECONDS:
                     file.unlink()

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 from accelerate_awq.custom_ops.cpu import build
+from accelerate_awq.custom_ops.notices import FallbackWarning
 from support.models import CHECKPOINTS
 from support.processes import run_python
 
@@ -48,6 +49,15 @@ def test_a_damaged_library_is_rebuilt(loaded):
     loaded[0][0].write_bytes(b"junk")
     load()
     assert loaded[1] == loaded[0]
+
+
+def test_a_library_that_others_could_write_is_not_loaded(loaded, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    load()
+    loaded[0][0].chmod(0o777)
+    with pytest.warns(FallbackWarning, match="Another user"):
+        load()
+    assert loaded[1][0].parent != loaded[0][0].parent
 
 
 def test_a_cache_that_cannot_be_written_is_survived(loaded, tmp_path):
