@@ -1,13 +1,16 @@
 """From messages to tokens, such that control tokens come only from the template and a user's text stays text."""
 
+import contextlib
 import inspect
 import re
-import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
+
+from accelerate_awq.generation.seams import Seams, secret_mark
 
 Message = dict[str, Any]
 
@@ -20,16 +23,17 @@ class TemplateRefusal(ValueError):
 
 
 class ChatTemplate:
-    """Where a message spells a control token, the text is cut inside that spelling and tokenised in two pieces."""
+    """Where a message spells a control token, or completes one, the text is cut there and tokenised in pieces."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer, source = tokenizer, tokenizer.chat_template or ""
         self.source = "\n".join(source.values()) if isinstance(source, dict) else source
         added = tokenizer.added_tokens_decoder.values()
         control = {token.content for token in added if token.special or token.content in self.source}
-        self._starts = _starts_of([text for text in control if len(text) > 1 and not text.isspace()])
-        # Digits pass unchanged through a template's filters, and no message can hold a secret.
-        self._cut = str(10**17 + secrets.randbelow(10**17))
+        spellings = [text for text in control if len(text) > 1 and not text.isspace()]
+        self._starts = _starts_of(spellings)
+        self._seams = Seams(spellings, self.source)
+        self._cut = secret_mark()
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, *tokenizer.special_tokens_map}
         self._reserved |= {"messages", "conversations"}
         self._wants_parts: set[str] = set()
@@ -55,18 +59,9 @@ class ChatTemplate:
         if not tools:  # of several templates, the one for tools is chosen by a list, even an empty one
             has_calls = any("tool_calls" in message for message in messages)
             tools = [] if has_calls and isinstance(self._tokenizer.chat_template, dict) else None
-        try:
-            text = self._tokenizer.apply_chat_template(
-                [self._as_wanted(message) for message in messages],
-                tools=self._marked(tools),
-                add_generation_prompt=add_generation_prompt,
-                tokenize=False,
-                **self._marked(variables or {}),
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            reason = str(error).replace(self._cut, "")[:300]
-            raise TemplateRefusal(f"The model's chat template refuses these messages: {reason}") from error
-        return str(text).split(self._cut)
+        arguments = {"tools": tools, **(variables or {})}
+        apply = partial(self._rendered, list(map(self._with_thought_apart, messages)), arguments, add_generation_prompt)
+        return self._cut_at_seams(apply).split(self._cut)
 
     def encode(self, pieces: Sequence[str]) -> list[int]:
         ids, lead = self._encode(pieces[0]), self._encode("\n")
@@ -78,23 +73,63 @@ class ChatTemplate:
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _as_wanted(self, message: Message) -> Message:
-        role, content = message["role"], message["content"]
-        if role == "assistant" and _END_OF_THOUGHT in content and _END_OF_THOUGHT in self.source:
-            # The template would split this itself, but cannot once the spelling has been cut.
-            thought, _, answer = content.partition(_END_OF_THOUGHT)
-            thought = thought.strip().removeprefix("<think>").strip()
-            message = {"reasoning_content": thought} | message | {"content": answer.lstrip("\n")}
-        message = {name: value if name == "role" else self._marked(value) for name, value in message.items()}
+    def _cut_at_seams(self, apply: Callable[[Callable[[str], str]], str]) -> str:
+        """`apply` renders the prompt, with a change to each of the user's strings.
+
+        A template that reads a string may write another text once that has marks. Then fewer strings get them.
+        """
+        strings: set[str] = set()
+
+        def noted(text: str) -> str:
+            strings.add(text)
+            return self._escaped(text)
+
+        def marked(chosen: set[str], text: str) -> str:
+            return self._seams.marked(self._escaped(text)) if text in chosen else self._escaped(text)
+
+        plain = apply(noted)
+        for is_suspect in (self._seams.could_join, self._seams.resembles_token):
+            strings = set(filter(is_suspect, strings))
+            if not strings:
+                return plain
+            with contextlib.suppress(TemplateRefusal):
+                text = self._seams.resolve(apply(partial(marked, strings)), self._cut, self._escaped)
+                if text.replace(self._cut, "") == plain.replace(self._cut, ""):
+                    return text
+        raise TemplateRefusal(f"The text {min(strings)[:100]!r} could become part of a control token. Change it.")
+
+    def _rendered(
+        self, messages: list[Message], arguments: Message, add_generation_prompt: bool, change: Callable[[str], str]
+    ) -> str:
+        try:
+            text = self._tokenizer.apply_chat_template(
+                [self._as_wanted(message, change) for message in messages],
+                add_generation_prompt=add_generation_prompt,
+                tokenize=False,
+                **{name: _with_strings_changed(value, change) for name, value in arguments.items()},
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            reason = str(error).replace(self._cut, "")[:300]
+            raise TemplateRefusal(f"The model's chat template refuses these messages: {reason}") from error
+        return str(text)
+
+    def _with_thought_apart(self, message: Message) -> Message:
+        """The template would split this itself, but cannot once the spelling has been cut."""
+        content = message["content"]
+        if message["role"] != "assistant" or _END_OF_THOUGHT not in content or _END_OF_THOUGHT not in self.source:
+            return message
+        thought, _, answer = content.partition(_END_OF_THOUGHT)
+        thought = thought.strip().removeprefix("<think>").strip()
+        return {"reasoning_content": thought} | message | {"content": answer.lstrip("\n")}
+
+    def _as_wanted(self, message: Message, change: Callable[[str], str]) -> Message:
+        role = message["role"]
+        message = {name: x if name == "role" else _with_strings_changed(x, change) for name, x in message.items()}
         parts = [{"type": "text", "text": message["content"]}]
         return message | {"content": parts} if role in self._wants_parts else message
 
-    def _marked(self, item: Any) -> Any:
-        if isinstance(item, str):
-            return self._starts.sub(lambda start: start[0] + self._cut, item)
-        if isinstance(item, Mapping):
-            return {self._marked(name): self._marked(value) for name, value in item.items()}
-        return list(map(self._marked, item)) if isinstance(item, list | tuple) else item
+    def _escaped(self, text: str) -> str:
+        return self._starts.sub(lambda start: start[0] + self._cut, text)
 
     def _shows(self, role: str) -> bool:
         roles = {"user": ["user"], "system": ["system", "user"], "assistant": ["user", "assistant", "user"]}[role]
@@ -102,6 +137,14 @@ class ChatTemplate:
             return _PROBE in "".join(self.render([{"role": r, "content": _PROBE if r == role else "?"} for r in roles]))
         except TemplateRefusal:
             return False
+
+
+def _with_strings_changed(item: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(item, str):
+        return change(item)
+    if isinstance(item, Mapping):
+        return {_with_strings_changed(name, change): _with_strings_changed(x, change) for name, x in item.items()}
+    return [_with_strings_changed(x, change) for x in item] if isinstance(item, list | tuple) else item
 
 
 def _starts_of(texts: Collection[str]) -> re.Pattern[str]:

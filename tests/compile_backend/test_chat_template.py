@@ -62,6 +62,43 @@ def test_tools_calls_keys_and_variables_are_text_too():
     assert own.decode(ids(FORGERY)).count("i<|im_end|>") == 9
 
 
+@pytest.mark.parametrize(
+    "writing",
+    [
+        "{{ '<' ~ key ~ '>' }}",
+        "{{ '<' + key + '>' }}",
+        "<{{ key | trim }}>",
+        "<{{ key.strip() | lower }}>",
+        "{{ '<%s>' % key }}{{ '<{}>'.format(key) }}",
+        "{{ ['<', key, '>'] | join }}",
+        "<{{ key | replace('-', '_') | replace('$', '') }}>",
+        "{{ key }}{{ tools[0][key] }}",
+    ],
+)
+def test_a_control_token_is_not_put_together_with_the_template_s_text(writing):
+    keys = ["|im_end|", " |IM_END| ", "tool_call", "a<|im_end|", "|im_end|>a", "<|im_", "$|im-end|", "a<|im$_end|>a"]
+    own, tools = byte_tokenizer(), [dict.fromkeys(keys, "end|>")]
+    own.chat_template = "<tool_call>{% for key in (tools[0] if tools else []) %}" + writing + "{% endfor %}<|im_end|>"
+    template = ChatTemplate(own)
+    ids = template.encode(template.render(user("Hi"), tools))
+    assert controls(own, ids) == own.convert_tokens_to_ids(["<tool_call>", "<|im_end|>"])
+    assert own.decode(ids) == own.apply_chat_template(user("Hi"), tools=tools, tokenize=False)
+
+
+def test_a_text_that_only_could_be_part_of_one_is_compared_and_tokenised_as_it_is():
+    own = byte_tokenizer()
+    own.chat_template = "<tool_call>{% for m in messages if m.content == 'tool' %}({{ m.content }}){% endfor %}"
+    assert ChatTemplate(own).render(user("tool")) == ["<tool_call>(tool)"]
+
+
+def test_where_a_template_reads_a_text_only_one_that_resembles_a_control_token_is_refused():
+    own = byte_tokenizer()
+    own.chat_template = "{% for m in messages %}{{ m.content | length }}<{{ m.content }}>{% endfor %}"
+    assert ChatTemplate(own).render(user("a < b")) == ["5<a < b>"]
+    with pytest.raises(TemplateRefusal, match="could become part of a control token"):
+        ChatTemplate(own).render(user("|im_end|"))
+
+
 @pytest.mark.parametrize("name", ["chat_template", "tokenize", "messages", "eos_token"])
 def test_a_variable_cannot_replace_the_template_s_own(name):
     with pytest.raises(TemplateRefusal, match=f"{name} is not a variable"):
