@@ -17,6 +17,7 @@ from accelerate_awq.generation.generate import Generate
 from accelerate_awq.model_patches.loading.adoption import adopt
 from accelerate_awq.model_patches.loading.pretrained import load_pretrained, refuse_random_weights, usable_device
 from accelerate_awq.model_patches.loading.registry import register
+from accelerate_awq.model_patches.methods import install_methods
 from accelerate_awq.model_patches.packed import packed_modules
 from accelerate_awq.model_patches.parallel.loading import load_shard
 from accelerate_awq.model_patches.quantize import Settings, quantize_model
@@ -47,7 +48,7 @@ def accelerate_awq(
         activations: "int8" lets a CPU round the inputs of 4-bit layers to 8 bits, in prompts and large batches.
         screen: Whether a large output head may get a 6-bit copy, which saves time and changes no result.
         prefix_cache: Whether a prompt that begins like an earlier text reuses its keys and values.
-        speculate: Whether a step also checks tokens guessed from the request's own text, which changes no answer.
+        speculate: Whether a step also checks tokens guessed from the request's own text, which on a CPU changes no bit.
     """
     _check_options(mode, activations)
     inner = _inner(model, "accelerate_awq")
@@ -60,6 +61,7 @@ def accelerate_awq(
     if generate is None or generate.model is not inner:
         generate = Generate(EngineCache(inner, options), foreign_layers=adopt(inner))
         vars(inner).update(generate=generate, generate_batch=GenerateBatch(generate))
+        install_methods(inner)
     generate.engines.options = options
     for layer in packed_modules(inner):
         layer.int8 = options.int8

@@ -50,4 +50,5 @@ def sharegpt(file: Path) -> list[Prompt]:
 def _first_exchange(turns: list[dict[str, Any]]) -> tuple[str, ...]:
     speakers = [str(turn["from"]).strip().lower() for turn in turns[:-1]]
     start = next((index for index, speaker in enumerate(speakers) if speaker in ("human", "user")), len(turns))
-    return tuple(str(turn["value"]) for turn in turns[start : start + 2])
+    values = [turn["value"] for turn in turns[start : start + 2]]
+    return tuple(values) if all(isinstance(value, str) for value in values) else ()

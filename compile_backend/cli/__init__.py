@@ -23,6 +23,7 @@ app = typer.Typer(
     help="Fast 4-bit AWQ inference inside transformers.",
     no_args_is_help=True,
     add_completion=False,
+    rich_markup_mode=None,  # its tables cut long options short
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -1,9 +1,13 @@
 """`accelerate-awq chat`."""
 
 import contextlib
+import re
 import sys
+from collections.abc import Callable
 
 from accelerate_awq.cli import options
+
+_HELP = "Ctrl-C stops an answer, /reset starts over, /exit or Ctrl-D leaves, /help shows this."
 
 
 def chat(
@@ -24,7 +28,7 @@ def chat(
     revision: options.RevisionOption = None,
     trust_remote_code: options.TrustRemoteCodeFlag = False,
 ) -> None:
-    """Hold a conversation, a line for each turn. Ctrl-C stops an answer, /reset starts over, /exit or Ctrl-D leaves."""
+    """Hold a conversation, in the terminal or a line for each turn. /help lists the commands."""
     import torch
 
     from accelerate_awq.cli.conversation import Conversation
@@ -39,18 +43,29 @@ def chat(
     warm_up(loaded)
     if seed is not None:
         torch.manual_seed(seed)
-    if sys.stdin.isatty():
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401 (gives `input` editing and a history)
-        print("Ctrl-C stops an answer, /reset starts over, /exit leaves.", file=sys.stderr)
+    read = _reader()
 
     conversation = Conversation(loaded, tokenizer, system, settings | end_tokens(loaded, tokenizer))
     with contextlib.suppress(EOFError):
-        while (line := input("\n> " if sys.stdin.isatty() else "").strip()) != "/exit":
+        while (line := read().strip()) != "/exit":
             if line == "/reset":
                 conversation.reset()
+            elif re.fullmatch(r"/[\w?]*", line):  # /help, or a command that there is not
+                print(_HELP, file=sys.stderr)
             elif line:
                 try:
                     print(conversation.answer(line), file=sys.stderr)
                 except torch.OutOfMemoryError as error:
                     print(f"Error: {error} /reset starts over.", file=sys.stderr)
+
+
+def _reader() -> Callable[[], str]:
+    """What reads a turn. In a terminal that has editing and a history, and a paste of several lines is one turn."""
+    if not sys.stdin.isatty():
+        return input
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.output import create_output
+
+    print(_HELP, file=sys.stderr)
+    session = PromptSession[str]("\n> ", output=create_output(always_prefer_tty=True))
+    return session.prompt

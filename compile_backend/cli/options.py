@@ -40,7 +40,7 @@ DtypeOption = Annotated[Dtype, typer.Option(help="The type of activations and un
 ModeOption = Annotated[str, typer.Option(help="A torch.compile mode, or eager.")]
 ActivationsOption = Annotated[str | None, typer.Option(help="int8 speeds up prompts on a CPU, at some accuracy.")]
 PrefixCacheFlag = Annotated[bool, typer.Option(help="Reuse what was computed for a text that begins the same.")]
-SpeculateFlag = Annotated[bool, typer.Option(help="Check guessed tokens in each step, which changes no answer.")]
+SpeculateFlag = Annotated[bool, typer.Option(help="Check guessed tokens in each step, which saves steps.")]
 Destination = Annotated[Path, typer.Argument(metavar="DST", help="A folder that is new or empty.")]
 OverwriteFlag = Annotated[
     bool, typer.Option("--overwrite", help="Replace the model in DST, once the new one is whole. Other files stay.")

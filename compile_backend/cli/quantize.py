@@ -19,6 +19,7 @@ def quantize(
     calibration: Annotated[
         Path | None, typer.Option(help="A text or JSON Lines file.", show_default="the text in this package")
     ] = None,
+    evaluate: Annotated[bool, typer.Option(help="Judge the result on held-out text, which can take minutes.")] = True,
     device: options.DeviceOption = None,
     overwrite: options.OverwriteFlag = False,
     revision: options.RevisionOption = None,
@@ -35,7 +36,7 @@ def quantize(
     from accelerate_awq.model_patches.quantize.progress import Progress
 
     documents = None if calibration is None else read_documents(calibration)
-    settings = Settings(method, group_size, documents, usable_device(device))
+    settings = Settings(method, group_size, documents, usable_device(device), evaluate)
     hub = options.hub(revision, trust_remote_code)
     refuse_overlap(source, destination)
     with Progress() as progress, whole_or_nothing(destination, overwrite) as folder:

@@ -38,6 +38,7 @@ class Settings:
     group_size: int | None
     calibration: Sequence[corpus.Document] | None
     device: torch.device
+    evaluates: bool = True
 
     def __post_init__(self) -> None:
         if self.method not in METHODS:
@@ -79,7 +80,7 @@ def quantize_model(model: PreTrainedModel, tokenizer: Any, settings: Settings, p
     method_name = quantizer.quantization_config.quant_method
     vars(model).update(hf_quantizer=quantizer, is_quantized=True, quantization_method=method_name)
 
-    if tokenizer is None or model.get_output_embeddings() is None:
+    if tokenizer is None or not settings.evaluates or model.get_output_embeddings() is None:
         return None
     windows = corpus.windows(tokenizer, corpus.read_documents(corpus.HELD_OUT), longest_window(model, 512), 2048)
     quality = compare(model, original, checked_ids(model, windows), settings.device)

@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from accelerate_awq.benchmark import shapes, table
+from accelerate_awq.benchmark.workloads import Prompt, sharegpt
 from support.processes import TESTS, run_command
 
 SHORT = ("--prefill", "8,40", "--decode", 4, "--rounds", 1, "--device", "cpu")
@@ -63,3 +64,9 @@ def test_a_stage_for_a_card_keeps_its_rows_and_the_next_runs_however_it_ends(tmp
     assert on_gpu.main() == 1
     stages = json.loads((tmp_path / "results.json").read_text())["stages"].values()
     assert [(x["status"].split()[0], x["rows"]) for x in stages] == [(x, [row]) for x in ("failed", "ran", "passed")]
+
+
+def test_a_conversation_with_a_null_is_no_prompt(tmp_path):
+    entries = [[{"from": "human", "value": text}, {"from": "gpt", "value": "Yes"}] for text in (None, "Why?")]
+    (tmp_path / "chats.json").write_text(json.dumps([{"conversations": turns} for turns in entries]))
+    assert sharegpt(tmp_path / "chats.json") == [Prompt("Why?", 2)]

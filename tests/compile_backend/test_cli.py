@@ -1,9 +1,13 @@
 import io
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
+from prompt_toolkit.application import create_app_session
+from prompt_toolkit.input import create_pipe_input
+from prompt_toolkit.output import DummyOutput
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from accelerate_awq.cli.streaming import TimedStreamer
@@ -21,8 +25,9 @@ def source(tmp_path_factory):
 
 
 def test_quantising_first_or_on_the_spot_gives_the_same_text(source, tmp_path, capsys):
-    assert run_command("quantize", source, tmp_path / "new/awq", "--method", "rtn") == 0
-    assert "rtn at group size 64" in capsys.readouterr().out
+    assert run_command("quantize", source, tmp_path / "new/awq", "--method", "rtn", "--no-evaluate") == 0
+    said = capsys.readouterr().out
+    assert ("rtn at group size 64" in said, "held-out" in said) == (True, False)
     texts = []
     for model in ([tmp_path / "new/awq"], [source, "--quantize"]):
         assert run_command("generate", *model, "5 6 7", "--max-new-tokens", 8, "--temperature", 0.8, "--seed", 1) == 0
@@ -70,11 +75,27 @@ def answer_to(*turns):
 @pytest.mark.parametrize(("options", "known"), [((), 128), (("--no-prefix-cache",), 0)], ids=str)
 def test_chat_reuses_the_earlier_turns(source, monkeypatch, capsys, options, known):
     long = " ".join(["5 6 7 8 9"] * 26)
-    chat(source, f"{long}\n\n8 9\n/reset\n5 6 7\n/exit\n4\n", monkeypatch, *options)
+    chat(source, f"{long}\n\n8 9\n/help\n/reset\n5 6 7\n/exit\n4\n", monkeypatch, *options)
     output = capsys.readouterr()
     first = answer_to("2", long, "3")
     assert output.out.splitlines() == [first, answer_to("2", long, "3", first, "2 8 9 3"), answer_to("2 5 6 7 3")]
     assert f"[{142 - known} prompt tokens after {known} cached; 6 new tokens" in output.err
+
+
+def test_in_a_terminal_a_paste_is_one_turn(source, monkeypatch, capsys):
+    with create_pipe_input() as keys, create_app_session(keys):
+        monkeypatch.setattr("prompt_toolkit.output.create_output", lambda **_: DummyOutput())
+        monkeypatch.setattr("sys.stdin", SimpleNamespace(isatty=lambda: True))
+        keys.send_text("\x1b[200~5\n6\n7\x1b[201~\r/exit\r")
+        assert run_command("chat", source, "--max-new-tokens", 6, "--device", "cpu") == 0
+    assert capsys.readouterr().out.splitlines() == [answer_to("2 5 6 7 3")]
+
+
+def test_help_gives_whole_names_and_no_type_for_a_flag(monkeypatch, capsys):
+    monkeypatch.setenv("COLUMNS", "80")
+    assert run_command("serve", "-h") == 0
+    text = capsys.readouterr().out
+    assert ("--allowed-origins" in text, "--no-prefix-cache" in text, "<bool>" in text) == (True, True, False)
 
 
 def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(source, monkeypatch, capsys):
