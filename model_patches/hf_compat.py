@@ -1,4 +1,4 @@
-"""Every use of a private or version-dependent part of transformers."""
+"""The private names of transformers that we use, and what to do where one has moved."""
 
 import contextlib
 import copy
