@@ -17,9 +17,24 @@ def checksums(tensors: Sequence[Tensor]) -> list[int]:
     return [hash(part.numpy().tobytes()) for part in torch.cat(sums).cpu().split(lengths)]
 
 
-def _sums(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def checksums_at_once(tensors: Sequence[Tensor]) -> list[int]:
+    """For a device that has a kernel for the `checksum` op. That op's reference is slower than `checksums`."""
+    if not tensors:
+        return []
+    sums = torch.empty(len(tensors), dtype=torch.int64, device=tensors[0].device)
+    with torch.no_grad():
+        torch.ops.accelerate_awq.checksum(sums, tensors)
+    return sums.tolist()
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """From a boundary of 8 bytes."""
     raw = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    raw = raw.clone() if raw.storage_offset() % 8 else raw
+    return raw.clone() if raw.storage_offset() % 8 else raw
+
+
+def _sums(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    raw = bytes_of(tensor)
     whole = len(raw) // _ROW_BYTES * _ROW_BYTES
     words = raw[:whole].view(-1, _ROW_BYTES).view(torch.int64)
     return words.sum(1), words.sum(0), raw[whole:].long()

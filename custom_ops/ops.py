@@ -56,8 +56,11 @@ causal_conv = _define(reference.causal_conv, lambda a: _like(a.x), mutates=("sta
 gated_delta_rule = _define(reference.gated_delta_rule, lambda a: _like(a.value), mutates=("states",))
 screened_head = _define(reference.screened_head, lambda a: _with_width(a.x, len(a.weight)).float())
 
+feed = _define(reference.feed, lambda a: None, mutates=("input_ids", "history"))
 penalize = _define(reference.penalize, lambda a: None, mutates=("logits",))
 sample = _define(reference.sample, lambda a: _like(a.seeds))
+sample_into = _define(reference.sample_into, lambda a: None, mutates=("tokens",))
+checksum = _define(reference.checksum, lambda a: None, mutates=("sums",))
 
 
 def _keep_weight(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

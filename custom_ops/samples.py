@@ -192,6 +192,14 @@ class Samples:
             *(*self._state_slots(query_lens), beta, heads.width**-0.5),
         )
 
+    def feed(self, tokens: int, rows: int, length: int) -> Arguments:
+        """About half of the inputs are still on the device, and the first row of the last step has failed."""
+        input_ids = self._integers(2 * rows, tokens) - rows
+        last_tokens = self._integers(1000, rows)
+        last_tokens[:1] = -1
+        history = self._integers(1000, rows, length)
+        return input_ids, last_tokens, history, self._integers(tokens, rows), self._integers(length + 1, rows)
+
     def penalize(self, rows: int, vocab_size: int, length: int) -> Arguments:
         seq_lens, prompt_lens = (self._integers(length + 1, rows) for _ in range(2))
         return (
@@ -214,6 +222,18 @@ class Samples:
         )
         logits = self.floats(rows, vocab_size).float() * 2
         return logits, *settings, self._integers(2**63 - 1, rows), self._integers(1000, rows)
+
+    def sample_into(self, rows: int, vocab_size: int, is_greedy: bool = False) -> Arguments:
+        logits, *settings, seeds, positions = self.sample(rows, vocab_size)
+        cuts = [None] * len(settings) if is_greedy else settings
+        return logits.to(self.dtype), *cuts, seeds, positions, torch.zeros_like(seeds)
+
+    def checksum(self, size: int) -> Arguments:
+        """Tensors of several types and lengths, among them a transposed one and one that starts inside a word."""
+        matrix = self.floats(size, 3)
+        odd_bytes = self._integers(256, size | 7).to(torch.uint8)
+        tensors = [matrix, matrix.T, matrix[1:], matrix[:0], self.floats(), odd_bytes, self._integers(2**62, size)]
+        return self._integers(100, len(tensors)), tensors
 
     def _state_slots(self, query_lens: Sequence[int]) -> tuple[Tensor, ...]:
         """The second sequence is new."""

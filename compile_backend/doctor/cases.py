@@ -42,8 +42,11 @@ def others(samples: Samples, layer: Layer) -> Iterator[Case]:
     yield "rotary", samples.rotary(2, 9, layer.heads)
     yield "causal_conv", samples.causal_conv([1, 9, 2], layer.hidden, 4)
     yield "gated_delta_rule", samples.gated_delta_rule([1, 9, 2], layer.heads, 128)
-    yield "penalize", samples.penalize(3, 5000, 300)
-    yield "sample", samples.sample(12, 5000)
+    yield "checksum", samples.checksum(5000)
+    yield "feed", samples.feed(20, 3, 64)
+    yield "penalize", samples.penalize(3, 5008, 304)
+    yield "sample", samples.sample(12, 5008)
+    yield "sample_into", samples.sample_into(12, 5008, is_greedy=True)
     options = (layer.heads, layer.softcap, layer.head_norm, layer.has_sinks, layer.sliding_window)
     for query_lens in ([1], [1] * 4, [1, 7], [1, 70, 40]):
         yield "paged_attention", samples.paged_attention(query_lens, [700, 200, 40, 9][: len(query_lens)], *options)

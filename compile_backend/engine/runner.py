@@ -132,21 +132,22 @@ class Runner:
         key = inputs.shape, sampler.bind(inputs, is_recorded=is_whole)
 
         def forward() -> Tensor:
-            sampler.feed(inputs.batch.input_ids)
             return call(head)[:, 0]
 
         def whole() -> Tensor:
-            sampler.choose((logits := forward()).to(torch.float32, copy=True), inputs)
+            sampler.feed(inputs)
+            logits = forward()
+            sampler.choose(logits.to(torch.float32, copy=True) if sampler.penalizes else logits, inputs)
             return logits[:, :_CHECKED_LOGITS]
 
         if addresses is None or self.replays is None:
-            sampler.choose(forward().float(), inputs)
+            sampler.feed(inputs)
+            sampler.choose(forward(), inputs)
         elif is_whole:
             self.replays.run(key, addresses, whole, (inputs.batch.input_ids, sampler.tokens))
-        else:
-            sampler.choose(
-                self.replays.run((inputs.shape, None), addresses, forward, (inputs.batch.input_ids,)), inputs
-            )
+        else:  # this recording serves all settings, so it must not hold the address of their history
+            sampler.feed(inputs)
+            sampler.choose(self.replays.run((inputs.shape, None), addresses, forward), inputs)
 
     def _fill(self, batch: list[Scheduled]) -> _Bound:
         if self._frequencies:  # a prompt that is cut is still turned as a whole

@@ -119,6 +119,10 @@ class Sampler:
         return self._settings.tokens
 
     @property
+    def penalizes(self) -> bool:
+        return self._has_penalties or self._biases > 0
+
+    @property
     def is_recordable(self) -> bool:
         return not (self.has_processors or self._masks or self._top_logprobs is not None)
 
@@ -130,7 +134,7 @@ class Sampler:
     def screened_head(self) -> lm_head.ScreenedHead | None:
         if self._top_k is None or self._transfers is not None:
             return None
-        return lm_head.ScreenedHead.of(self.rows, self._top_k, self._masks, self._has_penalties or self._biases > 0)
+        return lm_head.ScreenedHead.of(self.rows, self._top_k, self._masks, self.penalizes)
 
     def bind(self, inputs: InputBuffers, is_recorded: bool) -> SamplerShape:
         """Send the settings, unless they are there."""
@@ -147,31 +151,32 @@ class Sampler:
             self._settings = settings
         return shape
 
-    def feed(self, input_ids: Tensor) -> None:
-        """Replace each `~row` by the token that the last step chose in that row. Doing so again changes nothing."""
-        if self._transfers is not None:
-            chosen = self._last_tokens.index_select(0, input_ids.bitwise_not().clamp_(min=0))
-            torch.clamp(chosen.where(input_ids < 0, input_ids), min=0, out=input_ids)
+    def feed(self, inputs: InputBuffers) -> None:
+        """Put the last step's tokens into the inputs and the histories. Doing so again changes nothing."""
+        settings, batch = self._settings, inputs.batch
+        assert settings is not None
+        last_tokens = None if self._transfers is None else self._last_tokens
+        history = settings.tensors["history"] if settings.shape.history else None
+        if last_tokens is not None or history is not None:
+            ops.dispatch("feed", batch.input_ids, last_tokens, history, batch.logits_indices, inputs.logits_seq_lens)
 
     def choose(self, logits: Tensor, inputs: InputBuffers) -> None:
-        """`logits` is float32 `[rows, vocabulary]`, and is overwritten. A row that has no finite one gets -1."""
+        """From `logits` `[rows, vocabulary]`, which may be overwritten. A row that has no finite one gets -1."""
         settings, seq_lens = self._settings, inputs.logits_seq_lens
         assert settings is not None
+        if self.penalizes or not self.is_recordable:  # `sample_into` alone takes any type
+            logits = logits.float()
         logprobs = None if self._top_logprobs is None else logits.log_softmax(1)
-        history = settings.tensors["history"]
-        if settings.shape.history:
-            latest = inputs.batch.input_ids.index_select(0, inputs.batch.logits_indices)
-            history.scatter_(1, (seq_lens - 1).clamp_(min=0)[:, None], latest[:, None])
-        if settings.shape.history or settings.shape.biases:
-            ops.dispatch("penalize", logits, history, seq_lens, *settings.penalties)
+        if self.penalizes:
+            ops.dispatch("penalize", logits, settings.tensors["history"], seq_lens, *settings.penalties)
         if self._masks:
             self._mask(logits)
         for index, row in enumerate(self.rows) if self.has_processors else ():
             for processor in row.seq.sampling.processors:
                 logits[index : index + 1] = processor(row.seq.as_tensor().to(logits.device), logits[index : index + 1])
-        tokens = ops.dispatch("sample", logits, *settings.cuts, settings.tensors["seeds"], seq_lens)
-        # Ranks whose arithmetic differs in the last bit must still agree.
-        settings.tokens.copy_(ranks.first_ones_tensor(tokens) if self._is_split else tokens)
+        ops.dispatch("sample_into", logits, *settings.cuts, settings.tensors["seeds"], seq_lens, settings.tokens)
+        if self._is_split:  # ranks whose arithmetic differs in the last bit must still agree
+            settings.tokens.copy_(ranks.first_ones_tensor(settings.tokens))
         if logprobs is not None:
             chosen = logprobs.gather(1, settings.tokens.clamp(min=0)[:, None])[:, 0]
             self._logprobs = [chosen, *logprobs.topk(min(self._top_logprobs or 0, logprobs.shape[1]))]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from accelerate_awq.custom_ops.checksums import checksums_at_once
 from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.registry import Device, Journal, Kernel, Kernels, KernelsUnavailable, RowCost
 from accelerate_awq.custom_ops.transfers import Transfers
@@ -34,7 +35,8 @@ def triton_kernels() -> Kernels:
         return Kernel(tuned, lambda *args: family.accepts(args))
 
     by_op = {op: kernel(family) for op, family in FAMILIES.items()}
-    return Kernels(f"Triton {triton.__version__}, float32 sums", by_op, journal, row_cost=_ROW_COST)
+    description = f"Triton {triton.__version__}, float32 sums"
+    return Kernels(description, by_op, journal, checksums=checksums_at_once, row_cost=_ROW_COST)
 
 
 CUDA = Device(

@@ -5,6 +5,7 @@ CUDA graph. Fused ops call the simple *ops*, so a device's kernels for those are
 """
 
 from accelerate_awq.custom_ops.reference.attention import paged_attention
+from accelerate_awq.custom_ops.reference.checksum import checksum
 from accelerate_awq.custom_ops.reference.projections import (
     ACTIVATIONS,
     add_lora,
@@ -15,7 +16,7 @@ from accelerate_awq.custom_ops.reference.projections import (
     screened_head,
 )
 from accelerate_awq.custom_ops.reference.recurrent import causal_conv, gated_delta_rule
-from accelerate_awq.custom_ops.reference.sampling import penalize, sample
+from accelerate_awq.custom_ops.reference.sampling import feed, penalize, sample, sample_into
 from accelerate_awq.custom_ops.reference.simple import awq_matmul, rms_norm, rotary
 
 __all__ = [
@@ -23,7 +24,9 @@ __all__ = [
     "add_lora",
     "awq_matmul",
     "causal_conv",
+    "checksum",
     "expert_matmul",
+    "feed",
     "gated_delta_rule",
     "linear_residual",
     "norm_gated",
@@ -33,5 +36,6 @@ __all__ = [
     "rms_norm",
     "rotary",
     "sample",
+    "sample_into",
     "screened_head",
 ]

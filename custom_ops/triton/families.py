@@ -12,10 +12,14 @@ from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.samples import Arguments, Heads, Samples, tensors_in
 from accelerate_awq.custom_ops.triton import attention, experts, projection
+from accelerate_awq.custom_ops.triton.checksum import Checksums
+from accelerate_awq.custom_ops.triton.feeding import Feeds
 from accelerate_awq.custom_ops.triton.lora import Adapters
 from accelerate_awq.custom_ops.triton.norm import rms_norm
+from accelerate_awq.custom_ops.triton.penalties import Penalties
 from accelerate_awq.custom_ops.triton.recurrent import Convolutions, DeltaRules
 from accelerate_awq.custom_ops.triton.rotary import rotary
+from accelerate_awq.custom_ops.triton.sampling import Samplers
 from accelerate_awq.custom_ops.triton.tilings import ROW_LIMITS, may_win, row_limit, tilings
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import Family
@@ -206,6 +210,10 @@ FAMILIES: dict[str, Family] = {
         Attentions("paged_attention"),
         Convolutions("causal_conv"),
         DeltaRules("gated_delta_rule"),
+        Checksums("checksum"),
+        Feeds("feed"),
+        Penalties("penalize"),
+        *map(Samplers, ("sample", "sample_into")),
         Rowwise(rms_norm, "width {}", lambda x, *_: (x.shape[-1],)),
         Rowwise(rotary, "{}/{} heads of {}", lambda q, k, cos, _: (q.shape[1], *k.shape[1::2], cos.shape[-1])),
     )

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from accelerate_awq.custom_ops import ops, reference
 from accelerate_awq.custom_ops.arguments import Call
-from accelerate_awq.custom_ops.checksums import checksums
+from accelerate_awq.custom_ops.checksums import checksums, checksums_at_once
 from accelerate_awq.custom_ops.chips import TARGETS, chip_of
 from accelerate_awq.custom_ops.cpu.build import supported_isas
 from accelerate_awq.custom_ops.devices import Device
@@ -205,9 +205,9 @@ def test_a_token_attends_to_the_same_bits_in_a_prompt_as_alone(isa, heads, optio
         assert torch.equal(kernel(isa, call.op)(*call.replace(**part)), whole[start:stop])
 
 
-@pytest.mark.parametrize("build", [*NATIVE, "torch"])
+@pytest.mark.parametrize("build", [*NATIVE, "torch", "op"])
 def test_a_checksum_notices_one_bit_and_values_that_have_only_moved(build):
-    take = checksums if build == "torch" else native_kernels(build).checksums
+    take = {"torch": checksums, "op": checksums_at_once}.get(build) or native_kernels(build).checksums
     weight = Samples("cpu", torch.float16, "rows").floats(1500, 391)
     changed = [weight.clone() for _ in range(5)]
     changed[1].view(torch.int16)[700, 3] ^= 1

@@ -39,6 +39,13 @@ def test_launches_in_a_layer_whatever_tuning_selects(steps, family, batch, most)
     assert steps[family]["masks"] == 0
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_greedy_token_has_ten_launches_outside_the_layers(steps, family):
+    calls = steps[family]["calls"]
+    first, second = (index for index, call in enumerate(calls) if call == "paged_attention")
+    assert len(calls) - 2 * (second - first) <= 10 - 4  # test_launches.py finds four around the graph
+
+
 @pytest.mark.parametrize(("backend", "op", "count"), [("inductor", "awq_matmul", 7), ("awq", "norm_gated", 1)])
 def test_a_user_s_own_compiled_forward_is_one_cuda_graph(steps, backend, op, count):
     found = steps[backend]

@@ -210,6 +210,7 @@ def test_a_fused_graph_that_is_wrong_by_itself_gives_way_to_eager_steps():
 def test_a_model_generates_greedy_through_the_triton_kernels(tmp_path, monkeypatch):
     """The same passes, graphs, tuner and kernels as on a GPU. Nothing is first met inside a recording."""
     pytest.importorskip("triton")
+    from accelerate_awq.custom_ops.devices import device_for
     from accelerate_awq.custom_ops.devices.gpu import CUDA
     from accelerate_awq.custom_ops.triton import families
     from accelerate_awq.custom_ops.triton.tilings import tilings
@@ -225,7 +226,9 @@ def test_a_model_generates_greedy_through_the_triton_kernels(tmp_path, monkeypat
         model = sample.load(dtype=torch.float16)
         assert sample.continues(model)
         report = explain(model)
+        checked = {call.split()[0] for call in device_for(model.device).kernels.journal.choices}
     assert graphs.replayed >= 12
+    assert {"feed", "sample_into"} <= checked
     assert "kernels      Triton" in report
     assert all(f"tuned        {op} (" in report for op in ("norm_linears", "paged_attention", "linear_residual"))
     assert report.endswith("fallbacks    none")

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from accelerate_awq.custom_ops import torch_compat
+from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.devices.cpu import CPU
 from accelerate_awq.custom_ops.tuning import tuner
 from support.devices import registered
@@ -43,6 +43,11 @@ class _Ops(TorchDispatchMode):
 
 def _refuse():
     raise RuntimeError("operation not permitted when stream is capturing")
+
+
+def _call_op(name, *args):
+    """No mode sees a Triton launch, so what is dispatched directly is recorded as its op."""
+    return getattr(ops, name)(*args)
 
 
 class _Capture(TorchDispatchMode):
@@ -92,7 +97,8 @@ class Graphs:
 
     def record(self, step):
         capture = _Capture(self.damage)
-        with mock.patch.object(self, "capturing", True), _Reads(_refuse), capture, _NativeCalls(capture):
+        as_ops = mock.patch.object(ops, "dispatch", _call_op)
+        with mock.patch.object(self, "capturing", True), as_ops, _Reads(_refuse), capture, _NativeCalls(capture):
             step()
         self.recorded += 1
 

@@ -28,6 +28,9 @@ def example(op, device, layout, dtype=torch.float32):
         "gated_delta_rule": ([1, 5], heads, 24),
         "penalize": (3, 50, 20),
         "sample": (8, 50),
+        "sample_into": (8, 50),
+        "feed": (7, 3, 20),
+        "checksum": (50,),
     }
     return getattr(Samples(device, dtype, layout), op)(*sizes[op])
 

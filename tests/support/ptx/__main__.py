@@ -49,15 +49,23 @@ def calls(samples):
     yield "decoding in a window", "paged_attention", samples.paged_attention([1], [131], wide, **options)
     yield "drafts", "paged_attention", samples.paged_attention([1, 0, 5], [70, 0, 21], heads, chunk_size=32)
     yield "prompts", "paged_attention", samples.paged_attention([3, 70], [3, 99], Heads(4, 1, 128, 128), offset=0.0)
+    yield "feeding", "feed", samples.feed(150, 5, 9)
+    yield "penalties", "penalize", FAMILIES["penalize"].probe(samples.penalize(1, 1, 1))
+    yield "greedy", "sample_into", FAMILIES["sample_into"].probe(samples.sample_into(1, 8208, is_greedy=True))
+    yield "sampling", "sample", FAMILIES["sample"].probe(samples.sample(1, 8208))
+    sums, tensors = samples.checksum(4200)
+    yield "checksums", "checksum", (sums[-2:], tensors[-2:])  # the emulator is not told of copies, which others need
 
 
 def outcome(chip, op, arguments, config, **options):
     ours, theirs = (map_tensors(among_nans, arguments) for _ in range(2))
+    compared = slice(op.startswith("sample"), None)  # logits with a NaN would not equal themselves
     with references_only():
-        expected = getattr(reference, op)(*theirs), theirs
-    with emulating(chip, **options) as ran:
+        expected = getattr(reference, op)(*theirs), theirs[compared]
+    with emulating(chip, by_address=ours if op == "checksum" else (), **options) as ran:
         try:
-            problem = difference((FAMILIES[op].run(config, chip, ours), ours), expected, FAMILIES[op].precision(ours))
+            results = FAMILIES[op].run(config, chip, ours), ours[compared]
+            problem = difference(results, expected, FAMILIES[op].precision(ours))
         except Fault as fault:
             problem = str(fault)
     matrix = {name for kernel in ran for name in re.findall(r"\b(mma|wgmma)\.", kernel.asm["ptx"])}

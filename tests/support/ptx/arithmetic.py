@@ -116,6 +116,11 @@ def bfi(machine, modifiers, target, field, base, start, length):
     machine.write(target, machine.bits(base) & ~mask | machine.bits(field) << start & mask, modifiers[0])
 
 
+def popc(machine, modifiers, target, a):
+    values = machine.read(a, modifiers[0])
+    machine.write(target, sum(values >> _U(bit) & _U(1) for bit in range(width(modifiers[0]))))
+
+
 def prmt(machine, modifiers, target, low, high, selectors):
     [_] = modifiers  # only the default mode
     both, result = machine.read(high, "b32") << _U(32) | machine.read(low, "b32"), _U(0)
@@ -132,4 +137,4 @@ def lop3(machine, modifiers, target, a, b, c, table):
     machine.write(target, sum((a if i & 4 else ~a) & (b if i & 2 else ~b) & (c if i & 1 else ~c) for i in rows), "b32")
 
 
-INSTRUCTIONS = {each.__name__: each for each in (mov, cvt, setp, selp, shl, shr, shf, bfe, bfi, prmt, lop3)}
+INSTRUCTIONS = {each.__name__: each for each in (mov, cvt, setp, selp, shl, shr, shf, bfe, bfi, popc, prmt, lop3)}

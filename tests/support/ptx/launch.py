@@ -61,8 +61,11 @@ def _extent(tensor):
 
 
 @contextmanager
-def emulating(chip, damage=lambda ptx: ptx):
-    """Launches on CPU tensors run as the PTX for `chip`, after `damage`. Yields the kernels that have run."""
+def emulating(chip, damage=lambda ptx: ptx, by_address=()):
+    """Launches on CPU tensors run as the PTX for `chip`, after `damage`. Yields the kernels that have run.
+
+    A kernel may touch its arguments, and the tensors in `by_address`.
+    """
     ran = []
 
     def launcher(kernel, grid, arguments, options):
@@ -70,7 +73,7 @@ def emulating(chip, damage=lambda ptx: ptx):
         given = dict(zip(kernel.arg_names, arguments, strict=False)) | options
         values = _parameters(tuple(compiled.src.signature.values()), [given[name] for name in kernel.arg_names])
         parameters = {f"{compiled.name}_param_{index}": bits for index, bits in enumerate([*values, 0, 0])}
-        extents = [_extent(tensor) for tensor in tensors_in(given) if tensor.numel()]
+        extents = [_extent(tensor) for tensor in tensors_in((given, by_address)) if tensor.numel()]
         machine = Machine(grid, 32 * compiled.metadata.num_warps, compiled.metadata.shared, parameters, extents)
         with np.errstate(all="ignore"):
             run(damage(compiled.asm["ptx"]), machine)
