@@ -12,6 +12,7 @@ if not torch.cuda.is_available():
 from hypothesis import HealthCheck, settings
 from transformers.utils import logging
 
+from support.devices import mend_interpreter
 from support.models import Sample
 
 settings.register_profile(
@@ -19,6 +20,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 logging.disable_progress_bar()
+mend_interpreter()
 
 
 def pytest_addoption(parser):

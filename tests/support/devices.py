@@ -1,6 +1,7 @@
 """Devices for tests, and Triton's interpreter with its loads and stores checked."""
 
 from contextlib import contextmanager
+from importlib.util import find_spec
 from unittest import mock
 
 import torch
@@ -18,6 +19,21 @@ def registered(device):
         yield device
     finally:
         unregister_device(device)
+
+
+def mend_interpreter():
+    """Triton's interpreter gives a comparison of scalars its operands' type, and from 3.9 on refuses that as a mask."""
+    if TRITON_DEVICE != "cpu" or find_spec("triton") is None:
+        return
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def splat_with_its_type(self, shape, scalar):
+        return splat(self, shape, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    InterpreterBuilder.create_splat = splat_with_its_type
 
 
 @contextmanager
