@@ -17,7 +17,7 @@ from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles, rou
 from accelerate_awq.custom_ops.registry import FLOAT_TYPES, Journal, Kernel, Kernels, KernelsUnavailable
 from accelerate_awq.custom_ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
-from accelerate_awq.custom_ops.tuning.tuner import Family, Tuned
+from accelerate_awq.custom_ops.tuning.tuner import Compiler, Family, Tuned
 
 _BLOCK = 64  # outputs: PyTorch rearranges codes only within such a block, and each block alike
 _MAX_FLOAT32_ROWS = 8  # on a CPU only bfloat16 is vectorised, so beyond this the reference is faster
@@ -140,7 +140,7 @@ def builtin_kernels(device_type: str) -> Kernels:
         raise KernelsUnavailable("this torch packs int4 weights in a way that cannot be undone. Please report it.")
     register_layout(layout)
     family = _Matmul(layout)
-    kernel = Kernel(Tuned(family, journal, torch.__version__), family.takes)
+    kernel = Kernel(Tuned(family, journal, Compiler(torch.__version__)), family.takes)
     arithmetic = ", in bfloat16 for 16-bit models" if device_type == "cpu" else ""
     by_op = {"awq_matmul": kernel} | ({"sample": shortlist.SAMPLE} if device_type == "cpu" else {})
     return Kernels(f"PyTorch's built-in int4 matmul{arithmetic}", by_op, journal, layout)

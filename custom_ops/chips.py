@@ -18,6 +18,11 @@ class Chip:
     shared_bytes: int  # the most that one block may use
     lanes: int = 32  # threads in a warp or wave
     has_matrix_units: bool = True  # that `tl.dot` uses
+    overlaps_launches: bool = False  # whether a kernel starts before the one before it has ended
+
+    @property
+    def can_overlap_launches(self) -> bool:
+        return self.backend == "cuda" and int(self.target.removeprefix("sm_")) >= 90
 
     @property
     def emulates_bfloat16(self) -> bool:

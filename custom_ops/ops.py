@@ -42,6 +42,11 @@ def _with_width(x: Tensor, width: int) -> Tensor:
     return x.new_empty((*x.shape[:-1], width))
 
 
+def _shares_and_places(call: Call) -> tuple[Tensor, Tensor]:
+    shares = _with_width(call.scores, call.k)
+    return shares.float() if call.softmax else shares, shares.long()
+
+
 awq_matmul = _define(reference.awq_matmul, lambda a: _with_width(a.x, a.out_features))
 expert_matmul = _define(reference.expert_matmul, lambda a: a.x.new_empty((*a.chosen.shape, a.out_features)))
 rotary = _define(reference.rotary, lambda a: (_like(a.query), _like(a.key)))
@@ -50,6 +55,8 @@ rms_norm = _define(reference.rms_norm, lambda a: _like(a.x))
 norm_linears = _define(reference.norm_linears, lambda a: [_with_width(a.x, width) for width in a.out_features])
 norm_gated = _define(reference.norm_gated, lambda a: _with_width(a.x, sum(a.out_features) // 2))
 linear_residual = _define(reference.linear_residual, lambda a: _like(a.residual))
+expert_gated = _define(reference.expert_gated, lambda a: a.x.new_empty((*a.chosen.shape, a.out_features // 2)))
+top_experts = _define(reference.top_experts, _shares_and_places)
 add_lora = _define(reference.add_lora, lambda a: [_like(base) for base in a.bases[: 1 if a.activation else None]])
 paged_attention = _define(reference.paged_attention, lambda a: _like(a.query), mutates=("key_cache", "value_cache"))
 causal_conv = _define(reference.causal_conv, lambda a: _like(a.x), mutates=("states",))

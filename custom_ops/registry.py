@@ -43,6 +43,7 @@ class Kernel:
     run: Callable[..., Any]
     accepts: Callable[..., bool] = lambda *_: True
     invariant_rows: Callable[..., int] = lambda *_: 0  # among up to this many, a row's result has the same bits
+    pays: Callable[..., bool] = lambda *_: True  # not if the reference has proved faster; takes real tensors
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,14 @@ class Journal:
     choices: dict[str, str] = field(default_factory=dict)  # the configuration for each op and shape
     fallbacks: dict[str, None] = field(default_factory=dict)  # reasons, in order
 
+    def fell_back(self, reason: str) -> str:
+        """Only the first warns."""
+        is_first = not self.fallbacks
+        self.fallbacks[reason] = None
+        if is_first:
+            warnings.warn(f"{reason}. explain(model) lists all fallbacks.", FallbackWarning, stacklevel=3)
+        return reason
+
 
 @dataclass(frozen=True)
 class Kernels:
@@ -81,6 +90,7 @@ class Kernels:
     int8_layout: str | None = None  # the layout's other name, under which these round many rows to 8 bits
     checksums: Callable[[Sequence[torch.Tensor]], list[int]] = checksums  # one for each tensor's values
     row_cost: RowCost = RowCost()  # decides how long drafts are
+    screened_rows: int = sys.maxsize  # if `screened_head` gains for fewer than the engine would give it
     rotary_angles: Callable[..., Any] | None = None  # see passes/angles.py
 
 

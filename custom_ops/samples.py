@@ -67,6 +67,14 @@ class Samples:
         x = self.floats(tokens, 1 if shared else 2, inputs)
         return x, chosen, *map(torch.stack, stacks), self.layout, group_size, outputs
 
+    def expert_gated(self, *sizes: Any, activation: str = "silu") -> Arguments:
+        return *self.expert_matmul(*sizes), activation
+
+    def top_experts(self, tokens: int, experts: int, k: int, softmax: bool = True, normalize: bool = True) -> Arguments:
+        """No two of the best are equal."""
+        ranks = torch.rand((tokens, experts), generator=self._generator).argsort(1)
+        return (2 - ranks / 8).to(self.device, self.dtype), k, softmax, normalize
+
     def linear_residual(self, rows: int, inputs: int, outputs: int, group_size: int, bias: bool = True) -> Arguments:
         x, *rest = self.awq_matmul(rows, inputs, outputs, group_size, bias)
         return x, self.floats(rows, outputs), *rest

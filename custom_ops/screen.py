@@ -12,6 +12,7 @@ BITS = 6
 _MIDDLE = (2**BITS - 1) / 2
 _SIDE = 16  # codes are packed in squares of this many outputs and inputs
 _SLAB_WEIGHTS = 1 << 18
+_DEVICE_SLAB_WEIGHTS = 1 << 23  # on a GPU, smaller ones only wait for the host
 _SAMPLED_ROWS = 1024
 _MARGIN = 1 + 2**-10  # on the norms, for their own rounding
 
@@ -37,7 +38,8 @@ class Screen(NamedTuple):
         spread += spread.max() / 1000 + 1e-20
         codes = weight.new_empty((-(-outputs // _SIDE), -(-inputs // _SIDE), 3, _SIDE, 4), dtype=torch.uint8)
         bounds = mean.new_empty((3, outputs))
-        rows = round_up(max(_SLAB_WEIGHTS // inputs, 1), _SIDE)
+        slab = _SLAB_WEIGHTS if weight.is_cpu else _DEVICE_SLAB_WEIGHTS
+        rows = round_up(max(slab // inputs, 1), _SIDE)
         for start in range(0, outputs, rows):
             wide = (weight[start : start + rows] - mean).float().div_(spread)
             scale = wide.abs().amax(1, keepdim=True).clamp(min=1e-30) / _MIDDLE

@@ -62,7 +62,8 @@ def pack_int4(codes: Tensor) -> Tensor:
     """uint8 `[N, K]` in the arrangement that PyTorch's kernel on their device reads."""
     if codes.is_cpu:
         return torch.ops.aten._convert_weight_to_int4pack_for_cpu(codes.int().contiguous(), 1)
-    return torch.ops.aten._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), 2)
+    inner_tiles = next((count for count in (8, 4) if codes.shape[1] % (16 * count) == 0), 2)  # more load faster
+    return torch.ops.aten._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), inner_tiles)
 
 
 def int4_matmul(x: Tensor, words: Tensor, group: int, pairs: Tensor) -> Tensor:

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from accelerate_awq.model_patches.experts import AwqExperts
+from accelerate_awq.model_patches.experts import AwqExperts, has_expert_kernel
 from accelerate_awq.model_patches.rotaries import moving_rotaries, with_frequencies
 from accelerate_awq.model_patches.stand_ins import shallow_copy, with_child
 
 _NO_LIMIT = 1 << 40
+_MAX_REFERENCE_TOKENS = 16  # beyond, an eager matmul for each expert beats the reference's one for each pair
 _USUAL_CONTEXT = 1 << 20  # of a model whose config names none
 
 
@@ -26,10 +27,10 @@ class Decoder:
         if self.rotaries:
             self.rotary_limit = self.config.rope_parameters.get("original_max_position_embeddings") or declared
         self.context_length: int = min(declared, self.rotary_limit)
-        self.max_traced_prompt = _NO_LIMIT  # beyond, an accelerator is faster with an eager matmul for each expert
-        experts = next((module for module in model.modules() if isinstance(module, AwqExperts)), None)
-        if experts is not None and self.device.type != "cpu":
-            self.max_traced_prompt = experts.max_grouped_rows // getattr(self.config, "num_experts_per_tok", 1)
+        self.max_traced_prompt = _NO_LIMIT
+        has_experts = any(isinstance(module, AwqExperts) for module in model.modules())
+        if has_experts and self.device.type != "cpu" and not has_expert_kernel(self.device):
+            self.max_traced_prompt = _MAX_REFERENCE_TOKENS
 
     def stand_in(self, frequencies: Mapping[str, Tensor]) -> tuple[PreTrainedModel, "SelectingHead"]:
         """The model with these rotary frequencies, and with a head that computes only the rows it is told to."""

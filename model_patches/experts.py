@@ -22,8 +22,6 @@ from accelerate_awq.model_patches.stock_experts import StockExperts
 
 Layer = tuple[QuantizedWeight, Tensor | None]  # with its bias
 
-_MAX_ROWS_PER_EXPERT = 4  # beyond, a GPU gains more from a matmul for each expert than it loses by waiting for the host
-
 
 class Expert(nn.Module):
     def __init__(self, stock: StockExperts, layers: Iterable[nn.Linear]) -> None:
@@ -120,10 +118,6 @@ class AwqExperts(torch_compat.Hooked):
         self._stack(separate)
         self.train(separate.training)
 
-    @property
-    def max_grouped_rows(self) -> int:
-        return _MAX_ROWS_PER_EXPERT * len(self.down.words)
-
     def forward(self, x: Tensor, *routing: Tensor) -> Tensor:
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
@@ -144,9 +138,7 @@ class AwqExperts(torch_compat.Hooked):
         if not torch.compiler.is_compiling():
             for stack in (*self._firsts(), self.down):
                 stack.bind()
-            has_kernel = "expert_matmul" in device_for(x.device).kernels.by_op
-            is_few = x.is_cpu or chosen.numel() <= self.max_grouped_rows
-            if x.requires_grad or not (has_kernel and is_few):
+            if x.requires_grad or not has_expert_kernel(x.device):
                 return _one_by_one(self._one, x, chosen)
         return self.down(self._activated([stack(x, chosen) for stack in self._firsts()]), chosen)
 
@@ -191,6 +183,10 @@ class AwqExperts(torch_compat.Hooked):
         if given:
             self._stack(separate)
         return missing, unexpected, []
+
+
+def has_expert_kernel(device: torch.device) -> bool:
+    return "expert_matmul" in device_for(device).kernels.by_op
 
 
 def separate_experts(model: nn.Module, blocks: dict[str, StockExperts]) -> None:

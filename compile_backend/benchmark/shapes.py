@@ -9,7 +9,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
+from accelerate_awq.model_patches.experts import separate_experts
 from accelerate_awq.model_patches.loading.configs import AwqConfig
+from accelerate_awq.model_patches.stock_experts import stock_experts
 
 GROUP_SIZE = 128
 _FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
@@ -19,8 +21,12 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], int, bool]] = {  # family, `_FIELD
     "qwen2.5-14b": ("qwen2", (5120, 13824, 48, 40, 8), 152064, False),
     "llama-2-7b": ("llama", (4096, 11008, 32, 32, 32), 32000, False),
     "qwen3.5-0.8b": ("qwen3_5_text", (1024, 3584, 24, 8, 2), 248320, True),
+    "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4), 151936, False),
 }
-_OTHER_SETTINGS = {"qwen3.5-0.8b": {"linear_num_key_heads": 16, "linear_num_value_heads": 16}}
+_OTHER_SETTINGS: dict[str, dict[str, Any]] = {
+    "qwen3.5-0.8b": {"linear_num_key_heads": 16, "linear_num_value_heads": 16},
+    "qwen3-30b-a3b": {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True},
+}
 _MIN_PACKED_OUTPUTS = 64  # narrower layers, such as a delta net's two gates, stay in 16 bits
 
 
@@ -37,6 +43,7 @@ def write_checkpoint(config: PreTrainedConfig, folder: Path) -> None:
     """One file for each layer, so that no more than a layer is ever in memory."""
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config)
+        separate_experts(model, stock_experts(model))
     generator = torch.Generator().manual_seed(0)
     layers = {f"model.layers.{index}": layer for index, layer in enumerate(model.model.layers)}
     others = {"model.embed_tokens": model.model.embed_tokens, "model.norm": model.model.norm}

@@ -1,6 +1,7 @@
 """What `doctor` runs and prints."""
 
 import json
+import sys
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
@@ -16,7 +17,7 @@ from accelerate_awq.doctor.speed import matmul_shape, time_matmuls
 
 
 class _Report:
-    """Printed as it grows, so that a crash leaves something to send in; or as JSON at the end."""
+    """Printed as it grows, so that a crash leaves something to send in. With JSON at the end, that goes to stderr."""
 
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
@@ -25,8 +26,7 @@ class _Report:
             self.say(f"{name:<16}{version}")
 
     def say(self, line: str) -> None:
-        if not self.as_json:
-            print(line, flush=True)
+        print(line, file=sys.stderr if self.as_json else sys.stdout, flush=True)
 
     def describe(self, **device: Any) -> None:
         self.data["device"] = device
@@ -38,6 +38,8 @@ class _Report:
             self.say(f"{'FAILED' if check.problem else 'ok':<8}{check.name}")
             if check.figures:
                 self.say(_RESOURCES.format(**check.figures))
+            if "trips" in check.figures:
+                self.say(_LOOP.format(**check.figures))
             if check.problem:
                 self.say(f"{'':<10}{check.problem}")
 
@@ -50,6 +52,10 @@ class _Report:
 
 
 _RESOURCES = " " * 10 + "{kernel}: {registers} registers, {spilled_bytes} bytes spilled, {shared_bytes} shared"
+_LOOP = (
+    " " * 10 + "inner loop: {instructions_per_weight} instructions for a weight, {loads_in_flight} loads in flight, "
+    "trips to memory in a row: {trips}"
+)
 
 
 def for_target(chip: Chip, as_json: bool) -> None:

@@ -36,7 +36,11 @@ def projections(samples: Samples, layer: Layer, row_counts: Sequence[int]) -> It
 
 def others(samples: Samples, layer: Layer) -> Iterator[Case]:
     yield "awq_matmul", samples.awq_matmul(20, layer.hidden, layer.hidden, layer.group_size)
-    yield "expert_matmul", samples.expert_matmul(3, layer.hidden, 1536, layer.group_size)
+    yield "top_experts", samples.top_experts(3, 60, 4)
+    yield "expert_matmul", samples.expert_matmul(1, layer.hidden, 512, layer.group_size)
+    yield "expert_gated", samples.expert_gated(16, layer.hidden, 512, layer.group_size)
+    yield "expert_gated", samples.expert_gated(100, layer.hidden, 512, layer.group_size)
+    yield "screened_head", samples.screened_head(1, layer.hidden, 4000, 20)
     yield "add_lora", samples.add_lora(3, layer.hidden, [layer.intermediate] * 2, 16, activation="silu")
     yield "rms_norm", samples.rms_norm(5, layer.hidden)
     yield "rotary", samples.rotary(2, 9, layer.heads)

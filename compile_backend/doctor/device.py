@@ -8,7 +8,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from accelerate_awq.api import accelerate_awq, quantize
 from accelerate_awq.custom_ops import reference
-from accelerate_awq.custom_ops.chips import chip_of
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.notices import FallbackWarning
 from accelerate_awq.custom_ops.registry import references_only
@@ -34,10 +33,6 @@ def check_kernels(where: torch.device) -> Iterator[Check]:
         samples = Samples(where, dtype, device.current_layout.name)
         for op, args in (*projections(samples, layer, rows), *others(samples, layer)):
             yield from _check_call(op, args)
-        if screen := kernels.by_op.get("screened_head"):
-            args = samples.screened_head(2, layer.hidden, 4000, 20)
-            best, expected = (head(*args).topk(20).values for head in (screen.run, reference.screened_head))
-            yield Check(f"screened_head ({str(dtype).removeprefix('torch.')})", difference(best, expected, dtype))
 
 
 def _check_call(op: str, args: Arguments) -> Iterator[Check]:
@@ -45,8 +40,13 @@ def _check_call(op: str, args: Arguments) -> Iterator[Check]:
     kernel = device_for(args[0].device).kernel_for(op, args)
     if isinstance(kernel, Tuned):
         expected = kernel.expected(args)
-        for config in kernel.family.candidates(args, chip_of(args[0].device)):
+        configs = kernel.family.candidates(args, kernel.compiler.chip(args[0].device))
+        kernel.build(configs, args)
+        for config in configs:
             yield Check(f"{op} ({kernel.family.shape(args)}): {config}", kernel.problem_with(config, args, expected))
+    elif kernel is not None and op == "screened_head":  # which may leave out all but the best
+        best, expected = (head(*args).topk(args[-1]).values for head in (kernel, reference.screened_head))
+        yield Check(f"{op} ({str(args[0].dtype).removeprefix('torch.')})", difference(best, expected, args[0].dtype))
     elif kernel is not None:
         copies = map_tensors(torch.clone, args)
         with references_only():

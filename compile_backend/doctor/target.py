@@ -1,7 +1,7 @@
 """Compile the kernels for a chip that need not be here, and judge what the compiler made."""
 
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ import torch
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.notices import first_line
-from accelerate_awq.custom_ops.samples import Samples
+from accelerate_awq.custom_ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.triton import offline
 from accelerate_awq.custom_ops.triton.families import FAMILIES
+from accelerate_awq.custom_ops.triton.projection import Projection
 from accelerate_awq.doctor.cases import QWEN_7B, SMOL_360M, UNUSUAL, Case, others, projections
 from accelerate_awq.doctor.findings import Check
 
@@ -29,7 +30,7 @@ def cases(chip: Chip) -> Iterator[Case]:
 
 def check_target(chip: Chip) -> Iterator[Check]:
     """One check for each kernel that a default configuration launches."""
-    seen = set()
+    chip, seen = replace(chip, overlaps_launches=chip.can_overlap_launches), set()
     for op, args in cases(chip):
         if (family := FAMILIES.get(op)) is None:
             continue
@@ -44,7 +45,15 @@ def check_target(chip: Chip) -> Iterator[Check]:
             if kernel.hash not in seen:
                 seen.add(kernel.hash)
                 binary = offline.inspect(kernel)
-                yield Check(name, problem_with(binary, chip, config, args[0].dtype), asdict(binary))
+                figures = asdict(binary) | _loop_figures(kernel, op, args, config, chip)
+                yield Check(name, problem_with(binary, chip, config, args[0].dtype), figures)
+
+
+def _loop_figures(kernel: Any, op: str, args: Arguments, config: Any, chip: Chip) -> dict[str, float]:
+    if kernel.name != "project_kernel" or (loop := offline.inner_loop(kernel)) is None:
+        return {}
+    weights = config.weights_in_turn(Projection.of(op, args), chip)
+    return asdict(loop) | {"instructions_per_weight": round(loop.instructions / weights, 1)}
 
 
 def problem_with(binary: offline.Binary, chip: Chip, config: Any, dtype: torch.dtype) -> str | None:
@@ -54,7 +63,9 @@ def problem_with(binary: offline.Binary, chip: Chip, config: Any, dtype: torch.d
         return f"needs {binary.shared_bytes} bytes of shared memory, and a block has {chip.shared_bytes}"
     if binary.has_atomics:
         return "uses atomics"
-    if binary.kernel in ("project_kernel", "dequantize_kernel", "expert_kernel") and binary.weight_load_bits != 128:
+    if binary.leaves_products_running:
+        return "unpacks weights while a matrix instruction may still read the last ones"
+    if binary.kernel in ("project_kernel", "dequantize_kernel", "bound_kernel") and binary.weight_load_bits != 128:
         return f"loads weights {binary.weight_load_bits} bits at a time"
-    is_batched = binary.kernel == "project_kernel" and config.rows > 1 and dtype != torch.float32
+    is_batched = binary.kernel == "project_kernel" and config.kind != "gemv" and dtype != torch.float32
     return "uses no matrix instructions" if is_batched and not binary.has_matrix_instructions else None

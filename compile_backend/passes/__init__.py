@@ -4,6 +4,7 @@ from torch.fx import Graph
 
 from accelerate_awq.passes.angles import broadcast_outer_products
 from accelerate_awq.passes.attention import fuse_attention
+from accelerate_awq.passes.experts import fuse_expert_gates, fuse_routers
 from accelerate_awq.passes.lora import add_residuals_before_lora, fuse_lora, fuse_lora_gates, fuse_lora_shared_inputs
 from accelerate_awq.passes.norm import fuse_norm_residuals, fuse_norms, fuse_unweighted_norms
 from accelerate_awq.passes.projections import fuse_gates, fuse_residuals, fuse_shared_inputs
@@ -23,6 +24,8 @@ PASSES = (
     fuse_lora,
     fuse_lora_gates,
     add_residuals_before_lora,
+    fuse_routers,
+    fuse_expert_gates,
     fuse_gates,
     fuse_residuals,
     fuse_shared_inputs,

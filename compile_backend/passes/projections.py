@@ -114,15 +114,21 @@ def activation_of(node: Any) -> str | None:
 
 def _gate_and_up(gate: Any, up: Any) -> list[Linear] | None:
     """Two layers on one input, or the one layer of which `gate` is the first half and `up` the second."""
-    gate, up = m.private_source(gate), m.private_source(up)
-    if (first := linear_of(gate)) and (second := linear_of(up)):
+    if (first := linear_of(m.private_source(gate))) and (second := linear_of(m.private_source(up))):
         return [first, second] if first.kind == second.kind and first.width == second.width else None
+    both = linear_of(halved(gate, up))
+    return None if both is None else [both]
+
+
+def halved(gate: Any, up: Any) -> Node | None:
+    """The tensor of whose channels `gate` is the first half and `up` the second, if nothing else needs it."""
+    gate, up = m.private_source(gate), m.private_source(up)
     if m.name_of(gate) != "getitem" or m.name_of(up) != "getitem":
         return None
     chunk = gate.args[0]
     if m.name_of(chunk) != "chunk" or (gate.args, up.args) != ((chunk, 0), (chunk, 1)) or len(chunk.users) != 2:
         return None
-    both = linear_of(m.private_source(chunk.args[0]))
-    if both is None or both.width % 2 or m.argument(chunk, 1, "chunks") != 2:
+    both = m.private_source(chunk.args[0])
+    if both is None or m.argument(chunk, 1, "chunks") != 2 or not m.is_last_dim(m.argument(chunk, 2, "dim", 0), both):
         return None
-    return [both] if m.is_last_dim(m.argument(chunk, 2, "dim", 0), both.node) else None
+    return both if m.alike(m.value(gate), m.value(up)) else None

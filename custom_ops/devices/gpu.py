@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -21,22 +22,26 @@ def triton_kernels() -> Kernels:
         import triton
 
         from accelerate_awq.custom_ops.triton.families import FAMILIES
+        from accelerate_awq.custom_ops.triton.launching import building_together
+        from accelerate_awq.custom_ops.triton.overlap_trial import chip_after_trial
     except ImportError as error:
         raise KernelsUnavailable(
             f"Triton cannot be imported ({error}). Install the build of torch for your GPU, which brings it."
         ) from error
-    from accelerate_awq.custom_ops.tuning.tuner import Family, Tuned
+    from accelerate_awq.custom_ops.tuning.tuner import Compiler, Family, Tuned
 
     source = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(_SOURCES.glob("*.py")))).hexdigest()
-    journal = Journal()
+    journal, version = Journal(), f"{torch.__version__} {triton.__version__} {source}"
+    chip = cache(partial(chip_after_trial, journal=journal, version=version))
+    compiler = Compiler(version, chip, building_together)
 
     def kernel(family: Family) -> Kernel:
-        tuned = Tuned(family, journal, f"{torch.__version__} {triton.__version__} {source}")
-        return Kernel(tuned, lambda *args: family.accepts(args))
+        tuned = Tuned(family, journal, compiler)
+        return Kernel(tuned, lambda *args: family.accepts(args), pays=tuned.pays)
 
     by_op = {op: kernel(family) for op, family in FAMILIES.items()}
     description = f"Triton {triton.__version__}, float32 sums"
-    return Kernels(description, by_op, journal, checksums=checksums_at_once, row_cost=_ROW_COST)
+    return Kernels(description, by_op, journal, checksums=checksums_at_once, row_cost=_ROW_COST, screened_rows=1)
 
 
 CUDA = Device(

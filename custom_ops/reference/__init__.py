@@ -9,11 +9,13 @@ from accelerate_awq.custom_ops.reference.checksum import checksum
 from accelerate_awq.custom_ops.reference.projections import (
     ACTIVATIONS,
     add_lora,
+    expert_gated,
     expert_matmul,
     linear_residual,
     norm_gated,
     norm_linears,
     screened_head,
+    top_experts,
 )
 from accelerate_awq.custom_ops.reference.recurrent import causal_conv, gated_delta_rule
 from accelerate_awq.custom_ops.reference.sampling import feed, penalize, sample, sample_into
@@ -25,6 +27,7 @@ __all__ = [
     "awq_matmul",
     "causal_conv",
     "checksum",
+    "expert_gated",
     "expert_matmul",
     "feed",
     "gated_delta_rule",
@@ -38,4 +41,5 @@ __all__ = [
     "sample",
     "sample_into",
     "screened_head",
+    "top_experts",
 ]

@@ -41,6 +41,33 @@ def expert_matmul(
     return result.unflatten(0, chosen.shape)
 
 
+def expert_gated(
+    x: Tensor,
+    chosen: Tensor,
+    words: Tensor,
+    scales: Tensor,
+    zeros: Tensor,
+    layout: str,
+    group_size: int,
+    out_features: int,
+    activation: str,
+) -> Tensor:
+    """`activation(gate) * up`, where gate and up are the halves of an `expert_matmul`."""
+    gate, up = run_part(expert_matmul, x, chosen, words, scales, zeros, layout, group_size, out_features).chunk(2, -1)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def top_experts(scores: Tensor, k: int, softmax: bool, normalize: bool) -> tuple[Tensor, Tensor]:
+    """The best `k` scores in each row, or their shares of a float32 softmax, and their places.
+
+    With `normalize` they are then divided by their sum.
+    """
+    shares, chosen = (scores.softmax(-1, dtype=torch.float32) if softmax else scores).topk(k)
+    if normalize:
+        shares = shares / shares.sum(-1, keepdim=True)
+    return shares.contiguous(), chosen.contiguous()
+
+
 def norm_linears(
     x: Tensor,
     norm_weight: Tensor | None,

@@ -11,7 +11,14 @@ from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.custom_ops.triton.attention_kernels import attend_kernel, combine_kernel, store_kernel
-from accelerate_awq.custom_ops.triton.launching import aligned, dot_options, dot_type, launch
+from accelerate_awq.custom_ops.triton.launching import (
+    aligned,
+    dot_options,
+    dot_type,
+    launch,
+    overlap_options,
+    overlapping_if,
+)
 
 _FEW_SPLITS, _MAX_SPLITS = 4, 32
 _SHORT, _LONG = 16, 512  # tokens in a step: about as many as drafts have, and as many as prompts have
@@ -82,8 +89,12 @@ def tilings(call: Call, chip: Chip) -> list[Tiling]:
         found = [Tiling(16, 16, warps=8)] * (is_long and size.head_dim <= 128) + vector
     elif is_long:
         found = [Tiling(64, 32), Tiling(32, 64)] if size.head_dim <= 128 else [Tiling(16, 32)]
+        if chip.target == "sm_90" and size.head_dim <= 128:  # whose `wgmma` keeps the keys out of the registers
+            found = [Tiling(64, 64), found[0]]
     else:
         dots = [split(16, slots, 2), split(16, slots // 2, 1)]
+        if size.is_decode and 2 * size.bucket * size.kv_heads > chip.processors:  # so there is no launch to combine
+            dots = [Tiling(16, slots), *[Tiling(16, 2 * slots)] * (chip.shared_bytes > 128 * 1024), dots[0]]
         found = [vector[0], *dots] if group == 1 and size.is_decode else [*dots, vector[0]]
     return list(dict.fromkeys(found))
 
@@ -120,6 +131,7 @@ def attend(call: Call, tiling: Tiling, chip: Chip) -> Tensor:
     """When decoding, attention itself writes the new key and value. Otherwise a launch before it does."""
     check_shapes(call)
     size = Sizes.of(call)
+    chip = overlapping_if(size.bucket <= _SHORT, chip)
     group, padded = size.heads // size.kv_heads, max(triton.next_power_of_2(size.head_dim), 16)
     out: Tensor = call.query.new_empty(call.query.shape)
     parts, stats = out, None
@@ -135,6 +147,7 @@ def attend(call: Call, tiling: Tiling, chip: Chip) -> Tensor:
         **{"value_cache": call.value_cache, "num_slots": call.key_cache.shape[1] * size.block_size},
         **{"eps": call.eps, "offset": call.offset},
         **{"KV_HEADS": size.kv_heads, "HEAD_DIM": size.head_dim, "HALF": size.rotary_dim // 2, "BLOCK_D": padded},
+        **overlap_options(chip),
     }
     if size.is_decode:
         blocks = size.seqs * ceil_div(group, tiling.rows)
@@ -166,5 +179,6 @@ def attend(call: Call, tiling: Tiling, chip: Chip) -> Tensor:
     )
     if stats is not None:
         most = _FEW_SPLITS if tiling.splits <= _FEW_SPLITS else _MAX_SPLITS
-        launch(combine_kernel, (len(stats),), parts, stats, out, tiling.splits, size.head_dim, most, padded)
+        sizes = tiling.splits, size.head_dim, most, padded
+        launch(combine_kernel, (len(stats),), parts, stats, out, *sizes, **overlap_options(chip))
     return out

@@ -7,6 +7,7 @@ one writes.
 import triton
 import triton.language as tl
 
+from accelerate_awq.custom_ops.triton.overlap import await_inputs
 from accelerate_awq.custom_ops.triton.rotary import rotated_heads
 
 _NOTHING = tl.constexpr(-1e30)  # a peak before any score; unlike infinity it can be subtracted from itself
@@ -60,7 +61,9 @@ def store_kernel(
     HALF: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAPS)
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
     head = (tl.program_id(1).to(tl.int64) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
     slot, source, is_head = tl.load(slot_mapping + token), (token * KV_HEADS + head) * HEAD_DIM, head < KV_HEADS
@@ -111,12 +114,14 @@ def attend_kernel(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """A row is one query head of one token. The grid is blocks of a sequence's rows, KV heads, and splits of the keys.
 
     Splits take turns at tiles of keys, so each has as much to read. With one split `out` is the result. With more it
     is `[tokens * heads, splits, HEAD_DIM]`, and `stats` has each peak and total.
     """
+    await_inputs(OVERLAPS)
     kv_head, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
     splits = 1 if stats is None else tl.num_programs(2)
     if IS_DECODE:
@@ -162,7 +167,7 @@ def attend_kernel(
             new_key.to(key_cache.dtype.element_ty),
             tl.load(value + source + channel, is_channel, other=0),
         )
-        new_slot = tl.load(slot_mapping + token)
+        new_slot = tl.load(slot_mapping + token).to(tl.int64)
         writes = is_channel & (split == 0) & (first_row == 0) & (new_slot >= 0) & (new_slot < num_slots)
         tl.store(key_cache + new_slot * HEAD_DIM + channel, new_key, writes)
         tl.store(value_cache + new_slot * HEAD_DIM + channel, new_value, writes)
@@ -179,7 +184,7 @@ def attend_kernel(
         column = first + tl.arange(0, BLOCK_N)
         is_used = (column >= start) & (column < stop)
         slot = tl.load(block_table + column // BLOCK_SIZE, is_used, other=0) * BLOCK_SIZE + column % BLOCK_SIZE
-        at = slot[:, None] * HEAD_DIM + channel
+        at = slot[:, None].to(tl.int64) * HEAD_DIM + channel
         wanted = (is_used & (slot >= 0) & (slot < num_slots))[:, None] & is_channel
         keys, values = tl.load(key_cache + at, wanted, other=0), tl.load(value_cache + at, wanted, other=0)
         if BLOCK_M == 1:
@@ -219,7 +224,9 @@ def combine_kernel(
     HEAD_DIM: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
+    await_inputs(OVERLAPS)
     head, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)
     part, is_part = head * splits + tl.arange(0, MAX_SPLITS), tl.arange(0, MAX_SPLITS) < splits
     peaks = tl.load(stats + 2 * part, is_part, other=_NOTHING)

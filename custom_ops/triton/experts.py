@@ -1,76 +1,99 @@
-"""`expert_matmul`: one GEMV for each token and each expert that it chose, all in one launch."""
+"""Which experts each token takes, and which tokens each expert then has. The host learns neither."""
 
-import torch.nn.functional as F
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from accelerate_awq.custom_ops.layouts import ROWS
-from accelerate_awq.custom_ops.packing import ceil_div, round_up
-from accelerate_awq.custom_ops.samples import Arguments
-from accelerate_awq.custom_ops.triton.launching import aligned, launch
-from accelerate_awq.custom_ops.triton.products import gemv_tile
-from accelerate_awq.custom_ops.triton.projection import Tiling
+from accelerate_awq.custom_ops.chips import Chip
+from accelerate_awq.custom_ops.triton.launching import aligned, launch, overlap_options
+from accelerate_awq.custom_ops.triton.overlap import await_inputs
+
+_PAIRS_IN_STEP = 1024
 
 
 @triton.jit
-def expert_kernel(
-    x: tl.tensor,
+def route_kernel(
+    scores: tl.tensor,
+    shares: tl.tensor,
     chosen: tl.tensor,
-    words: tl.tensor,
-    scales: tl.tensor,
-    zeros: tl.tensor,
-    out: tl.tensor,
-    inputs: int,  # were it a constant, the loop over it would be unrolled, and spill on RDNA
     EXPERTS: tl.constexpr,
-    PAIRS_PER_ROW: tl.constexpr,
-    GROUP: tl.constexpr,
-    WIDTH: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    TOP_K: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
-    pair, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)
-    expert = tl.minimum(tl.maximum(tl.load(chosen + pair), 0), EXPERTS - 1)
-    groups = expert * (inputs // GROUP * WIDTH)
-    layer = words + expert * (inputs // 8 * WIDTH), scales + groups, zeros + groups, WIDTH, WIDTH
-    total = gemv_tile(x + pair // PAIRS_PER_ROW * inputs, None, 0.0, layer, column, 0, inputs, GROUP, BLOCK_K)
-    tl.store(out + pair * WIDTH + column[None, :], total, column[None, :] < WIDTH)
+    """Of equal scores the first wins."""
+    await_inputs(OVERLAPS)
+    token, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    own = tl.load(scores + token * EXPERTS + expert, expert < EXPERTS, other=-float("inf")).to(tl.float32)
+    left = tl.where(own == own, own, float("inf"))  # as in `torch.topk`, NaN comes first
+    rank = tl.full((BLOCK,), TOP_K, tl.int32)
+    for turn in range(TOP_K):
+        best = tl.min(tl.where((left == tl.max(left)) & (rank == TOP_K), expert, BLOCK))
+        rank = tl.where(expert == best, turn, rank)
+        left = tl.where(expert == best, -float("inf"), left)
+    if SOFTMAX:
+        own = tl.exp(own - tl.max(own))
+        own /= tl.sum(own)
+    if NORMALIZE:
+        own /= tl.sum(tl.where(rank < TOP_K, own, 0.0))
+    tl.store(shares + token * TOP_K + rank, own, rank < TOP_K)
+    tl.store(chosen + token * TOP_K + rank, expert, rank < TOP_K)
 
 
-def tilings(lanes: int) -> list[Tiling]:
-    return [Tiling("gemv", 1, outputs, 128 * 4 // outputs * 32, warps=128 // lanes) for outputs in (32, 64, 16)]
+def top_experts(scores: Tensor, k: int, softmax: bool, normalize: bool, chip: Chip) -> tuple[Tensor, Tensor]:
+    *tokens, experts = scores.shape
+    if k > experts:
+        raise RuntimeError(f"a choice of {k} does not fit {experts} experts")
+    shares = scores.new_empty((*tokens, k), dtype=torch.float32 if softmax else scores.dtype)
+    chosen = scores.new_empty((*tokens, k), dtype=torch.int64)
+    sizes = experts, k, softmax, normalize, triton.next_power_of_2(experts)
+    grid = (scores.numel() // experts,)
+    launch(route_kernel, grid, aligned(scores), shares, chosen, *sizes, num_warps=1, **overlap_options(chip))
+    return shares, chosen
 
 
-def check_shapes(args: Arguments) -> None:
-    """The kernel trusts these, and a wrong one would read outside a tensor."""
-    x, chosen, words, scales, zeros, _, group_size, width = args
-    (experts, groups, _), (tokens, each) = scales.shape, chosen.shape
-    expected = (
-        (x, (tokens, 1 if x.shape[1] == 1 else each, groups * group_size)),
-        (chosen, (tokens, each)),
-        (words, (experts, groups * round_up(group_size, ROWS.group_multiple) // 8, width)),
-        (scales, (experts, groups, width)),
-        (zeros, (experts, groups, width)),
-    )
-    for tensor, shape in expected:
-        if tensor.shape != shape or tensor.device != x.device:
-            found = f"a tensor of shape {list(tensor.shape)} on {tensor.device}"
-            raise RuntimeError(f"{found} does not fit: expected {list(shape)} on {x.device}")
+@triton.jit
+def expert_of(choice: tl.tensor, experts: int) -> tl.tensor:
+    """No choice may lead outside the weights."""
+    return tl.minimum(tl.maximum(choice, 0), experts - 1)
 
 
-def expert_matmul(args: Arguments, tiling: Tiling) -> Tensor:
-    check_shapes(args)
-    x, chosen, *stacks, _, group_size, width = args
-    group = round_up(group_size, ROWS.group_multiple)
-    if group != group_size:
-        x = F.pad(x.unflatten(-1, (-1, group_size)), (0, group - group_size)).flatten(2)
-    out: Tensor = x.new_empty((*chosen.shape, width))
-    launch(
-        expert_kernel,
-        (chosen.numel(), ceil_div(width, tiling.outputs)),
-        *map(aligned, (x, chosen, *stacks)),
-        *(out, x.shape[2], len(stacks[0]), chosen.shape[1] // x.shape[1], group, width, tiling.outputs, tiling.inputs),
-        num_warps=tiling.warps,
-        num_stages=1,
-    )
-    return out
+@triton.jit(do_not_specialize=["pairs"])
+def group_kernel(
+    chosen: tl.tensor,
+    grouped: tl.tensor,
+    pairs: int,
+    BLOCK_M: tl.constexpr,
+    STEP: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    """Expert `e` owns the blocks from `earlier experts' pairs // BLOCK_M + e` on, which always suffice."""
+    await_inputs(OVERLAPS)
+    expert, experts = tl.program_id(0), tl.num_programs(0)
+    earlier = tl.zeros((STEP,), tl.int32)
+    for first in range(0, pairs, STEP):
+        pair = first + tl.arange(0, STEP)
+        earlier += ((pair < pairs) & (expert_of(tl.load(chosen + pair, pair < pairs), experts) < expert)).to(tl.int32)
+    before = tl.sum(earlier)
+    grouped += (before // BLOCK_M + expert) * BLOCK_M
+
+    count = 0
+    for first in range(0, pairs, STEP):
+        pair = first + tl.arange(0, STEP)
+        is_own = (pair < pairs) & (expert_of(tl.load(chosen + pair, pair < pairs), experts) == expert)
+        tl.store(grouped + count + tl.cumsum(is_own.to(tl.int32)) - 1, pair, is_own)
+        count += tl.sum(is_own.to(tl.int32))
+    owned = ((before + count) // BLOCK_M + 1 - before // BLOCK_M) * BLOCK_M
+    padding = count + tl.arange(0, 2 * BLOCK_M)
+    tl.store(grouped + padding, pairs, padding < owned)
+
+
+def group_by_expert(chosen: Tensor, experts: int, block_rows: int, chip: Chip) -> Tensor:
+    """`[blocks, block_rows]` places in `chosen`. A block has one expert, and is padded with `chosen`'s size."""
+    pairs = chosen.numel()
+    grouped = chosen.new_empty((pairs // block_rows + experts, block_rows))
+    launch(group_kernel, (experts,), chosen, grouped, pairs, block_rows, _PAIRS_IN_STEP, **overlap_options(chip))
+    return grouped

@@ -9,10 +9,12 @@ from torch import Tensor
 from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
+from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.custom_ops.registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.samples import Arguments, Heads, Samples, tensors_in
-from accelerate_awq.custom_ops.triton import attention, experts, projection
+from accelerate_awq.custom_ops.triton import attention, projection
 from accelerate_awq.custom_ops.triton.checksum import Checksums
+from accelerate_awq.custom_ops.triton.experts import top_experts
 from accelerate_awq.custom_ops.triton.feeding import Feeds
 from accelerate_awq.custom_ops.triton.lora import Adapters
 from accelerate_awq.custom_ops.triton.norm import rms_norm
@@ -20,13 +22,16 @@ from accelerate_awq.custom_ops.triton.penalties import Penalties
 from accelerate_awq.custom_ops.triton.recurrent import Convolutions, DeltaRules
 from accelerate_awq.custom_ops.triton.rotary import rotary
 from accelerate_awq.custom_ops.triton.sampling import Samplers
-from accelerate_awq.custom_ops.triton.tilings import ROW_LIMITS, may_win, row_limit, tilings
+from accelerate_awq.custom_ops.triton.screening import Screens
+from accelerate_awq.custom_ops.triton.tilings import expert_tilings, may_win, row_counts, row_limit, tilings
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import Family
 
 _WIDEST_NORM = 16384
 _WIDEST_HEAD = 256
 _MAX_PROBED_ROWS = 2048
+_MOST_EXPERTS = 1024
+_MAX_PROBED_PAIRS = 1024  # of a token and an expert
 _MAX_PROBED_SLOTS = 1 << 17  # of all rows and heads together
 
 
@@ -74,7 +79,7 @@ class Projections(Family):
 
     def other_sizes(self, args: Arguments, tokens: int, seqs: int) -> Iterator[Arguments]:
         call = Call(self.op, args)
-        for rows in (*(limit for limit in ROW_LIMITS if limit < tokens), tokens):
+        for rows in row_counts(tokens):
             names = ("x", "residual") if self.op == "linear_residual" else ("x",)
             yield call.replace(**{name: args[0].new_empty((rows, getattr(call, name).shape[-1])) for name in names})
 
@@ -89,30 +94,56 @@ class Projections(Family):
         return results if self.op == "norm_linears" else results[0]
 
 
-class Experts(Family):
+class Experts(Projections):
     def accepts(self, args: Arguments) -> bool:
-        call = Call(self.op, args)
-        return bool(call.layout == ROWS.name and call.chosen.dtype == torch.int64 and _all_floats(call.x, call.scales))
+        return super().accepts(args) and Call(self.op, args).chosen.dtype == torch.int64
 
     def shape(self, args: Arguments) -> Shape:
         call = Call(self.op, args)
-        _, inputs_each, inputs = call.x.shape
-        sizes = (call.chosen.shape[1], len(call.words), inputs, call.out_features, call.group_size, inputs_each)
-        return Shape("{} of {} experts, {} to {}, group {}", sizes, dtypes_of(call.x, call.scales))
-
-    def validate(self, args: Arguments) -> None:
-        experts.check_shapes(args)
+        tokens, inputs_each, inputs = call.x.shape
+        activation = projection.Projection.of(self.op, args).activation
+        sizes = (call.chosen.shape[1], len(call.words), inputs, call.out_features, call.group_size, row_limit(tokens))
+        wording = "{} of {} experts, {} to {}, group {}, tokens to {}" + ", {}" * (activation is not None)
+        return Shape(wording, (*sizes, activation, inputs_each), dtypes_of(call.x, call.scales))
 
     def probe(self, args: Arguments) -> Arguments:
+        """Of a long prompt only a part, for as many fewer experts: the reference takes one pair at a time."""
+        call, noise = Call(self.op, args), Noise(args[0].device)
+        tokens, each = call.chosen.shape
+        probed = min(tokens, ceil_div(_MAX_PROBED_PAIRS, each))
+        experts = max(len(call.words) * probed // tokens, 1)
+        chosen = noise.like(call.x, probed, max(experts, each)).argsort(stable=True)[:, :each] % experts
+        stacks = {name: getattr(call, name)[:experts] for name in ("words", "scales", "zeros")}
+        return call.replace(x=noise.like(call.x, probed, *call.x.shape[1:]), chosen=chosen, **stacks)
+
+    def other_sizes(self, args: Arguments, tokens: int, seqs: int) -> Iterator[Arguments]:
         call = Call(self.op, args)
-        spread = torch.arange(2 * call.chosen.shape[1], device=call.x.device).view(2, -1) * -3 - 1
-        return call.replace(x=Noise(call.x.device).like(call.x, 2, *call.x.shape[1:]), chosen=spread % len(call.words))
+        for rows in row_counts(tokens):
+            yield call.replace(x=call.x.new_empty((rows, *call.x.shape[1:])), chosen=call.chosen[:1].expand(rows, -1))
 
     def candidates(self, args: Arguments, chip: Chip) -> Sequence[projection.Tiling]:
-        return experts.tilings(chip.lanes)
+        return expert_tilings(projection.Projection.of(self.op, args), chip)
 
-    def run(self, config: Any, chip: Chip, args: Arguments) -> Tensor:
-        return experts.expert_matmul(args, config)
+
+class Routers(Family):
+    def accepts(self, args: Arguments) -> bool:
+        return _all_floats(args[0]) and bool(args[0].shape[-1] <= _MOST_EXPERTS)
+
+    def shape(self, args: Arguments) -> Shape:
+        scores, k, softmax, normalize = args
+        return Shape(
+            "{} of {}" + ", softmax" * softmax + ", normalised" * normalize, (k, scores.shape[-1]), dtypes_of(scores)
+        )
+
+    def probe(self, args: Arguments) -> Arguments:
+        """Without ties among the best, which `torch.topk` may break in any way."""
+        scores, *rest = args
+        ranks = Noise(scores.device).like(scores, 5, scores.shape[-1]).argsort(stable=True)
+        return (ranks / -8).to(scores.dtype), *rest
+
+    def run(self, config: Any, chip: Chip, args: Arguments) -> Any:
+        scores, k, softmax, normalize = args
+        return top_experts(scores, k, softmax, normalize, chip)
 
 
 class Attentions(Family):
@@ -198,7 +229,7 @@ class Rowwise(Family):
         return tuple(noise.like(item) if isinstance(item, Tensor) else item for item in args)
 
     def run(self, config: Any, chip: Chip, args: Arguments) -> Any:
-        return self._kernel(*args)
+        return self._kernel(*args, chip)
 
 
 FAMILIES: dict[str, Family] = {
@@ -206,7 +237,9 @@ FAMILIES: dict[str, Family] = {
     for family in (
         *map(Projections, ("awq_matmul", "norm_linears", "norm_gated", "linear_residual")),
         Adapters("add_lora"),
-        Experts("expert_matmul"),
+        *map(Experts, ("expert_matmul", "expert_gated")),
+        Routers("top_experts"),
+        Screens("screened_head"),
         Attentions("paged_attention"),
         Convolutions("causal_conv"),
         DeltaRules("gated_delta_rule"),

@@ -97,7 +97,8 @@ def expand_kernel(
     WIDTHS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    slot, column = locate(WIDTHS, len(outs), _COLUMNS)
+    slot, first_column = locate(WIDTHS, len(outs), _COLUMNS)
+    column = first_column + tl.arange(0, _COLUMNS)
     row, split = tl.program_id(0).to(tl.int64) * _SIDE + tl.arange(0, _SIDE), tl.arange(0, _MAX_SPLITS)[:, None]
     part, is_part, factor = split * rows + row, (split < splits) & (row < rows), 1.0
     if squares is not None:

@@ -17,6 +17,7 @@ from triton.backends.compiler import GPUTarget
 from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.triton.launching import diverting
+from accelerate_awq.custom_ops.triton.loops import Loop, amd_loop, nvidia_loop
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Binary:
     weight_load_bits: int | None  # None in a kernel that reads no packed weights
     has_matrix_instructions: bool
     has_atomics: bool
+    leaves_products_running: bool = False  # on operands in registers, which the compiler may then overwrite
 
 
 def stand_in_driver(chip: Chip) -> Any:
@@ -69,14 +71,23 @@ def inspect(kernel: Any) -> Binary:
     has_wide, has_matrix, has_atomics = (re.search(pattern, code) is not None for pattern in patterns)
     bits = _weight_load_bits(kernel)
     bits = bits if bits is None or has_wide else min(bits, 64)
-    return Binary(kernel.name, registers, spilled, kernel.metadata.shared, bits, has_matrix, has_atomics)
+    leaves_running = kernel.name == "project_kernel" and re.search(r"wgmma\.wait_group\S* [1-9]", code) is not None
+    return Binary(
+        kernel.name, registers, spilled, kernel.metadata.shared, bits, has_matrix, has_atomics, leaves_running
+    )
+
+
+def inner_loop(kernel: Any) -> Loop | None:
+    return amd_loop(kernel.asm["amdgcn"]) if "amdgcn" in kernel.asm else nvidia_loop(_cuobjdump(kernel, "-sass"))
 
 
 def _weight_load_bits(kernel: Any) -> int | None:
     """The words are the only int32 tensors. Their layout in Triton's GPU dialect gives each thread's run."""
     code = kernel.asm["ttgir"]
     loads = re.findall(r"(?:tt\.load|async_copy_global_to_local|buffer_load\w*) .*", code)
-    layouts = {name for load in loads for name in re.findall(r": tensor<[\dx]+x(?:!tt\.ptr<i32>|i32), (#\w+)>", load)}
+    layouts = {
+        name for load in loads for name in re.findall(r"(?::|->) tensor<[\dx]+x(?:!tt\.ptr<i32>|i32), (#\w+)>", load)
+    }
     runs = [re.search(rf"{name} = .*sizePerThread = \[([\d, ]+)\].*order = \[(\d)", code) for name in layouts]
     return min((32 * int(run[1].split(",")[int(run[2])]) for run in runs if run), default=None)
 

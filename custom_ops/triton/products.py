@@ -1,4 +1,4 @@
-"""The inner loops over a weight in the "rows" layout. Each gives one tile of `x @ W.T` in float32.
+"""Unpacking a weight in the "rows" layout, and the inner loop that needs no matrix units.
 
 A `layer` is its words, scales, zeros, row stride and width. `start` and `stop` bound the inputs that are summed.
 """
@@ -11,16 +11,46 @@ RUN = tl.constexpr(32)
 
 
 @triton.jit
-def _load_four(values: tl.tensor, inside: tl.tensor) -> tl.tuple:
-    """Four neighbouring values in float32. 16-bit ones come in one load."""
-    if values.dtype.element_ty.primitive_bitwidth == 32:
-        a, b = tl.load(values, inside, other=0), tl.load(values + 1, inside, other=0)
-        c, d = tl.load(values + 2, inside, other=0), tl.load(values + 3, inside, other=0)
-    else:
-        bits = tl.load(values.to(tl.pointer_type(tl.int64)), inside, other=0)
-        a, b = _widen_pair(bits.to(tl.int32), values.dtype.element_ty)
-        c, d = _widen_pair((bits >> 32).to(tl.int32), values.dtype.element_ty)
-    return a, b, c, d
+def prefetch(pointers: tl.tensor, CACHE: tl.constexpr) -> None:
+    """Ask NVIDIA's "L1" or "L2" for these addresses, without waiting for them."""
+    ASM: tl.constexpr = "prefetch.global.L1 [$1];" if CACHE == "L1" else "prefetch.global.L2 [$1];"
+    tl.inline_asm_elementwise(ASM, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def gate_or_up(layers: tl.tuple, is_up: tl.tensor) -> tl.tuple:
+    """The words, scales and zeros of one or the other, for each place in `is_up`, which is `[places, 1]`.
+
+    Both must start at a multiple of 16 bytes. Unless it is told so again, Triton loads 32 bits at a time.
+    """
+    chosen: tl.tuple = ()
+    for part in tl.static_range(3):
+        pointers = layers[0][part]
+        if len(layers) == 2:
+            pointers = tl.multiple_of(tl.where(is_up, layers[1][part], pointers), [16, 16])
+        chosen += (pointers,)
+    return chosen
+
+
+@triton.jit
+def _load_run(values: tl.tensor, inside: tl.tensor) -> tl.tuple:
+    """The bits of a run of values, 64 at a time."""
+    bits: tl.tuple = ()
+    for part in tl.static_range(RUN * values.dtype.element_ty.primitive_bitwidth // 64):
+        bits += (tl.load(values.to(tl.pointer_type(tl.int64)) + part, inside, other=0),)
+    return bits
+
+
+@triton.jit
+def _widen_run(bits: tl.tuple, TYPE: tl.constexpr) -> tl.tuple:
+    values: tl.tuple = ()
+    for part in tl.static_range(len(bits)):
+        low, high = bits[part].to(tl.int32), (bits[part] >> 32).to(tl.int32)
+        if tl.float32 == TYPE:
+            values += (low.to(tl.float32, bitcast=True), high.to(tl.float32, bitcast=True))
+        else:
+            values += _widen_pair(low, TYPE) + _widen_pair(high, TYPE)
+    return values
 
 
 @triton.jit
@@ -53,49 +83,56 @@ def gemv_tile(
     stop: int,
     GROUP: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tensor:
-    """One row, times `norm_weight + OFFSET` if there is one. Threads meet only once, in the final sum."""
+    """One row, times `norm_weight + OFFSET` if there is one. Threads share nothing until the final sum."""
     words, scales, zeros, stride, width = layer
     column = column[None, :]
     total = tl.zeros((BLOCK_K // RUN, column.shape[1]), tl.float32)
     for first in range(start, stop, BLOCK_K):
         k = (first + tl.arange(0, BLOCK_K // RUN) * RUN)[:, None]
-        running = k < stop
-        inside = running & (column < width)
-        dot, x_sum = tl.zeros_like(total), tl.zeros(k.shape, tl.float32)
-        for word in tl.static_range(RUN // 8):
-            packed = tl.load(words + (k // 8 + word) * stride + column, inside, other=0)
-            for half in tl.static_range(2):
-                values = _load_four(x + k + (word * 8 + half * 4), running)
-                if norm_weight is not None:
-                    norm_weights = _load_four(norm_weight + k + (word * 8 + half * 4), running)
-                for index in tl.static_range(4):
-                    value = values[index]
-                    if norm_weight is not None:
-                        value *= norm_weights[index] if OFFSET == 0 else norm_weights[index] + OFFSET
-                    dot += _tiny_product(packed, half * 4 + index, value)
-                    x_sum += value
+        inside = (k < stop) & (column < width)
         at = k // GROUP * stride + column
-        zero = tl.load(zeros + at, inside, other=0).to(tl.float32)
-        total += (dot * 2.0**69 - zero * x_sum) * tl.load(scales + at, inside, other=0).to(tl.float32)
+        zero, scale = tl.load(zeros + at, inside, other=0), tl.load(scales + at, inside, other=0)
+        packed: tl.tuple = ()
+        for word in tl.static_range(RUN // 8):
+            packed += (tl.load(words + (k // 8 + word) * stride + column, inside, other=0),)
+        x_bits = _load_run(x + k, k < stop)
+        if norm_weight is not None:
+            gain_bits = _load_run(norm_weight + k, k < stop)
+        if not PTX:  # or AMD's compiler would sink each load to its use
+            tl.debug_barrier()
+
+        values = _widen_run(x_bits, x.dtype.element_ty)
+        if norm_weight is not None:
+            gains = _widen_run(gain_bits, norm_weight.dtype.element_ty)
+        dot, x_sum = tl.zeros_like(total), tl.zeros(k.shape, tl.float32)
+        for index in tl.static_range(RUN):
+            value = values[index]
+            if norm_weight is not None:
+                value *= gains[index] if OFFSET == 0 else gains[index] + OFFSET
+            dot += _tiny_product(packed[index // 8], index % 8, value)
+            x_sum += value
+        total += (dot * 2.0**69 - zero.to(tl.float32) * x_sum) * scale.to(tl.float32)
     return tl.sum(total, 0, keep_dims=True)
 
 
 @triton.jit
-def _biased_codes(pairs: tl.tensor, TYPE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """The codes in bits 0 to 3 and 16 to 19, as the low bits of 1024 in float16 or of 128 in bfloat16."""
-    BIAS: tl.constexpr = 0x64006400 if tl.float16 == TYPE else 0x43004300
+def biased_codes(pairs: tl.tensor, TYPE: tl.constexpr, PTX: tl.constexpr, BIT: tl.constexpr = 0) -> tl.tensor:
+    """The two codes that start at `BIT` in each half of a word, plus `1024 >> BIT` in float16 or 128 in bfloat16."""
+    BIAS: tl.constexpr = 0x64006400 - BIT * 0x04000400 if tl.float16 == TYPE else 0x43004300
+    MASK: tl.constexpr = 0x000F000F << BIT
     if PTX:  # the portable lines below cost NVIDIA's compiler four instructions, where this is one
         low, high = tl.inline_asm_elementwise(
-            "{.reg .b32 t; lop3.b32 t, $2, 0x000F000F, $3, 0xEA; mov.b32 {$0, $1}, t;}",
-            "=h,=h,r,r",
-            [pairs, tl.full(pairs.shape, BIAS, tl.int32)],
+            "{.reg .b32 t; lop3.b32 t, $2, $3, $4, 0xEA; mov.b32 {$0, $1}, t;}",
+            "=h,=h,r,r,r",
+            [pairs, tl.full(pairs.shape, MASK, tl.int32), tl.full(pairs.shape, BIAS, tl.int32)],
             (tl.int16, tl.int16),
             is_pure=True,
             pack=1,
         )
     else:
-        pairs = pairs & 0x000F000F | BIAS
+        pairs = pairs & MASK | BIAS
         low, high = pairs.to(tl.int16), (pairs >> 16).to(tl.int16)
     return tl.join(low, high).to(TYPE, bitcast=True)
 
@@ -124,7 +161,7 @@ def load_steps(
         codes = tl.join(pairs & 15, (pairs >> 16) & 15).to(tl.float32)
     else:
         zero += 1024 if tl.float16 == TYPE else 128
-        codes = _biased_codes(pairs, TYPE, PTX)
+        codes = biased_codes(pairs, TYPE, PTX)
     steps = tl.reshape(codes, (column.shape[0], BLOCK_K)) - zero.to(codes.dtype)[:, None]
     return steps, tl.load(scales + at, inside, other=0)[:, None]
 
@@ -137,34 +174,3 @@ def scaled(steps: tl.tensor, scale: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     else:
         weights = (steps.to(tl.float32) * scale.to(tl.float32)).to(TYPE)
     return weights
-
-
-@triton.jit
-def dot_tile(
-    x: tl.tensor,
-    row_exists: tl.tensor,
-    layer: tl.tuple,
-    column: tl.tensor,
-    start: int,
-    stop: int,
-    GROUP: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-    TYPE: tl.constexpr,
-    PTX: tl.constexpr,
-) -> tl.tensor:
-    """Several rows, on the matrix units. `x` points at the start of each.
-
-    The weight is the left operand, which stays in registers after it is unpacked and is the long side of the matrix
-    instruction. With few rows it is cheaper to scale the products than the weights.
-    """
-    total = tl.zeros((column.shape[0], x.shape[0]), tl.float32)
-    for first in range(start, stop, BLOCK_K):
-        values = tl.trans(tl.load(x[:, None] + (first + tl.arange(0, BLOCK_K))[None, :], row_exists[:, None], other=0))
-        steps, scale = load_steps(layer, column, first, GROUP, BLOCK_K, TYPE, PTX)
-        if x.shape[0] <= 32:
-            if steps.dtype != TYPE:
-                steps = steps.to(TYPE, fp_downcast_rounding="rtz")
-            total += tl.dot(steps, values.to(TYPE), input_precision="ieee") * scale.to(tl.float32)
-        else:
-            total = tl.dot(scaled(steps, scale, TYPE), values.to(TYPE), total, input_precision="ieee")
-    return tl.trans(total)

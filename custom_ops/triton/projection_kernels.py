@@ -7,20 +7,24 @@ No kernel uses atomics or reads what its own launch wrote: a split sum goes to `
 import triton
 import triton.language as tl
 
+from accelerate_awq.custom_ops.triton.dot_products import dot_tile, warp_group_tile
+from accelerate_awq.custom_ops.triton.experts import expert_of
 from accelerate_awq.custom_ops.triton.norm import inverse_rms
-from accelerate_awq.custom_ops.triton.products import dot_tile, gemv_tile, load_steps, scaled
+from accelerate_awq.custom_ops.triton.overlap import await_inputs
+from accelerate_awq.custom_ops.triton.products import gemv_tile, load_steps, scaled
+from accelerate_awq.custom_ops.triton.warp_products import thread_row, warp_tile
 
 
 @triton.jit
 def locate(WIDTHS: tl.constexpr, COUNT: tl.constexpr, BLOCK_N: tl.constexpr) -> tl.tuple:
-    """Which of the first `COUNT` layers this block works on, and which of its columns."""
+    """Which of the first `COUNT` layers this block works on, and the first of its columns."""
     tile = tl.program_id(1)
     slot = tile * 0
     for index in tl.static_range(COUNT - 1):
         is_later = (slot == index) & (tile * BLOCK_N >= WIDTHS[index])
         tile -= tl.where(is_later, (WIDTHS[index] + BLOCK_N - 1) // BLOCK_N, 0)
         slot += tl.where(is_later, 1, 0)
-    return slot, tile * BLOCK_N + tl.arange(0, BLOCK_N)
+    return slot, tile * BLOCK_N
 
 
 @triton.jit
@@ -84,7 +88,56 @@ def _emit(
     tl.store(pick(outs, slot, len(outs)) + row * width + column, total, inside)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
+def _keep_partial(
+    total: tl.tensor,
+    up: tl.tensor,
+    partials: tl.tensor,
+    slot: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: int,
+    WIDTHS: tl.constexpr,
+    STARTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    RESULTS: tl.constexpr = len(WIDTHS) if ACTIVATION is None else 1
+    partials += (tl.program_id(2) * rows + row[:, None]) * STARTS[len(WIDTHS)] + column[None, :]
+    inside = (row[:, None] < rows) & (column[None, :] < pick(WIDTHS, slot, RESULTS))
+    tl.store(partials + pick(STARTS, slot, RESULTS), total, inside)
+    if ACTIVATION is not None:
+        tl.store(partials + STARTS[1], up, inside)
+
+
+@triton.jit
+def _sides(total: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """The gate's and the up's part of a tile, or all of it twice."""
+    up = total
+    if total.shape[1] > BLOCK_N:
+        total, up = tl.split(tl.permute(tl.reshape(total, (total.shape[0], 2, BLOCK_N)), (0, 2, 1)))
+    return total, up
+
+
+@triton.jit
+def _rows_at(within: tl.tensor, grouped: tl.tensor, BLOCK_M: tl.constexpr) -> tl.tensor:
+    """The rows of the result that lie at these places within this block."""
+    row = tl.program_id(0).to(tl.int64) * BLOCK_M + within
+    if grouped is not None:
+        row = tl.load(grouped + row)
+    return row
+
+
+@triton.jit
+def _of_expert(layers: tl.tuple, expert: tl.tensor, inputs: int, GROUP: tl.constexpr) -> tl.tuple:
+    own: tl.tuple = ()
+    for side in tl.static_range(len(layers)):
+        words, scales, zeros, stride, width = layers[side]
+        groups = expert * (inputs // GROUP) * stride
+        own += ((words + groups * (GROUP // 8), scales + groups, zeros + groups, stride, width),)
+    return own
+
+
+@triton.jit(do_not_specialize=["rows", "experts"])
 def project_kernel(
     x: tl.tensor,
     norm_weight: tl.tensor,
@@ -95,11 +148,15 @@ def project_kernel(
     residual: tl.tensor,
     outs: tl.tuple,
     partials: tl.tensor,
+    chosen: tl.tensor,
+    grouped: tl.tensor,
     rows: int,
+    experts: int,
     inputs: int,
     span: int,
     eps: float,
     OFFSET: tl.constexpr,
+    SHARING: tl.constexpr,
     GROUP: tl.constexpr,
     STRIDES: tl.constexpr,
     WIDTHS: tl.constexpr,
@@ -107,44 +164,84 @@ def project_kernel(
     ACTIVATION: tl.constexpr,
     DOT_TYPE: tl.constexpr,
     PTX: tl.constexpr,
+    KIND: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
+    WARPS: tl.constexpr,
+    NORM_BLOCK: tl.constexpr,
+    PREFETCHES: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
-    """The grid is blocks of rows, tiles of outputs, and spans of inputs. A `BLOCK_M` of 1 is the GEMV.
+    """The grid is blocks of rows, tiles of outputs, and spans of inputs. Only a block of one row may have a norm.
+
+    With experts, a row of the result is one token with one of its `chosen` experts, and `SHARING` such rows have the
+    same row of `x`. `grouped` then lists each block's rows, which have one expert, and pads them with `rows`.
 
     `inputs` and `span` are no constants, so that layers and splits that differ only in them share a binary.
     """
-    slot, column = locate(WIDTHS, len(outs), BLOCK_N)
-    first_row = tl.program_id(0).to(tl.int64) * BLOCK_M
-    row = first_row + tl.arange(0, BLOCK_M)
+    await_inputs(OVERLAPS)
+    slot, first_column = locate(WIDTHS, len(outs), BLOCK_N)
+    column = first_column + tl.arange(0, BLOCK_N)
     start = tl.program_id(2) * span
     stop = tl.minimum(start + span, inputs)
-    layer = _layer(words, scales, zeros, STRIDES, WIDTHS, slot, len(outs))
+    layers: tl.tuple = (_layer(words, scales, zeros, STRIDES, WIDTHS, slot, len(outs)),)
     if ACTIVATION is not None:
-        up_layer = words[1], scales[1], zeros[1], STRIDES[1], WIDTHS[1]
+        layers = layers[0], (words[1], scales[1], zeros[1], STRIDES[1], WIDTHS[1])
 
-    if BLOCK_M == 1:
-        x += first_row * inputs
-        factor = 1.0 if norm_weight is None else inverse_rms(x, eps, inputs)
-        total = gemv_tile(x, norm_weight, OFFSET, layer, column, start, stop, GROUP, BLOCK_K) * factor
+    first_row, row = _rows_at(0, grouped, BLOCK_M), _rows_at(tl.arange(0, BLOCK_M), grouped, BLOCK_M)
+    if chosen is not None:
+        if first_row >= rows:
+            return
+        layers = _of_expert(layers, expert_of(tl.load(chosen + first_row), experts), inputs, GROUP)
+    first_input = x + first_row // SHARING * inputs
+    factor = 1.0 if norm_weight is None else inverse_rms(first_input, eps, inputs, NORM_BLOCK)
+
+    if KIND == "gemv":
+        total = (
+            gemv_tile(first_input, norm_weight, OFFSET, layers[0], column, start, stop, GROUP, BLOCK_K, PTX) * factor
+        )
         up = total
         if ACTIVATION is not None:
-            up = gemv_tile(x, norm_weight, OFFSET, up_layer, column, start, stop, GROUP, BLOCK_K) * factor
+            up = (
+                gemv_tile(first_input, norm_weight, OFFSET, layers[1], column, start, stop, GROUP, BLOCK_K, PTX)
+                * factor
+            )
+    elif KIND == "dot":
+        x += row // SHARING * inputs
+        total = dot_tile(x, row < rows, layers[0], column, start, stop, GROUP, BLOCK_K, DOT_TYPE, PTX)
+        up = total
+        if ACTIVATION is not None:
+            up = dot_tile(x, row < rows, layers[1], column, start, stop, GROUP, BLOCK_K, DOT_TYPE, PTX)
+    elif KIND == "warp group":
+        x += tl.minimum(row, rows - 1) // SHARING * inputs
+        total = warp_group_tile(x, layers, first_column, start, stop, GROUP, BLOCK_N, BLOCK_K, DOT_TYPE, PTX)
+        total, up = _sides(total, BLOCK_N)
     else:
-        total = dot_tile(x + row * inputs, row < rows, layer, column, start, stop, GROUP, BLOCK_K, DOT_TYPE, PTX)
-        up = total
-        if ACTIVATION is not None:
-            up = dot_tile(x + row * inputs, row < rows, up_layer, column, start, stop, GROUP, BLOCK_K, DOT_TYPE, PTX)
+        x += tl.minimum(_rows_at(thread_row(WARPS) % BLOCK_M, grouped, BLOCK_M), rows - 1) // SHARING * inputs
+        total = warp_tile(
+            x,
+            norm_weight,
+            OFFSET,
+            factor,
+            layers,
+            first_column,
+            start,
+            stop,
+            GROUP,
+            BLOCK_M,
+            BLOCK_N,
+            BLOCK_K,
+            PREFETCHES,
+            DOT_TYPE,
+            PTX,
+        )
+        total, up = _sides(total, BLOCK_N)
 
     if partials is None:
         _emit(total, up, biases, residual, outs, slot, row, column, rows, WIDTHS, ACTIVATION)
     else:
-        partials += (tl.program_id(2) * rows + row[:, None]) * STARTS[len(words)] + column[None, :]
-        inside = (row[:, None] < rows) & (column[None, :] < layer[4])
-        tl.store(partials + pick(STARTS, slot, len(outs)), total, inside)
-        if ACTIVATION is not None:
-            tl.store(partials + STARTS[1], up, inside)
+        _keep_partial(total, up, partials, slot, row, column, rows, WIDTHS, STARTS, ACTIVATION)
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])
@@ -160,9 +257,12 @@ def finish_kernel(
     MAX_SPLITS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """Add `partials` `[splits, rows, all layers' outputs]` in a fixed order, and end as `project_kernel` would have."""
-    slot, column = locate(WIDTHS, len(outs), BLOCK_N)
+    await_inputs(OVERLAPS)
+    slot, first_column = locate(WIDTHS, len(outs), BLOCK_N)
+    column = first_column + tl.arange(0, BLOCK_N)
     row = tl.program_id(0).to(tl.int64) + tl.arange(0, 1)
     inside = column[None, :] < pick(WIDTHS, slot, len(outs))
     total, up = tl.zeros((1, BLOCK_N), tl.float32), tl.zeros((1, BLOCK_N), tl.float32)
@@ -191,7 +291,8 @@ def dequantize_kernel(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """Write the layers' weights one under another, as `[all outputs, INPUTS]`."""
-    slot, column = locate(WIDTHS, len(words), BLOCK_N)
+    slot, first_column = locate(WIDTHS, len(words), BLOCK_N)
+    column = first_column + tl.arange(0, BLOCK_N)
     layer = _layer(words, scales, zeros, STRIDES, WIDTHS, slot, len(words))
     first = tl.program_id(0) * BLOCK_K
     steps, scale = load_steps(layer, column, first, GROUP, BLOCK_K, TYPE, False)

@@ -4,8 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.packing import ceil_div
-from accelerate_awq.custom_ops.triton.launching import aligned, launch
+from accelerate_awq.custom_ops.triton.launching import aligned, launch, overlap_options
+from accelerate_awq.custom_ops.triton.overlap import await_inputs
 
 _HEADS_IN_BLOCK = 8
 
@@ -53,8 +55,10 @@ def rotary_kernel(
     HALF: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_D: tl.constexpr,
+    OVERLAPS: tl.constexpr,
 ) -> None:
     """One token's block of query heads and of key heads, from `[B, T, heads, D]` to `[B, heads, T, D]`."""
+    await_inputs(OVERLAPS)
     index = tl.program_id(0).to(tl.int64)
     row, token = index // tokens, index % tokens
     angles = (row % angle_rows * tokens + token) * 2 * HALF
@@ -67,7 +71,7 @@ def rotary_kernel(
         tl.store(target + channel, turned, is_head & (channel < HEAD_DIM))
 
 
-def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, chip: Chip) -> tuple[Tensor, Tensor]:
     batch, _, tokens, width = query.shape
     heads, rotated = (query.shape[1], key.shape[1]), cos.shape[-1]
     fits = key.shape == (batch, heads[1], tokens, width) and rotated <= width and cos.shape == sin.shape
@@ -80,5 +84,6 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor
         *(rotary_kernel, (batch * tokens, ceil_div(max(heads), _HEADS_IN_BLOCK)), aligned(cos), aligned(sin)),
         *(sources, results, tokens, len(cos), heads, width, rotated // 2),
         *(_HEADS_IN_BLOCK, triton.next_power_of_2(width)),
+        **overlap_options(chip),
     )
     return results

@@ -2,11 +2,11 @@
 
 import hashlib
 import os
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,14 +16,16 @@ from torch import Tensor
 from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.caches import read_entry, write_entry
 from accelerate_awq.custom_ops.chips import Chip, chip_of
-from accelerate_awq.custom_ops.notices import FallbackWarning, first_line, long_step
+from accelerate_awq.custom_ops.notices import first_line, long_step
 from accelerate_awq.custom_ops.recording import exclusive
 from accelerate_awq.custom_ops.registry import DISABLE_VARIABLE, Journal, references_only
 from accelerate_awq.custom_ops.samples import Arguments, difference
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.custom_ops.tuning.timing import seconds, synchronize
 
-_CLEAR_WIN = 0.97  # a later candidate must take less than this share of the best time so far
+CLEAR_WIN = 0.97  # a later candidate must take less than this share of the best time so far
+REFERENCE = "reference"  # as a candidate, for a kernel that may lose to it
+
 _is_passing = ContextVar("is_passing", default=False)
 _largest_step: ContextVar[tuple[int, int] | None] = ContextVar("largest_step", default=None)
 
@@ -92,12 +94,25 @@ class Family(ABC):
     def written(self, args: Arguments) -> Sequence[Tensor]:
         return ()
 
+    def compared(self, results: Any, args: Arguments) -> Any:
+        """The part of the results that must be the reference's."""
+        return results
+
+
+@dataclass(frozen=True)
+class Compiler:
+    """What builds the kernels."""
+
+    version: str  # tells apart the builds whose measurements must not be mixed
+    chip: Callable[[torch.device], Chip] = chip_of
+    building_together: Callable[[], AbstractContextManager[None]] | None = None  # in which kernels are only built
+
 
 class Tuned:
-    """`family` as a plain kernel. `version` tells apart the builds whose measurements must not be mixed."""
+    """`family` as a plain kernel."""
 
-    def __init__(self, family: Family, journal: Journal, version: str) -> None:
-        self.family, self.journal, self.version = family, journal, version
+    def __init__(self, family: Family, journal: Journal, compiler: Compiler) -> None:
+        self.family, self.journal, self.compiler = family, journal, compiler
         self.__name__ = family.op  # for `torch.fx`, in whose graphs this is called
         self._reference = getattr(reference, family.op)
         self._chosen: dict[tuple[torch.device, Hashable], Any] = {}
@@ -107,21 +122,35 @@ class Tuned:
         if key not in self._chosen and args[0].numel() and not _is_passing.get():
             if is_capturing(device):
                 cure = "Run the model once with these shapes before capturing it."
-                self._fell_back(f"{self.family.op} ({shape}) was first called inside a graph capture. {cure}")
+                self.journal.fell_back(f"{self.family.op} ({shape}) was first called inside a graph capture. {cure}")
             else:
                 self._prepare(args)
         if (largest := _largest_step.get()) is not None and not is_capturing(device):
             for other in self.family.other_sizes(args, *largest):
                 self._prepare(other)
         config = self._chosen.get(key)
-        return self._reference(*args) if config is None else self.family.run(config, chip_of(device), args)
+        return self._reference(*args) if config is None else self._run(config, self.compiler.chip(device), *args)
+
+    def pays(self, *args: Any) -> bool:
+        self._prepare(args)
+        return self._chosen[args[0].device, self.family.shape(args)] not in (None, REFERENCE)
+
+    def build(self, configs: Sequence[Any], args: Arguments) -> None:
+        """Ahead of their use, and all at once. What goes wrong is for `problem_with` to find."""
+        chip = self.compiler.chip(args[0].device)
+        if self.compiler.building_together is not None and len(configs) > 1:
+            probe = self.family.probe(args)
+            with self.compiler.building_together():
+                for config in configs:
+                    with suppress(Exception):
+                        self._run(config, chip, *probe)
 
     def problem_with(self, config: Any, args: Arguments, expected: Any) -> str | None:
         """Why `config` cannot be used, after running it on the probe of `args`."""
         device, probe = args[0].device, self.family.probe(args)
         try:
-            results = self.family.run(config, chip_of(device), probe), self.family.written(probe)
-            return difference(results, expected, self.family.precision(args))
+            results = self.family.compared(self._run(config, self.compiler.chip(device), *probe), probe)
+            return difference((results, self.family.written(probe)), expected, self.family.precision(args))
         except torch.OutOfMemoryError:  # no fault of the kernel's, and the reference needs more
             raise
         except Exception as error:
@@ -131,7 +160,7 @@ class Tuned:
     def expected(self, args: Arguments) -> Any:
         probe = self.family.probe(args)
         with references_only():
-            return self._reference(*probe), self.family.written(probe)
+            return self.family.compared(self._reference(*probe), probe), self.family.written(probe)
 
     def _prepare(self, args: Arguments) -> None:
         device, shape = key = args[0].device, self.family.shape(args)
@@ -142,17 +171,17 @@ class Tuned:
     def _choose(self, args: Arguments, shape: Hashable) -> Any:
         label = f"{self.family.op} ({shape})"
         self.family.validate(args)
-        device, chip = args[0].device, chip_of(args[0].device)
-        synchronize(device)  # an earlier fault is not this kernel's
+        synchronize(device := args[0].device)  # an earlier fault is not this kernel's
+        chip = self.compiler.chip(device)
         candidates = list(self.family.candidates(args, chip))
-        entry = (
-            "tuning/" + hashlib.sha256(repr((self.version, chip, label, shape, candidates)).encode()).hexdigest()[:32]
-        )
+        entry = entry_for(self.compiler.version, chip, label, shape, candidates)
         remembered = [config for config in candidates if repr(config).encode() == read_entry(entry)]
-        measures = not remembered and len(candidates) > 1 and _may_measure(device)
+        measures = not remembered and len(candidates) > 1 and may_measure(device)
 
         sound, problems = list[Any](), list[str]()
         with long_step(f"{'Tuning' if measures else 'Checking'} {label}"):
+            if measures:
+                self.build([config for config in candidates if self.family.may_win(config, chip, args)], args)
             expected = self.expected(args)
             for config in dict.fromkeys([*remembered, *candidates]):
                 if sound and not self.family.may_win(config, chip, args):
@@ -168,8 +197,8 @@ class Tuned:
                 write_entry(entry, repr(fastest).encode())
 
         if problems:
-            self._fell_back(f"{label} runs as {sound[0] if sound else 'its reference'}, because {problems[0]}")
-        self.journal.choices[label] = str(sound[0]) if sound else "reference"
+            self.journal.fell_back(f"{label} runs as {sound[0] if sound else 'its reference'}, because {problems[0]}")
+        self.journal.choices[label] = str(sound[0]) if sound else REFERENCE
         return sound[0] if sound else None
 
     def _fastest(self, configs: Sequence[Any], chip: Chip, probe: Arguments) -> Any:
@@ -179,29 +208,28 @@ class Tuned:
         try:
             for config in configs:
                 if (taken := seconds(partial(self._run, config, chip), probe)) < least:
-                    best, least = config, taken * _CLEAR_WIN
+                    best, least = config, taken * CLEAR_WIN
         except torch.OutOfMemoryError:  # the default will do until a later process has room to measure
             return None
         except RuntimeError as error:
             raise_if_broken(probe[0].device, f"the timing of {self.family.op}", "ACCELERATE_AWQ_TUNE=0")
-            self._fell_back(f"{self.family.op} is not tuned, because timing it failed with {first_line(error)}")
+            self.journal.fell_back(f"{self.family.op} is not tuned, because timing it failed with {first_line(error)}")
             return None
         return best
 
     def _run(self, config: Any, chip: Chip, *args: Any) -> Any:
-        return self.family.run(config, chip, args)
-
-    def _fell_back(self, reason: str) -> None:
-        is_first = not self.journal.fallbacks
-        self.journal.fallbacks[reason] = None
-        if is_first:
-            warnings.warn(f"{reason}. explain(model) lists all fallbacks.", FallbackWarning, stacklevel=2)
+        return self._reference(*args) if config == REFERENCE else self.family.run(config, chip, args)
 
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def _may_measure(device: torch.device) -> bool:
+def entry_for(*facts: object) -> str:
+    """Where the result of a timing is kept, which holds as long as these facts do."""
+    return "tuning/" + hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def may_measure(device: torch.device) -> bool:
     """Times in Triton's interpreter mean nothing."""
     return device.type != "cpu" and os.environ.get("ACCELERATE_AWQ_TUNE") != "0"

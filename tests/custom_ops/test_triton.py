@@ -22,8 +22,7 @@ from support.op_cases import example  # noqa: E402
 
 
 def test_every_op_of_a_decoder_layer_has_a_kernel():
-    others = {"screened_head"}
-    assert {*FAMILIES, *others} == {function.__name__ for function in ops.REFERENCES.values()}
+    assert set(FAMILIES) == {function.__name__ for function in ops.REFERENCES.values()}
 
 
 @pytest.mark.parametrize("op", [op for op in FAMILIES if op != "checksum"])  # it is in no step, and needs addresses
@@ -43,12 +42,21 @@ def test_no_body_reads_a_value_on_the_host(op):
 
 
 @pytest.mark.parametrize(
-    ("rows", "kinds"), [(1, "gemv gemv"), (8, "dot gemv"), (200, "dot dequantize"), (4096, "dequantize dequantize")]
+    ("rows", "kinds"),
+    [
+        (1, ["warp", "warp", "gemv", "gemv"]),
+        (8, ["warp", "warp", "gemv", "dot"]),
+        (64, ["warp group", "dot", "dequantize", "dot"]),
+        (4096, ["dequantize"] * 4),
+    ],
 )
 def test_the_default_kernel_follows_the_rows_and_the_chip(rows, kinds):
     arguments = Samples("meta", torch.float16, "rows").awq_matmul(rows, 4096, 4096, 128)
-    defaults = [FAMILIES["awq_matmul"].candidates(arguments, TARGETS[target])[0] for target in ("sm_90", "sm_75")]
-    assert [tiling.kind for tiling in defaults] == kinds.split()
+    defaults = [
+        FAMILIES["awq_matmul"].candidates(arguments, TARGETS[target])[0]
+        for target in ("sm_90", "sm_89", "sm_75", "gfx942")
+    ]
+    assert [tiling.kind for tiling in defaults] == kinds
 
 
 def test_a_launch_happens_on_the_tensor_s_card(monkeypatch):
@@ -84,4 +92,4 @@ def test_a_short_row_does_not_attend_for_as_long_as_the_longest():
 def test_the_bounds_check_catches_a_row_too_many():
     x, gain, out = torch.ones(4, 8), torch.ones(8), torch.ones(4, 8)
     with checking_bounds(), pytest.raises(Exception, match="reached outside"):
-        norm_kernel[(4,)](x[:3], gain, None, out, 1e-5, 0.0, 8, 8)
+        norm_kernel[(4,)](x[:3], gain, None, out, 1e-5, 0.0, 8, 8, False)

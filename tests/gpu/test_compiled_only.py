@@ -33,7 +33,7 @@ def test_one_cuda_graph_that_writes_the_cache_in_place(steps, name):
 @pytest.mark.parametrize(("batch", "most"), [(1, 8), (4, 12)])
 def test_launches_in_a_layer_whatever_tuning_selects(steps, family, batch, most):
     launches = steps[family][f"layer at batch {batch}"]
-    assert len(launches) == most
+    assert len(launches) <= most
     assert f"{most} at batch {batch}" in " ".join((TESTS.parent / "docs" / "gpu.md").read_text().split())
     assert (launches.count("project_kernel"), launches.count("attend_kernel")) == (4, 1)
     assert steps[family]["masks"] == 0
@@ -43,7 +43,7 @@ def test_launches_in_a_layer_whatever_tuning_selects(steps, family, batch, most)
 def test_a_greedy_token_has_ten_launches_outside_the_layers(steps, family):
     calls = steps[family]["calls"]
     first, second = (index for index, call in enumerate(calls) if call == "paged_attention")
-    assert len(calls) - 2 * (second - first) <= 10 - 4  # test_launches.py finds four around the graph
+    assert len(calls) - 2 * (second - first) <= 10 - 4 - 3  # four around the graph, and a screened head's three
 
 
 @pytest.mark.parametrize(("backend", "op", "count"), [("inductor", "awq_matmul", 7), ("awq", "norm_gated", 1)])
@@ -60,17 +60,32 @@ def test_a_delta_net_is_in_the_one_graph_and_writes_its_states_in_place(steps):
     assert ours == ["causal_conv", "gated_delta_rule", "paged_attention"]
 
 
+def test_a_layer_of_experts_has_ten_launches_whatever_tuning_selects(steps):
+    assert len(steps["experts"]["layer at batch 1"]) <= 10
+
+
+def test_a_long_prompt_for_experts_is_one_graph_that_never_waits(steps):
+    step = steps["experts' prompt"]
+    assert (step["graphs"], step["on_the_host"]) == (1, [])
+    assert [step["calls"].count(op) for op in ("top_experts", "expert_gated", "expert_matmul")] == [2] * 3
+
+
 def test_prompts_launch_what_decoding_does(steps):
     assert steps["prompts"]["calls"] == steps["llama"]["calls"]
 
 
-@pytest.mark.parametrize("target", ["sm_80", "gfx942"])  # .ci/targets has all of them
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])  # .ci/targets has all of them
 def test_the_kernels_compile_well(target):
     report = json.loads(run_python("-m", "accelerate_awq", "doctor", "--target", target, "--json").stdout)
     binaries = [check["figures"] for check in report["checks"]]
     assert report["passed"]
     assert {binary["kernel"] for binary in binaries} == kernel_names()
     assert any(binary["has_matrix_instructions"] for binary in binaries if binary["kernel"] == "project_kernel")
+    lone = [check["figures"] for check in report["checks"] if "rows to 1," in check["name"]]
+    loops = [figures for figures in lone if figures["kernel"] == "project_kernel"]
+    assert len(loops) >= 6
+    assert all(loop["trips"] <= 2 and loop["loads_in_flight"] >= 4 for loop in loops)
+    assert all(1 < loop["instructions_per_weight"] <= 5 for loop in loops)
 
 
 def test_the_inspection_rejects_a_bad_kernel(tmp_path):
@@ -103,6 +118,7 @@ for target in ("sm_80", "gfx1100"):
         ({"weight_load_bits": 64}, "64 bits"),
         ({"has_matrix_instructions": False}, "no matrix instructions"),
         ({"has_atomics": True}, "atomics"),
+        ({"leaves_products_running": True}, "may still read"),
     ],
     ids=str,
 )

@@ -37,3 +37,8 @@ def test_every_kernel_matches_its_reference(target, dtype):
 )
 def test_damaged_ptx_is_caught(target, damage, problem):
     assert all(problem in target[1][dtype]["damaged"][damage] for dtype in DTYPES)
+
+
+def test_a_kernel_that_overlaps_must_wait_before_it_reads(target):
+    problem = target[1]["float16"]["damaged"]["an overlapping kernel does not wait"]
+    assert "before the wait" in problem if target[0] == "sm_90" else problem is None

@@ -1,5 +1,6 @@
 """Choosing, remembering and checking a kernel's configuration, with a made-up kernel."""
 
+from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
 
@@ -16,7 +17,8 @@ from accelerate_awq.custom_ops.tuning import faults, tuner
 from support.devices import registered
 from support.op_cases import example
 
-TIMES = {"slow": 3.0, "quick": 1.0, "as quick": 0.99, "wrong": 0.1, "unbuildable": 0.1}
+TIMES = {"slow": 3.0, "quick": 1.0, "as quick": 0.99, "wrong": 0.1, "unbuildable": 0.1, "reference": 2.0}
+COMPILER = tuner.Compiler("1")
 ARGUMENTS = example("awq_matmul", "cpu", "rows")
 
 
@@ -54,7 +56,7 @@ def timed(tmp_path, monkeypatch):
     """The configurations that were timed, on a clock that reads `TIMES`."""
     configs = []
     monkeypatch.setenv("ACCELERATE_AWQ_CACHE", str(tmp_path))
-    monkeypatch.setattr(tuner, "_may_measure", lambda device: True)
+    monkeypatch.setattr(tuner, "may_measure", lambda device: True)
     monkeypatch.setattr(tuner, "seconds", lambda call, args: configs.append(call.args[0]) or TIMES[call.args[0]])
     return configs
 
@@ -62,7 +64,7 @@ def timed(tmp_path, monkeypatch):
 def used(*configs, version="1"):
     """What a new process would run."""
     family, journal = Matmuls(*configs), Journal()
-    kernel = tuner.Tuned(family, journal, version)
+    kernel = tuner.Tuned(family, journal, tuner.Compiler(version))
     for _ in range(2):
         assert torch.equal(kernel(*ARGUMENTS), reference.awq_matmul(*ARGUMENTS))
     [choice] = journal.choices.values()
@@ -73,6 +75,26 @@ def test_the_clearly_fastest_is_chosen_and_a_later_process_only_checks_it(timed)
     assert used("slow", "quick", "as quick")[0] == "quick"
     assert used("slow", "quick", "as quick") == ("quick", ["quick"] * 3)  # one check and two calls
     assert timed == ["slow", "quick", "as quick"]
+
+
+def test_all_that_may_win_are_built_together_before_any_is_checked():
+    family = Matmuls("slow", "quick", "spare")
+
+    @contextmanager
+    def building_together():
+        yield
+        family.ran.append("built")
+
+    tuner.Tuned(family, Journal(), replace(COMPILER, building_together=building_together))(*ARGUMENTS)
+    assert family.ran[:5] == ["slow", "quick", "built", "slow", "quick"]
+
+
+@pytest.mark.parametrize(("config", "pays"), [("quick", True), ("slow", False)])
+def test_a_kernel_that_may_lose_to_its_reference_says_whether_it_has(config, pays):
+    kernel = tuner.Tuned(Matmuls(config, tuner.REFERENCE), journal := Journal(), COMPILER)
+    assert kernel.pays(*ARGUMENTS) == pays
+    assert torch.equal(kernel(*ARGUMENTS), reference.awq_matmul(*ARGUMENTS))
+    assert journal.fallbacks == {}
 
 
 def test_a_stale_or_damaged_entry_is_measured_again(timed, tmp_path):
@@ -104,7 +126,7 @@ def test_a_configuration_that_cannot_win_is_built_only_as_a_last_resort(timed):
 
 
 def test_shapes_that_only_pass_build_nothing():
-    kernel = tuner.Tuned(family := Matmuls("slow", "quick"), Journal(), "1")
+    kernel = tuner.Tuned(family := Matmuls("slow", "quick"), Journal(), COMPILER)
     with tuner.passing_shapes():
         assert torch.equal(kernel(*ARGUMENTS), reference.awq_matmul(*ARGUMENTS))
     assert family.ran == []
@@ -113,7 +135,7 @@ def test_shapes_that_only_pass_build_nothing():
 
 
 def test_a_lack_of_memory_is_not_held_against_a_kernel():
-    kernel = tuner.Tuned(family := Matmuls("hungry"), journal := Journal(), "1")
+    kernel = tuner.Tuned(family := Matmuls("hungry"), journal := Journal(), COMPILER)
     with pytest.raises(torch.OutOfMemoryError):
         kernel(*ARGUMENTS)
     family.configs = ["quick"]
@@ -128,7 +150,7 @@ def test_a_timing_that_fails_leaves_the_default(monkeypatch):
 
 
 def test_float32_is_checked_as_coarsely_as_torch_is_allowed_to_multiply():
-    kernel = tuner.Tuned(Matmuls(), Journal(), "1")
+    kernel = tuner.Tuned(Matmuls(), Journal(), COMPILER)
     expected = kernel.expected(ARGUMENTS)
     assert "off by" in kernel.problem_with("in TF32", ARGUMENTS, expected)
     torch.set_float32_matmul_precision("high")
@@ -141,7 +163,7 @@ def test_float32_is_checked_as_coarsely_as_torch_is_allowed_to_multiply():
 
 def test_a_wrong_kernel_warns_once_and_the_answer_is_still_right(qwen):
     journal = Journal()
-    kernels = Kernels("wrong", {"awq_matmul": Kernel(tuner.Tuned(Matmuls("wrong"), journal, "1"))}, journal)
+    kernels = Kernels("wrong", {"awq_matmul": Kernel(tuner.Tuned(Matmuls("wrong"), journal, COMPILER))}, journal)
     with registered(Device("faulty", CPU.claims, load_kernels=lambda: kernels)):
         model = qwen.load()
         with pytest.warns(FallbackWarning) as warnings:
@@ -155,7 +177,7 @@ def test_nothing_is_built_inside_a_capture(monkeypatch):
     family = Matmuls("quick")
     monkeypatch.setattr(tuner, "is_capturing", lambda device: True)
     with pytest.warns(FallbackWarning, match="inside a graph capture"):
-        assert torch.equal(tuner.Tuned(family, Journal(), "1")(*ARGUMENTS), reference.awq_matmul(*ARGUMENTS))
+        assert torch.equal(tuner.Tuned(family, Journal(), COMPILER)(*ARGUMENTS), reference.awq_matmul(*ARGUMENTS))
     assert family.ran == []
 
 

@@ -69,13 +69,14 @@ def made_up_seconds(call, args):
 @contextmanager
 def new_process():
     """Only the tuner's files are left of an earlier one."""
-    from accelerate_awq.custom_ops.triton import families
+    from accelerate_awq.custom_ops.triton import families, overlap_trial
 
     noise = mock.Mock(like=lambda x, *shape: None if x is None else x.new_empty(shape or x.shape))
     with ExitStack() as stack:
         for context in (
             compiling_for(CHIP),
-            mock.patch.multiple(tuner, chip_of=lambda _: CHIP, seconds=made_up_seconds, _may_measure=lambda _: True),
+            mock.patch.multiple(tuner, seconds=made_up_seconds, may_measure=lambda _: True),
+            mock.patch.multiple(overlap_trial, chip_of=lambda _: CHIP, _is_faster=lambda *_: True),
             mock.patch.object(tuner, "difference", return_value=None),
             mock.patch.object(tuner.Tuned, "expected", return_value=None),
             mock.patch.object(families, "Noise", return_value=noise),

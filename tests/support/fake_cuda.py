@@ -28,10 +28,13 @@ from accelerate_awq.custom_ops.triton.launching import diverting
 from accelerate_awq.custom_ops.triton.offline import stand_in_driver
 from accelerate_awq.model_patches import attention
 from accelerate_awq.model_patches.decoder import Decoder
+from accelerate_awq.model_patches.experts import pack_experts, separate_experts
 from accelerate_awq.model_patches.kv_cache import KVCache, LayerSpec, StateSpec
 from accelerate_awq.model_patches.linear import AwqLinear
+from accelerate_awq.model_patches.stock_experts import stock_experts
 
 TRACED_ROWS = 3  # with older transformers, one row would become a constant
+EXPERTS = "qwen3-30b-a3b"
 CHIP = chip_named("sm_80")
 _CACHE_SIZED = r"empty_strided_cuda\(\((?:\d, \w+, 16, \d+|\w+, 262144|\w+, 4, 6144)\)"
 OPTIONS = {
@@ -83,14 +86,16 @@ def meta_model(family, layers, quantized=True):
     with torch.device("meta"):
         if family in SHAPES:  # its layers repeat, so a few hold every kind
             config = shape_config(family)
-            config.num_hidden_layers, config.layer_types = layers, config.layer_types[-layers:]
+            config.num_hidden_layers, config.layer_types = layers, getattr(config, "layer_types", [])[-layers:]
         else:
             config = AutoConfig.for_model(family, num_hidden_layers=layers, **SHAPE)
         model = AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+        separate_experts(model, stock_experts(model))
     for path, module in list(model.model.named_modules()):
         if quantized and isinstance(module, torch.nn.Linear):
             weight = Samples("meta", torch.float16, "rows").weight(module.in_features, module.out_features, 128)
             model.model.set_submodule(path, AwqLinear(weight, None if module.bias is None else module.bias.data))
+    pack_experts(model)
     return model
 
 
@@ -246,7 +251,9 @@ def describe(family, tokens=TRACED_ROWS, seqs=TRACED_ROWS):
         "masks": wrapper().count("torch.bool)"),
         "calls": calls,
     }
-    if tokens == seqs and family not in SHAPES:  # from one layer's attention to the next is exactly one layer
+    if (
+        tokens == seqs and calls.count("paged_attention") == 2
+    ):  # from one layer's attention to the next is exactly one layer
         first, second = (index for index, call in enumerate(calls) if "paged_attention" in call)
         ours = iter(nodes[[node.target for node in nodes].index(ops.paged_attention) :])
         layer = [(call, next(ours) if call in FAMILIES else None) for call in calls[first:second]]
@@ -260,4 +267,5 @@ if __name__ == "__main__":
     install()
     results = {family: describe(family) for family in sys.argv[1:]}
     results |= {backend: describe_forward(backend) for backend in ("inductor", "awq")}
+    results |= {"experts": describe(EXPERTS), "experts' prompt": describe(EXPERTS, tokens=2048, seqs=4)}
     print(json.dumps(results | {"prompts": describe(sys.argv[1], tokens=96, seqs=4)}))

@@ -16,11 +16,13 @@ def example(op, device, layout, dtype=torch.float32):
     sizes = {
         "awq_matmul": (3, 128, 72, 64),
         "expert_matmul": (3, 128, 72, 64),
+        "expert_gated": (3, 128, 64, 64),
+        "top_experts": (3, 20, 4),
         "linear_residual": (3, 128, 72, 64),
         "norm_linears": (3, 128, [72, 16], 64),
         "norm_gated": (3, 128, [72, 72], 64),
         "add_lora": (3, 100, [72, 16], 8),
-        "screened_head": (3, 100, 300, 5),
+        "screened_head": (3, 96, 300, 5),
         "rms_norm": (3, 100),
         "rotary": (2, 3, heads),
         "paged_attention": ([1, 5], [40, 21], heads),
@@ -42,7 +44,8 @@ def cases(draw, op, device, layout, dense=False, most_rows=400, most_outputs=150
     samples = Samples(device, draw(st.sampled_from(DTYPES)), layout, seed=draw(st.integers(0, 1000)))
     rows = draw(st.just(1) | st.integers(0, 16) | st.integers(1, most_rows))
     group = draw(st.sampled_from([128, 64, 32, 16, 8, 20, 3, 200]))
-    inputs, outputs, bias = group * draw(st.integers(1, 5)), draw(st.integers(1, most_outputs)), draw(st.booleans())
+    widths = st.integers(1, most_outputs) | st.sampled_from([32, 128])  # some kernels take only whole tiles
+    inputs, outputs, bias = group * draw(st.integers(1, 5)), draw(widths), draw(st.booleans())
     if op in ("awq_matmul", "linear_residual"):
         return getattr(samples, op)(rows, inputs, outputs, group, bias)
     if op == "expert_matmul":

@@ -15,7 +15,8 @@ TESTS = Path(__file__).parents[1]
 
 def environment(**variables):
     inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    return inherited | {"PYTHONPATH": str(TESTS)} | {name: str(value) for name, value in variables.items()}
+    path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return inherited | {"PYTHONPATH": path} | {name: str(value) for name, value in variables.items()}
 
 
 def run_python(*arguments, check=True, **variables):

@@ -15,14 +15,16 @@ from accelerate_awq.custom_ops.chips import chip_named
 from accelerate_awq.custom_ops.registry import references_only
 from accelerate_awq.custom_ops.samples import Heads, Samples, difference, map_tensors
 from accelerate_awq.custom_ops.triton.families import FAMILIES
+from accelerate_awq.custom_ops.tuning.tuner import REFERENCE
 from support.op_cases import among_nans
 from support.ptx.launch import emulating
 from support.ptx.machine import Fault
 
 DAMAGES = {  # the call that each is tried on, and a pattern in its PTX with what replaces that
-    "subnormals are flushed": ("one row, three layers", r"(fma\.rn|mul)\.f32", r"\1.ftz.f32"),
+    "subnormals are flushed": ("one row, odd width", r"(fma\.rn|mul)\.f32", r"\1.ftz.f32"),
     "a store has no mask": ("norm", r"@%p\d+\s+(st\.global)", r"\1"),
     "a load is misaligned": ("norm", r"(ld\.global.*)\+ 0 \]", r"\1+ 1 ]"),
+    "an overlapping kernel does not wait": ("norm", r"griddepcontrol\.wait;", ""),
     "a shuffle takes the wrong lane": ("decoding", r"(shfl\.sync\.bfly\.b32\s+%r\d+, %r\d+), 2,", r"\1, 1,"),
 }
 
@@ -30,16 +32,22 @@ DAMAGES = {  # the call that each is tried on, and a pattern in its PTX with wha
 def calls(samples):
     """Sizes that no tile divides, with inputs enough to split."""
     heads, wide = Heads(14, 2, 64, 64), Heads(2, 2, 80, 20)
-    yield "one row, three layers", "norm_linears", samples.norm_linears(1, 384, [48, 16, 16], 128, offset=1.0)
-    yield "one row, gated", "norm_gated", samples.norm_gated(1, 256, [40, 40], 64, bias=False)
+    yield "one row, odd width", "norm_linears", samples.norm_linears(1, 384, [48, 16, 16], 128, offset=1.0)
+    yield "one row, three layers", "norm_linears", samples.norm_linears(1, 384, [64, 32, 32], 128, offset=1.0)
+    yield "one row, gated", "norm_gated", samples.norm_gated(1, 256, [32, 32], 64, bias=False)
     yield "one row, split", "linear_residual", samples.linear_residual(1, 2176, 32, 128)
     yield "few rows", "norm_linears", samples.norm_linears(5, 640, [80, 16, 16], 128)
     yield "few rows, merged gate", "norm_gated", samples.norm_gated(20, 192, [160], 64, activation="gelu")
+    yield "drafts, gated", "norm_gated", samples.norm_gated(5, 384, [64], 128)
+    yield "a batch, gated", "norm_gated", samples.norm_gated(40, 256, [64, 64], 128)
     yield "many rows", "linear_residual", samples.linear_residual(130, 256, 144, 128)
     yield "very many rows", "awq_matmul", samples.awq_matmul(520, 60, 24, 20)
     yield "adapters", "add_lora", samples.add_lora(3, 208, [80, 16, 16], 8, offset=1.0, in_float32=False)
     yield "adapters, gated", "add_lora", samples.add_lora(18, 96, [72, 72], 20, None, "silu")
     yield "experts", "expert_matmul", samples.expert_matmul(3, 128, 72, 64)
+    yield "experts, grouped", "expert_gated", samples.expert_gated(12, 128, 64, 64)
+    yield "router", "top_experts", samples.top_experts(3, 60, 4)
+    yield "screen", "screened_head", samples.screened_head(1, 144, 300, 2)
     yield "norm", "rms_norm", samples.rms_norm(3, 112)
     yield "rotary", "rotary", samples.rotary(2, 3, wide)
     yield "convolution", "causal_conv", samples.causal_conv([1, 9, 2], 144, 4)
@@ -61,10 +69,10 @@ def outcome(chip, op, arguments, config, **options):
     ours, theirs = (map_tensors(among_nans, arguments) for _ in range(2))
     compared = slice(op.startswith("sample"), None)  # logits with a NaN would not equal themselves
     with references_only():
-        expected = getattr(reference, op)(*theirs), theirs[compared]
+        expected = FAMILIES[op].compared(getattr(reference, op)(*theirs), theirs), theirs[compared]
     with emulating(chip, by_address=ours if op == "checksum" else (), **options) as ran:
         try:
-            results = FAMILIES[op].run(config, chip, ours), ours[compared]
+            results = FAMILIES[op].compared(FAMILIES[op].run(config, chip, ours), ours), ours[compared]
             problem = difference(results, expected, FAMILIES[op].precision(ours))
         except Fault as fault:
             problem = str(fault)
@@ -74,9 +82,10 @@ def outcome(chip, op, arguments, config, **options):
 
 def main(target, dtype, *flags):
     chip = replace(chip_named(target), processors=4)  # so that small calls take the tiles of large ones
+    chip = replace(chip, overlaps_launches=chip.can_overlap_launches)
     report = {"runs": {}, "damaged": {}}
     for index, (name, op, arguments) in enumerate(calls(Samples("cpu", getattr(torch, dtype), "rows"))):
-        default, *others = FAMILIES[op].candidates(arguments, chip)
+        default, *others = (config for config in FAMILIES[op].candidates(arguments, chip) if config != REFERENCE)
         turn = index + (dtype == "bfloat16")
         if "--all" not in flags:
             others = [others[turn // 3 % len(others)]] if others and turn % 3 == 0 else []

@@ -25,7 +25,7 @@ def _need_whole(machine, threads, what):
         raise Fault(f"only some threads reach a {what}")
 
 
-def ld(machine, modifiers, targets, source):
+def ld(machine, modifiers, targets, source, *_):
     kind, targets = modifiers[-1], _listed(targets)
     if "param" in modifiers:
         words = machine.registers[source.strip("[]")][:, None]
@@ -161,4 +161,18 @@ def fence(machine, modifiers):
     """All threads run in step, so each write is seen at once."""
 
 
-INSTRUCTIONS = {each.__name__: each for each in (ld, st, cp, bar, shfl, redux, ldmatrix, stmatrix, mma, wgmma, fence)}
+def prefetch(machine, modifiers, address):
+    """It reads no value, and cannot fault."""
+
+
+def createpolicy(machine, modifiers, *_):
+    """A hint for the caches, which a load then names."""
+
+
+def griddepcontrol(machine, modifiers):
+    if modifiers == ["wait"]:
+        machine.may_be_early &= ~machine.active
+
+
+_ALL = ld, st, cp, bar, shfl, redux, ldmatrix, stmatrix, mma, wgmma, fence, prefetch, createpolicy, griddepcontrol
+INSTRUCTIONS = {each.__name__: each for each in _ALL}

@@ -75,8 +75,11 @@ def emulating(chip, damage=lambda ptx: ptx, by_address=()):
         parameters = {f"{compiled.name}_param_{index}": bits for index, bits in enumerate([*values, 0, 0])}
         extents = [_extent(tensor) for tensor in tensors_in((given, by_address)) if tensor.numel()]
         machine = Machine(grid, 32 * compiled.metadata.num_warps, compiled.metadata.shared, parameters, extents)
+        machine.may_be_early[:] = compiled.metadata.launch_pdl
         with np.errstate(all="ignore"):
             run(damage(compiled.asm["ptx"]), machine)
+        if machine.may_be_early.any():  # the next kernel waits for this one alone, and trusts it to have waited
+            raise Fault("a thread ends without the wait for the kernel before")
 
     with (
         mock.patch.dict("os.environ", TRITON_CACHE_DIR=_cache.name, TRITON_DISABLE_LINE_INFO="1"),

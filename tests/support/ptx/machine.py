@@ -83,6 +83,7 @@ class Machine:
         for axis, ids, count in zip("xyz", np.unravel_index(self.block, grid, order="F"), grid, strict=True):
             special |= {f"%ctaid.{axis}": ids, f"%nctaid.{axis}": count}
         self.registers = {name: np.full(self.size, bits, np.uint64) for name, bits in special.items()}
+        self.may_be_early = np.zeros(self.size, bool)  # while the kernel before may still be running
         self._shared_bytes = shared_bytes
         self._shared = np.full(self.size // threads * shared_bytes, 0xFF, np.uint8)
         self._starts, ends = np.array(sorted(extents)).T
@@ -128,6 +129,8 @@ class Machine:
             at = at % 2**32
             is_inside, memory = at + count <= self._shared_bytes, self._shared
             at = (at.T + self.block[where] * self._shared_bytes).T
+        elif self.may_be_early[where].any():
+            raise Fault("global memory is touched before the wait for the kernel before")
         else:
             extent = np.searchsorted(self._starts, at, "right") - 1
             is_inside, memory = (extent >= 0) & (at + count <= self._ends[extent]), self._global
