@@ -4,6 +4,7 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from accelerate_awq.custom_ops.registry import ANY_ROWS
 from accelerate_awq.passes import run_passes
 from accelerate_awq.passes.angles import fuse_angles
 from accelerate_awq.passes.chains import Arguments, chain_kernels, gather_arguments
-from accelerate_awq.passes.head import find_head, make_replaceable
+from accelerate_awq.passes.head import cut_off, find_head, make_replaceable
 from accelerate_awq.passes.invariance import invariant_rows
 from accelerate_awq.passes.matching import value
 from accelerate_awq.passes.rewriting import keep_first_output
@@ -103,7 +104,7 @@ def compile_graph(
     if is_step:
         select_after_attention(graph.graph)
     plain = copy.deepcopy(graph.graph)
-    if (head := find_head(plain) if is_step and not inductor else None) is not None:
+    if (head := find_head(plain) if is_step else None) is not None:
         make_replaceable(head)
     without_kernel = _choose_bodies(plain, direct=True)
     without_kernel["norm_linears"] += head is not None and "norm_linears" not in device.kernels.by_op
@@ -126,6 +127,7 @@ def compile_graph(
     direct = fx.GraphModule(graph, plain).forward
     if not inductor:
         return Compiled(direct, direct, summary, whole=plain, arguments=arguments)
+    with_head = cut_off(head) if is_step and (head := find_head(graph.graph)) is not None else None
     _choose_bodies(graph.graph, direct=False)
     graph.recompile()
     try:
@@ -134,6 +136,7 @@ def compile_graph(
         if not is_step:
             raise
         return Compiled(direct, direct, summary, failure=f"Inductor failed with {first_line(error)}")
+    run = run if with_head is None else partial(with_head, run)
     return Compiled(run, direct, replace(summary, runner="compiled by Inductor"))
 
 

@@ -189,9 +189,8 @@ class Engine:
                 if (rows := len(masks[seq])) < num_logits:
                     seq.lookahead, batch[index] = seq.lookahead[: rows - 1], Scheduled(seq, start, start + rows, rows)
         sampler.begin(batch, masks)
-        head = sampler.screened_head() if runner.has_open_head and all(item.num_logits for item in batch) else None
-        runner.step(batch, sampler, head)
-        return _Launch(batch, sampler.fetch(), head is not None)
+        is_screened = runner.step(batch, sampler)
+        return _Launch(batch, sampler.fetch(), is_screened)
 
     def _read(self) -> list[Output]:
         """What was computed for a sequence that has ended meanwhile is dropped."""

@@ -12,6 +12,7 @@ from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.screen import Screen
+from accelerate_awq.engine.memory import free_bytes
 from accelerate_awq.engine.sequence import Row, Sequence
 
 MIN_BYTES = 32 << 20  # a smaller head is read from the CPU's caches
@@ -20,6 +21,9 @@ MIN_NEW_TOKENS = 4  # checking that the screen is up to date costs what two toke
 MAX_ROWS = 16
 MAX_TOP_K = 128  # beyond, too many rows pass the screen
 
+_RECORDED_TOP_KS = (1, 32, 64, MAX_TOP_K)  # each needs a recording of its own
+_ROOM = 2  # times the head's size must be free, so that its copy never takes what the cache needs
+
 
 @dataclass(frozen=True)
 class ScreenedHead:
@@ -27,39 +31,67 @@ class ScreenedHead:
 
     screen: Screen
     top_k: int
-    lowered: Tensor | None  # bool [B, 1, vocabulary]: tokens whose scores will be lowered afterwards
+    forbidden: Tensor | None  # bool [rows, vocabulary]: by a grammar
+    lowered_ids: list[Tensor]  # each [rows, any]: at least the tokens whose scores will be lowered afterwards
 
     @staticmethod
-    def of(rows: list[Row], top_k: int, masks: dict[Sequence, np.ndarray], penalizes: bool) -> "ScreenedHead | None":
+    def of(
+        rows: list[Row], top_k: int, masks: dict[Sequence, np.ndarray], lowered_ids: list[Tensor]
+    ) -> "ScreenedHead | None":
         """None if a grammar leaves so few tokens that every row of the head would pass."""
         screen = rows[0].seq.screen
         assert screen is not None
-        if not (masks or penalizes):
-            return ScreenedHead(screen, top_k, None)
-        lowered = np.zeros((len(rows), 1, screen.outputs), dtype=bool)
-        for own, (seq, draft) in zip(lowered[:, 0], rows, strict=True):
+        if not masks:
+            return ScreenedHead(screen, top_k, None, lowered_ids)
+        forbidden = np.zeros((len(rows), screen.outputs), dtype=bool)
+        for own, (seq, draft) in zip(forbidden, rows, strict=True):
             if seq in masks:
                 own[:] = np.unpackbits((~masks[seq][len(draft)]).view(np.uint8), count=len(own), bitorder="little")
-            if seq.sampling.has_penalties:
-                own[np.array(seq.token_ids)] = True
-            own[[*draft, *(bias.token_id for bias in seq.sampling.biases)]] = True
-            if seq in masks and len(own) - np.count_nonzero(own) < top_k:
-                return None
-        return ScreenedHead(screen, top_k, torch.from_numpy(lowered).to(screen.codes.device))
+                if len(own) - np.count_nonzero(own) < top_k:
+                    return None
+        return ScreenedHead(screen, top_k, torch.from_numpy(forbidden).to(screen.codes.device), lowered_ids)
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        """What a recording of it holds, beside the sampler's settings."""
+        return self.top_k, *(tensor.data_ptr() for tensor in self.screen)
 
     def __call__(self, *args: object) -> list[Tensor]:
         head = Call("norm_linears", args)
         norm, layer = (head.x, head.norm_weight, head.eps, head.offset), (*head.weights, *head.biases)
-        return [ops.dispatch("screened_head", *norm, *layer, *self.screen, self.lowered, self.top_k)]
+        return [ops.dispatch("screened_head", *norm, *layer, *self.screen, self._lowered(head.x), self.top_k)]
+
+    def _lowered(self, x: Tensor) -> Tensor | None:
+        """Marked on the device, as the host may not know the last token yet."""
+        lowered, outputs = self.forbidden, self.screen.outputs
+        for ids in self.lowered_ids:
+            lowered = x.new_zeros((len(x), outputs), dtype=torch.bool) if lowered is None else lowered
+            lowered.scatter_(1, ids.clamp(0, outputs - 1), True)
+        return None if lowered is None else lowered[:, None]
 
 
 def screened_top_k(rows: list[Row]) -> int | None:
     """How many of the best logits these rows need, if their screen can serve them all."""
-    screen = rows[0].seq.screen if 0 < len(rows) <= MAX_ROWS else None
+    screen = rows[0].seq.screen if rows else None
     if screen is None or any(row.seq.screen is not screen for row in rows):
         return None
-    top_k = max(row.seq.sampling.num_deciding_logits for row in rows)
-    return top_k if top_k <= min(MAX_TOP_K, screen.outputs) else None
+    device, top_k = device_for(screen.codes.device), max(row.seq.sampling.num_deciding_logits for row in rows)
+    if device.captures_graphs:
+        top_k = next((count for count in _RECORDED_TOP_KS if count >= top_k), top_k)
+    is_few = len(rows) <= min(MAX_ROWS, device.kernels.screened_rows)
+    return top_k if is_few and top_k <= min(MAX_TOP_K, screen.outputs) else None
+
+
+def screen_that_pays(head: nn.Linear) -> Screen | str:
+    """Or why there is none."""
+    weight, device = head.weight.detach(), head.weight.device
+    if not weight.is_cpu and free_bytes(device) < _ROOM * weight.nbytes:
+        return "the device has little memory to spare"
+    screen, kernel = Screen.of(weight), device_for(device).kernels.by_op["screened_head"]
+    args = (weight.new_empty((1, 1, weight.shape[1])), None, 0.0, 0.0, weight, head.bias, *screen, None, 1)
+    if not kernel.accepts(*args):
+        return "the kernel for a screen does not take this head"
+    return screen if kernel.pays(*args) else "that is faster on this device"
 
 
 def screen_obstacle(model: PreTrainedModel, tensors: Iterable[Tensor]) -> str | None:

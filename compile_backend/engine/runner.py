@@ -94,7 +94,7 @@ class Runner:
 
     @property
     def has_open_head(self) -> bool:
-        return self.summary is not None and self.summary.has_open_head and self.replays is None
+        return self.summary is not None and self.summary.has_open_head
 
     def bind(self, weights: dict[str, Tensor]) -> None:
         self._weights = weights
@@ -122,14 +122,17 @@ class Runner:
             logits = call(None if count else _no_head).float()
         return logits[:count, 0] if count else logits.new_empty(0)
 
-    def step(self, batch: list[Scheduled], sampler: Sampler, head: Head | None) -> None:
-        """Launch the layers and the choice of tokens, as one replay if possible. `head` stands in for the model's."""
+    def step(self, batch: list[Scheduled], sampler: Sampler) -> bool:
+        """Launch the layers and the choice of tokens, as one replay if possible. Says whether the head is screened."""
         inputs, call, addresses = self._fill(batch)
         if addresses is None and not sampler.rows:
             call(_no_head)
-            return
+            return False
         is_whole = addresses is not None and sampler.is_recordable
-        key = inputs.shape, sampler.bind(inputs, is_recorded=is_whole)
+        settings = sampler.bind(inputs, is_recorded=is_whole)
+        may_screen = self.has_open_head and (is_whole or self.replays is None)
+        head = sampler.screened_head() if may_screen and all(item.num_logits for item in batch) else None
+        key = inputs.shape, settings, None if head is None else head.key
 
         def forward() -> Tensor:
             return call(head)[:, 0]
@@ -148,6 +151,7 @@ class Runner:
         else:  # this recording serves all settings, so it must not hold the address of their history
             sampler.feed(inputs)
             sampler.choose(self.replays.run((inputs.shape, None), addresses, forward), inputs)
+        return head is not None
 
     def _fill(self, batch: list[Scheduled]) -> _Bound:
         if self._frequencies:  # a prompt that is cut is still turned as a whole
@@ -182,14 +186,14 @@ class Runner:
         call = self._bind_graph(forward, batch) if is_traced else None
         if call is None:
             return _Bound(inputs, lambda _: forward(*self._arguments(batch)), None)
+        addresses = None
         if is_recorded:
             self._recorded_inputs[inputs.shape] = inputs
             places = (x.data_ptr() if isinstance(x, Tensor) else x for x in call.args)
             addresses = hash((call.func, *places))
             if self.is_split:  # if one rank must record again, all must
                 addresses = hash(tuple(from_all(addresses)))
-            return _Bound(inputs, lambda _: call()[0], addresses)
-        return _Bound(inputs, (lambda head: call(head)[0]) if self.has_open_head else lambda _: call()[0], None)
+        return _Bound(inputs, (lambda head: call(head)[0]) if self.has_open_head else lambda _: call()[0], addresses)
 
     def _bind_graph(self, forward: Callable[..., Tensor], batch: ForwardBatch) -> partial[Sequence[Tensor]] | None:
         if forward not in self.functions:

@@ -132,9 +132,12 @@ class Sampler:
         return bool(self.has_processors or self._masks or self._next is None)
 
     def screened_head(self) -> lm_head.ScreenedHead | None:
-        if self._top_k is None or self._transfers is not None:
+        """For the settings that are bound."""
+        if self._top_k is None or (settings := self._settings) is None:
             return None
-        return lm_head.ScreenedHead.of(self.rows, self._top_k, self._masks, self.penalizes)
+        lowered_ids = [settings.tensors["history"]] * self._has_penalties
+        lowered_ids += [settings.tensors["bias_ids"]] * bool(self._biases)
+        return lm_head.ScreenedHead.of(self.rows, self._top_k, self._masks, lowered_ids)
 
     def bind(self, inputs: InputBuffers, is_recorded: bool) -> SamplerShape:
         """Send the settings, unless they are there."""

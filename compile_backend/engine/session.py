@@ -53,6 +53,7 @@ class EngineCache:
         self.model, self.options, self.lock = model, options, threading.Lock()
         self.engines: list[tuple[list[object], Engine | str]] = []  # or why there is none; the latest is last
         self.screen: tuple[Hashable, Screen] | None = None
+        self.screen_refusal: str | None = None  # what came of making one
 
     def __reduce__(self) -> tuple[type, tuple[PreTrainedModel, Options]]:
         """A copied or pickled model compiles for itself."""
@@ -149,7 +150,12 @@ class Session:
         if not self.options.screen:
             return "screen=False"
         obstacle = lm_head.screen_obstacle(self.model, self._fingerprint.tensors.values())
-        return obstacle or (None if self.engine.runner.has_open_head else "the logits are changed after it")
+        if obstacle := obstacle or self.engines.screen_refusal:
+            return obstacle
+        runner = self.engine.runner
+        if runner.is_split and runner.replays is not None:
+            return "all ranks must record the same steps"
+        return None if runner.has_open_head else "the logits are changed after it"
 
     @property
     def speculation_obstacle(self) -> str | None:
@@ -196,12 +202,15 @@ class Session:
         if self.screen_obstacle is not None:
             engines.screen = None
             return None
-        weight = self.model.get_output_embeddings().weight
-        key = weight.shape, weight.dtype, *self._checksums_of([weight])
+        head = self.model.get_output_embeddings()
+        key = head.weight.shape, head.weight.dtype, head.weight.device, *self._checksums_of([head.weight])
         with interrupts.deferred(), engines.lock, torch.inference_mode(False):
             if engines.screen is None or engines.screen[0] != key:
                 engines.screen = None
-                engines.screen = key, Screen.of(weight.detach())
+                if isinstance(screen := lm_head.screen_that_pays(head), str):
+                    engines.screen_refusal = screen
+                    return None
+                engines.screen = key, screen
             return engines.screen[1]
 
     def _checksums_of(self, tensors: list[Tensor]) -> list[int]:

@@ -1,14 +1,16 @@
 """The output head, where it is the last thing that a graph computes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.fx.node import map_arg
 
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.passes import matching as m
+from accelerate_awq.passes.rewriting import erase
 
 
 def find_head(graph: Graph) -> Node | None:
@@ -26,6 +28,24 @@ def make_replaceable(head: Node) -> None:
     with head.graph.inserting_after(max(head.graph.find_nodes(op="placeholder"))):
         stand_in = head.graph.placeholder("head", default_value=None)
     head.target, head.args = call_head, (stand_in, *head.args)
+
+
+def cut_off(head: Node) -> Callable[..., Sequence[Tensor]]:
+    """For Inductor, whose graphs take only tensors and sizes: the graph now returns what `head` reads.
+
+    Returns a function of the compiled graph, its arguments and perhaps a stand-in, which gives the logits.
+    """
+    graph, template, read = head.graph, head.args, head.all_input_nodes
+    num_inputs, (logits,) = len(graph.find_nodes(op="placeholder")), graph.output_node().all_input_nodes
+    graph.output_node().args = (tuple(read),)
+    erase(logits)
+
+    def with_head(body: Callable[..., Sequence[Tensor]], *args: Any) -> Sequence[Tensor]:
+        tensors = dict(zip(read, body(*args[:num_inputs]), strict=True))
+        arguments: Any = map_arg(template, tensors.__getitem__)
+        return call_head(args[num_inputs] if len(args) > num_inputs else None, *arguments)
+
+    return with_head
 
 
 def call_head(stand_in: Callable[..., list[Tensor]] | None, *args: Any) -> list[Tensor]:

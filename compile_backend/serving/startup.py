@@ -40,7 +40,7 @@ def _prepare(
         raise ValueError(f"--max-model-len is {max_model_len}, but the model's context is {context}. Lower it.")
     scheduler.max_num_seqs, context = max_batch or scheduler.max_num_seqs, max_model_len or context
     with tuning_ahead(scheduler.token_budget + scheduler.max_num_seqs, scheduler.max_num_seqs):
-        _complete(session, [Sequence([0, 0], stop=StopRules(2))])
+        _complete(session, [Sequence([0, 0], stop=StopRules(MIN_NEW_TOKENS))])  # which makes the head's screen
     working = _working_bytes(session)
     if engine.runner.replays is not None:
         engine.runner.replays.clear()  # the cache is about to move, and the pool must begin with the largest step

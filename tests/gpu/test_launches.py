@@ -41,7 +41,9 @@ class Recordings:
         start = max(index for index, (op, _) in enumerate(self.calls) if op == ops.feed)
         launches = []
         for op, args in self.calls[start:]:
-            if op in ops.REFERENCES:
+            if op == ops.norm_linears:  # the head's
+                launches.append("head")
+            elif op in ops.REFERENCES:
                 launches += launches_of(ops.REFERENCES[op].__name__, args)
             else:
                 launches += [op] if op == "model" else torch_launches(op)
@@ -74,4 +76,4 @@ def test_launches_around_the_model(shared, rows, options, choice):
     model, recordings = shared
     recordings.calls.clear()
     model.generate(prompt(3, rows), max_new_tokens=3, eos_token_id=None, **options)
-    assert recordings.launches_of_the_last() == ["feed_kernel", "model", *choice, "copy_"]
+    assert recordings.launches_of_the_last() == ["feed_kernel", "model", "head", *choice, "copy_"]

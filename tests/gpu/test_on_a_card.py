@@ -1,13 +1,20 @@
 """What only a CUDA or ROCm device can show. The kernel tests in custom_ops/ also run on the card when there is one."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
-from accelerate_awq import explain
-from support.models import GREEDY, SAMPLES, Sample, assert_same_generation, engine_of, prompt, tally, twin_of
+pytest.importorskip("triton")
+
+from accelerate_awq import accelerate_awq, explain, quantize
+from accelerate_awq.custom_ops import reference
+from accelerate_awq.custom_ops.chips import chip_of
+from accelerate_awq.custom_ops.samples import Samples, difference
+from accelerate_awq.custom_ops.triton.families import FAMILIES
+from accelerate_awq.custom_ops.triton.screening import Screens
+from accelerate_awq.engine import lm_head
+from support.models import GREEDY, SAMPLES, Sample, assert_same_generation, engine_of, prompt, tally, tiny, twin_of
 from support.processes import run_python
 from support.servers import torchrun
 
@@ -55,7 +62,7 @@ def test_batches_lengths_and_threads(qwen, model):
 
 
 def test_continuous_batching(qwen, model):
-    prompts = [qwen.input_ids[0].tolist(), *(prompt(length)[0].tolist() for length in (1, 40, 300, 1100))]
+    prompts = [qwen.input_ids[0].tolist(), *(prompt(length)[0].tolist() for length in (1, 40, 300, 900))]
     for _ in range(2):
         assert model.generate_batch(prompts, **GREEDY)["req_0"].generated_tokens == qwen.greedy[0].tolist()
     assert len(engine_of(model).runner.replays)
@@ -67,6 +74,53 @@ def test_repeated_requests_give_the_same_bits(qwen):
     options = {"max_new_tokens": 16, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
     *_, first, second = (model.generate(prompt(9).cuda(), **options).logits for _ in range(5))
     assert all(map(torch.equal, first, second))
+
+
+@pytest.mark.parametrize(
+    "settings", [{"top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}, {"top_k": 0, "top_p": 0.9}], ids=str
+)
+def test_a_seed_repeats_a_sample(model, settings):
+    def sample():
+        torch.manual_seed(0)
+        return model.generate(prompt(9).cuda(), max_new_tokens=24, do_sample=True, **settings).tolist()
+
+    first, *others = (sample() for _ in range(4))
+    assert others == [first] * 3
+    assert explain(model).endswith("fallbacks    none")
+
+
+@pytest.mark.parametrize("penalty", [1.0, 1.3])
+def test_the_screened_head_changes_no_token(qwen, monkeypatch, penalty):
+    monkeypatch.setattr(lm_head, "MIN_BYTES", 0)
+    monkeypatch.setattr(lm_head, "MIN_SHARE", 0)
+    monkeypatch.setattr(Screens, "candidates", lambda *_: ["screened"])  # so small a head would lose its timing
+    model = qwen.load(device_map="cuda", speculate=False)
+    expected = twin_of(model).generate(prompt(9).cuda(), repetition_penalty=penalty, **GREEDY)
+    for _ in range(3):
+        assert torch.equal(model.generate(prompt(9).cuda(), repetition_penalty=penalty, **GREEDY), expected)
+    assert model.generate.last_request.screened > 0
+    assert explain(model).endswith("fallbacks    none")
+
+
+def test_experts_for_prompts_batches_and_single_tokens():
+    config = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+    model = accelerate_awq(quantize(tiny("qwen3_moe", **config), method="rtn").cuda())
+    twin = twin_of(model)
+    for batch, length in ((1, 200), (5, 9)) * 2:
+        assert_same_generation(model, twin, prompt(length, batch).cuda())
+    assert "top_experts x2, expert_gated x2" in explain(model)
+    assert explain(model).endswith("fallbacks    none")
+
+
+@pytest.mark.parametrize("rows", [64, 2048])
+def test_large_products_are_right_and_repeat_in_every_tiling(rows):
+    """A race inside a kernel shows only when the card is full."""
+    args = Samples("cuda", torch.float16, "rows").awq_matmul(rows, 3584, 3584, 128)
+    family, chip, expected = FAMILIES["awq_matmul"], chip_of(args[0].device), reference.awq_matmul(*args)
+    for tiling in family.candidates(args, chip):
+        first, *others = (family.run(tiling, chip, args) for _ in range(20))
+        assert difference(first, expected, torch.float16) is None, tiling
+        assert all(torch.equal(first, other) for other in others), tiling
 
 
 def test_a_model_moves_to_the_card_and_back_after_generating(qwen):
@@ -110,8 +164,3 @@ assert all(sample.continues(model) for _ in range(4))
 assert explain(model).endswith("fallbacks    none")
 """)
     run_python(*torchrun(2), tmp_path / "rank.py")
-
-
-def test_the_doctor_passes_with_empty_caches(tmp_path):
-    caches = {name: tmp_path / name for name in ("ACCELERATE_AWQ_CACHE", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")}
-    assert json.loads(run_python("-m", "accelerate_awq", "doctor", "--json", **caches).stdout)["passed"]

@@ -203,7 +203,7 @@ def test_after_2000_requests_every_step_is_a_replay_and_nothing_has_grown(model,
     before = serve(300)
     runner = engine_of(model).runner
     step = runner.step
-    with mock.patch.object(runner, "step", lambda *args: (engine_steps.update("n"), step(*args))):
+    with mock.patch.object(runner, "step", lambda *args: engine_steps.update("n") or step(*args)):
         replayed = graphs.replayed
         assert serve(300) == before
     assert graphs.replayed - replayed == engine_steps["n"] > 0
