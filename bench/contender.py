@@ -1,4 +1,4 @@
-"""One transformers model in a process of its own. It reads a scenario on each line, and answers with tokens/s.
+"""One transformers model in a process of its own. It answers each line's scenario with tokens/s and notes.
 
 usage: python contender.py KIND FOLDER DEVICE
 """
@@ -57,17 +57,20 @@ def open_model(kind: str, folder: str, device: str = "cpu") -> tuple[Any, dict[s
         return load(folder, device_map=device, activations="int8" if kind == "ours-int8" else None, **plain), {}
     if kind == "gptqmodel":
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map=device), {}
-    dtype = torch.bfloat16 if device == "cpu" or kind == "tinygemm" else torch.float16
-    if vars(config := AutoConfig.from_pretrained(folder)).pop("quantization_config", None):
+    config = AutoConfig.from_pretrained(folder)
+    needs_bfloat16 = device == "cpu" or kind == "tinygemm" or hasattr(config, "num_experts")  # for their fast kernels
+    dtype = torch.bfloat16 if needs_bfloat16 else torch.float16
+    if vars(config).pop("quantization_config", None):
         with torch.device(device):
             model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     else:
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device)
     if kind == "eager":
         return model, {}
-    for path, layer in list(model.model.named_modules()) if kind == "tinygemm" else ():
-        if isinstance(layer, torch.nn.Linear):
-            model.model.set_submodule(path, Tinygemm(layer))
+    if kind == "tinygemm":  # holding only paths frees each 16-bit layer as it is replaced
+        for path in [path for path, layer in model.model.named_modules() if isinstance(layer, torch.nn.Linear)]:
+            model.model.set_submodule(path, Tinygemm(model.model.get_submodule(path)))
+        torch.cuda.empty_cache()
     from transformers import CompileConfig
 
     compiling = CompileConfig(mode="default" if device == "cpu" else "reduce-overhead")
@@ -75,10 +78,18 @@ def open_model(kind: str, folder: str, device: str = "cpu") -> tuple[Any, dict[s
     return model, {"cache_implementation": "static", "compile_config": compiling}
 
 
-def rate(model: Any, options: dict[str, Any], batch: int, prompt: int, new: int, streamed: bool = False) -> float:
+def rate(
+    model: Any,
+    options: dict[str, Any],
+    batch: int,
+    prompt: int,
+    new: int,
+    streamed: bool = False,
+    sampled: bool = False,
+) -> float:
     """After a short prompt the whole call counts. After a long one, the time from the first new token on."""
     ids, stream = torch.randint(1000, (batch, prompt), device=model.device), Stream()
-    options = options | (SAMPLING if streamed else {"do_sample": False})
+    options = options | (SAMPLING if streamed or sampled else {"do_sample": False})
     options |= {"attention_mask": torch.ones_like(ids), "max_new_tokens": new, "streamer": stream}
     start = time.perf_counter()
     if streamed:
@@ -94,7 +105,23 @@ def rate(model: Any, options: dict[str, Any], batch: int, prompt: int, new: int,
     return batch * (prompt if new == 1 else new) / (time.perf_counter() - start)
 
 
-if __name__ == "__main__":
-    loaded = open_model(*sys.argv[1:])
+def fallbacks(model: Any) -> list[str]:
+    from accelerate_awq import explain
+
+    listed = [line.strip() for line in explain(model).rpartition("\nfallbacks")[2].splitlines()]
+    return [] if listed == ["none"] else listed
+
+
+def main(kind: str, folder: str, device: str) -> None:
+    model, options = open_model(kind, folder, device)
+    replay, replays = torch.cuda.CUDAGraph.replay, []
+    torch.cuda.CUDAGraph.replay = lambda graph: replays.append(replay(graph))
     for line in sys.stdin:
-        print("rate", rate(*loaded, **json.loads(line)), flush=True)
+        replays.clear()
+        found = rate(model, options, **json.loads(line))
+        notes = {"replays": len(replays), "fallbacks": fallbacks(model) if kind.startswith("ours") else []}
+        print("rate", found, json.dumps(notes), flush=True)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

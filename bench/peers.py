@@ -14,17 +14,20 @@ Scenario = dict[str, Any]
 
 
 class Worker:
-    """A script in a process of its own, which answers each scenario with a rate."""
+    """A script in a process of its own, which answers each scenario with a rate, and perhaps notes on that run."""
 
     def __init__(self, python: str, script: str, *arguments: object) -> None:
         command = [python, str(Path(__file__).with_name(script)), *map(str, arguments)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self.notes: dict[str, Any] = {}
 
     def rate(self, scenario: Scenario) -> float:
         print(json.dumps(scenario), file=self._process.stdin, flush=True)
         for line in self._process.stdout:
             if line.startswith("rate "):
-                return float(line.split()[1])
+                rate, _, notes = line.removeprefix("rate ").partition(" ")
+                self.notes = json.loads(notes or "{}")
+                return float(rate)
         raise RuntimeError(f"This stopped: {' '.join(self._process.args)}")
 
     def close(self) -> None:

@@ -29,15 +29,13 @@ class Profiling(Clock):
         self.profile.stop()
 
 
-def profile(folder: Path, device: str, prompt_len: int, tokens: int, trace: Path | None = None, batch: int = 1) -> str:
+def profile(folder: Path, device: str, prompt_len: int, tokens: int, batch: int) -> str:
     model = load(folder, device_map=device, speculate=False)
     plain, clock = [Clock() for _ in range(3)], Profiling()
     for streamer in (*plain, clock):
         prompt, start = torch.randint(1000, (batch, prompt_len), device=device), time.perf_counter()
         model.generate(prompt, max_new_tokens=tokens + 2, streamer=streamer)
         streamer.times[0] = start
-    if trace is not None:
-        clock.profile.export_chrome_trace(str(trace))
 
     parts = Counter()
     for event in clock.profile.key_averages():
@@ -66,7 +64,7 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         write_checkpoint(shape_config(args.shape), Path(folder))
-        print(profile(Path(folder), args.device, args.prompt, args.tokens, batch=args.batch))
+        print(profile(Path(folder), args.device, args.prompt, args.tokens, args.batch))
 
 
 if __name__ == "__main__":
