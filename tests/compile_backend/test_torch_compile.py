@@ -16,7 +16,10 @@ def run_counting(model, input_ids):
         logits = model(input_ids).logits
 
     def enclosing(event):
-        return (event.name.startswith("accelerate_awq") + enclosing(event.cpu_parent)) if event else 0
+        if event is None:
+            return 0
+        is_ours = event.name.startswith("accelerate_awq") and not event.name.endswith("run_chain")
+        return is_ours + enclosing(event.cpu_parent)
 
     ours = [event for event in profile.events() if enclosing(event) == 1 and not enclosing(event.cpu_parent)]
     return logits, Counter(event.name.partition("::")[2] for event in ours)

@@ -45,8 +45,8 @@ def test_the_server_records_its_largest_sampled_step_first_and_keeps_it(qwen):
     with simulated_graphs(), qwen.load().generate.engines.session() as session:
         startup.prepare([session], 8, None, None)
         budget = session.engine.scheduler.token_budget
-        (first, sampler), *later = session.engine.runner.replays._recordings
+        (first, sampler, _), *later = session.engine.runner.replays._recordings
     assert (first.tokens, sampler.rows) == (budget, 8)
     assert sampler.cuts
     assert sampler.history
-    assert [shape.tokens for shape, sampler in later if not sampler.cuts] == [8, 6, 4, 3, 2, 1]
+    assert [shape.tokens for shape, sampler, _ in later if not sampler.cuts] == [8, 6, 4, 3, 2, 1]

@@ -83,4 +83,4 @@ def test_on_an_accelerator_a_long_prompt_is_replayed_in_chunks_of_2048(qwen, mon
     with simulated_graphs():
         model = qwen.load()
         model.generate(prompt(2048 + 1100), max_new_tokens=1, do_sample=False)
-        assert [shape.tokens for shape, _ in engine_of(model).runner.replays._recordings] == [2048, 1280]
+        assert [shape.tokens for shape, *_ in engine_of(model).runner.replays._recordings] == [2048, 1280]

@@ -24,7 +24,7 @@ DAMAGES = {  # the call that each is tried on, and a pattern in its PTX with wha
     "subnormals are flushed": ("one row, odd width", r"(fma\.rn|mul)\.f32", r"\1.ftz.f32"),
     "a store has no mask": ("norm", r"@%p\d+\s+(st\.global)", r"\1"),
     "a load is misaligned": ("norm", r"(ld\.global.*)\+ 0 \]", r"\1+ 1 ]"),
-    "an overlapping kernel does not wait": ("norm", r"griddepcontrol\.wait;", ""),
+    "an overlapping kernel does not wait": ("norm", r"griddepcontrol\.wait ?;", ""),
     "a shuffle takes the wrong lane": ("decoding", r"(shfl\.sync\.bfly\.b32\s+%r\d+, %r\d+), 2,", r"\1, 1,"),
 }
 

@@ -28,7 +28,7 @@ def _need_whole(machine, threads, what):
 def ld(machine, modifiers, targets, source, *_):
     kind, targets = modifiers[-1], _listed(targets)
     if "param" in modifiers:
-        words = machine.registers[source.strip("[]")][:, None]
+        words = machine.parameters[np.where(machine.active, machine.address(source), 0) // 8, None]
     else:
         size = width(kind) // 8
         data = machine.load(_space(modifiers), machine.address(source), size * len(targets), machine.active)

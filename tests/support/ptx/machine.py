@@ -79,7 +79,9 @@ class Machine:
         self.threads, self.size = threads, threads * int(np.prod(grid))
         self.index = np.arange(self.size)
         self.block, self.active = self.index // threads, np.ones(self.size, bool)
-        special = {"%tid.x": self.index % threads, "%laneid": self.index % 32, "global_smem": 0, **parameters}
+        special = {"%tid.x": self.index % threads, "%laneid": self.index % 32, "global_smem": 0}
+        special |= {name: 8 * index for index, name in enumerate(parameters)}  # a name stands for an address
+        self.parameters = np.array(list(parameters.values()), np.uint64)
         for axis, ids, count in zip("xyz", np.unravel_index(self.block, grid, order="F"), grid, strict=True):
             special |= {f"%ctaid.{axis}": ids, f"%nctaid.{axis}": count}
         self.registers = {name: np.full(self.size, bits, np.uint64) for name, bits in special.items()}
