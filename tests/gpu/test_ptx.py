@@ -21,7 +21,8 @@ def target(request):
 def test_every_kernel_matches_its_reference(target, dtype):
     name, runs = target[0], target[1][dtype]["runs"]
     assert {call: run["problem"] for call, run in runs.items() if run["problem"]} == {}
-    assert {kernel for run in runs.values() for kernel in run["kernels"]} == kernel_names()
+    unused = set() if name == "sm_90" else {"group_kernel"}  # experts are grouped only for matrix units
+    assert {kernel for run in runs.values() for kernel in run["kernels"]} == kernel_names() - unused
     matrix = {instruction for run in runs.values() for instruction in run["matrix"]}
     assert matrix == ({"mma", "wgmma"} if name == "sm_90" else set())
 
