@@ -21,7 +21,7 @@ _PLAIN = {
     **dict.fromkeys(("fma", "mad"), lambda a, b, c: a * b + c),
 }
 _ROUNDINGS = {"rni": np.rint, "rzi": np.trunc, "rmi": np.floor, "rpi": np.ceil}
-_KNOWN = {"rn", "ftz", "approx", "full", "lo", "wide", "hi"}
+_KNOWN = {"rn", "ftz", "approx", "full", "lo", "wide", "hi", "relu"}
 
 
 def plain(machine, name, modifiers, target, *sources):
@@ -38,6 +38,8 @@ def plain(machine, name, modifiers, target, *sources):
             value = high.astype(values[0].dtype) + (values[2] if name == "mad" else 0)
         else:
             value = flush(_PLAIN[name](*values))
+        if "relu" in options:
+            value = np.maximum(value, 0)
         result = result | encode(value, result_kind) << shift
     machine.write(target, result)
 
