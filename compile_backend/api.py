@@ -8,17 +8,17 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from accelerate_awq.backend import MODES
-from accelerate_awq.compiled import replays
+from accelerate_awq.compiler.backend import MODES
 from accelerate_awq.custom_ops.cpu.threads import dismiss_team, dismiss_team_before_forks
+from accelerate_awq.engine import cuda_graphs
 from accelerate_awq.engine.session import EngineCache, Options
 from accelerate_awq.generation.batch import GenerateBatch
 from accelerate_awq.generation.generate import Generate
+from accelerate_awq.model_patches.layers.packed import packed_modules
 from accelerate_awq.model_patches.loading.adoption import adopt
 from accelerate_awq.model_patches.loading.pretrained import load_pretrained, refuse_random_weights, usable_device
 from accelerate_awq.model_patches.loading.registry import register
 from accelerate_awq.model_patches.methods import install_methods
-from accelerate_awq.model_patches.packed import packed_modules
 from accelerate_awq.model_patches.parallel.loading import load_shard
 from accelerate_awq.model_patches.quantize import Settings, quantize_model
 from accelerate_awq.model_patches.quantize.progress import Progress
@@ -135,7 +135,7 @@ def release_graphs() -> None:
 
     Call this before your own `destroy_process_group()`, which waits for as long as a graph holds a collective.
     """
-    replays.release_all()
+    cuda_graphs.release_all()
 
 
 def _check_options(mode: str, activations: str | None) -> None:

@@ -12,12 +12,12 @@ from accelerate_awq.engine.session import Session
 from accelerate_awq.generation.generate import Generate, warm_up
 from accelerate_awq.generation.request import Tally
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.experts import AwqExperts, SeparateExperts
-from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
-from accelerate_awq.model_patches.linear import awq_layers, dense_layers
+from accelerate_awq.model_patches.layers.experts import AwqExperts, SeparateExperts
+from accelerate_awq.model_patches.layers.linear import awq_layers, dense_layers
 from accelerate_awq.model_patches.loading.plan import listed
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
 from accelerate_awq.model_patches.loading.stored import StoredLinear
+from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE
 from accelerate_awq.model_patches.parallel.ranks import is_split
 
 

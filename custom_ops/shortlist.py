@@ -5,7 +5,7 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.arguments import by_name
-from accelerate_awq.custom_ops.registry import Kernel
+from accelerate_awq.custom_ops.device_registry import Kernel
 
 
 def _would_sort(logits: Tensor, temperature: Tensor | None, top_k: Tensor | None, top_p: Tensor | None) -> bool:

@@ -19,7 +19,7 @@ from transformers.generation.utils import GenerationMixin
 from transformers.quantizers import HfQuantizer
 
 from accelerate_awq.custom_ops import torch_compat
-from accelerate_awq.custom_ops.notices import FallbackWarning
+from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 
 CACHE_ARGUMENT = (
     "cache"

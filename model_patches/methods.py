@@ -5,8 +5,8 @@ from functools import partial
 from torch import nn
 from transformers import PreTrainedModel
 
-from accelerate_awq.model_patches.experts import ExpertStack
-from accelerate_awq.model_patches.packed import packed_modules
+from accelerate_awq.model_patches.layers.experts import ExpertStack
+from accelerate_awq.model_patches.layers.packed import packed_modules
 
 
 def install_methods(model: PreTrainedModel) -> None:

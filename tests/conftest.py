@@ -29,7 +29,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     # Not in pyproject.toml: pytest would import the package, and with it Triton, before this file runs.
-    config.addinivalue_line("filterwarnings", "error::accelerate_awq.custom_ops.notices.FallbackWarning")
+    config.addinivalue_line("filterwarnings", "error::accelerate_awq.custom_ops.runtime.notices.FallbackWarning")
 
 
 def pytest_runtest_setup(item):

@@ -14,8 +14,8 @@ from accelerate_awq.custom_ops.screen import BITS
 from accelerate_awq.custom_ops.tuning.timing import seconds
 from accelerate_awq.engine.probe import Probe, Unsupported
 from accelerate_awq.generation.generate import Generate
-from accelerate_awq.model_patches.decoder import Decoder
-from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
+from accelerate_awq.model_patches.paged.decoder import Decoder
+from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE
 
 _prompts = torch.Generator().manual_seed(0)  # no two are alike, so none is found in the prefix cache
 

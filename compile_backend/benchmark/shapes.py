@@ -9,9 +9,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from accelerate_awq.model_patches.experts import separate_experts
+from accelerate_awq.model_patches.layers.experts import separate_experts
+from accelerate_awq.model_patches.layers.stock_experts import stock_experts
 from accelerate_awq.model_patches.loading.configs import AwqConfig
-from accelerate_awq.model_patches.stock_experts import stock_experts
 
 GROUP_SIZE = 128
 _FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")

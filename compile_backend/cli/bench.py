@@ -47,7 +47,7 @@ def bench(
     """Measure prefill and decode rates, peak memory and start-up time."""
     from accelerate_awq.benchmark.shapes import shape_config, write_checkpoint
     from accelerate_awq.benchmark.table import measure
-    from accelerate_awq.custom_ops.notices import long_step
+    from accelerate_awq.custom_ops.runtime.notices import long_step
 
     if (model is None) == (shape is None):
         raise ValueError("Name either a MODEL or a --shape.")

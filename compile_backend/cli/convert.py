@@ -20,7 +20,7 @@ def convert(
     from huggingface_hub import snapshot_download
 
     from accelerate_awq.cli.folders import refuse_overlap, whole_or_nothing
-    from accelerate_awq.custom_ops.notices import long_step
+    from accelerate_awq.custom_ops.runtime.notices import long_step
     from accelerate_awq.model_patches.convert import convert_folder
     from accelerate_awq.model_patches.loading.plan import listed
     from accelerate_awq.model_patches.loading.pretrained import check_folder

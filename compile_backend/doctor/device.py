@@ -8,9 +8,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from accelerate_awq.api import accelerate_awq, quantize
 from accelerate_awq.custom_ops import reference
+from accelerate_awq.custom_ops.device_registry import references_only
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.notices import FallbackWarning
-from accelerate_awq.custom_ops.registry import references_only
+from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.custom_ops.samples import Arguments, Samples, difference, map_tensors
 from accelerate_awq.custom_ops.tuning.tuner import Tuned
 from accelerate_awq.doctor.cases import SMOL_360M, UNUSUAL, others, projections

@@ -8,7 +8,7 @@ import torch
 
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
-from accelerate_awq.custom_ops.notices import first_line
+from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.custom_ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.triton import offline
 from accelerate_awq.custom_ops.triton.families import FAMILIES

@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 
-from accelerate_awq.model_patches.kv_cache import NULL_BLOCK, Pool
+from accelerate_awq.model_patches.paged.kv_cache import NULL_BLOCK, Pool
 
 _GROWTH = 1.5
 

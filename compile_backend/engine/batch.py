@@ -10,8 +10,8 @@ import torch
 from accelerate_awq.custom_ops.packing import ceil_div, round_up
 from accelerate_awq.engine.buffers import Buffers
 from accelerate_awq.engine.sequence import Scheduled
-from accelerate_awq.model_patches.forward_batch import ForwardBatch
-from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE, NULL_BLOCK, KVCache
+from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
+from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE, NULL_BLOCK, KVCache
 
 MAX_PADDED_TOKENS = 1024  # of several sequences in a recorded step; with more, padding costs what a replay saves
 _MAX_LONE_TOKENS, _LONE_STEP = 2048, 256  # a lone prompt has few shapes, so it can afford more and finer buckets

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.engine.allocator import Allocator
 from accelerate_awq.engine.sequence import FOREVER, Sequence
-from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE, MAX_ROLL_BACK, NULL_BLOCK, KVCache, Pool
+from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE, MAX_ROLL_BACK, NULL_BLOCK, KVCache, Pool
 
 _MIN_STATES = 8  # kept between calls
 

@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from accelerate_awq.compiled.replays import CURE
-from accelerate_awq.custom_ops import interrupts
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.streams import StreamOrder, made_current
+from accelerate_awq.custom_ops.runtime import interrupts
+from accelerate_awq.custom_ops.runtime.streams import StreamOrder, made_current
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.engine.blocks import BlockManager
+from accelerate_awq.engine.cuda_graphs import CURE
 from accelerate_awq.engine.memory import CacheLimits
 from accelerate_awq.engine.runner import Runner
 from accelerate_awq.engine.sampler import MAX_FED_ROWS, NonFiniteLogits, Sampler, score

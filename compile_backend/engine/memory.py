@@ -8,8 +8,8 @@ import psutil
 import torch
 
 from accelerate_awq.custom_ops.packing import ceil_div
-from accelerate_awq.custom_ops.recording import pool_bytes
-from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE, KVCache, Pool
+from accelerate_awq.custom_ops.runtime.graph_capture import pool_bytes
+from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE, KVCache, Pool
 from accelerate_awq.model_patches.parallel import ranks
 
 _CGROUPS = (  # a container's limit, its use, and the statistic for the part of that which the kernel can drop

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from accelerate_awq.compiled.replays import CURE
-from accelerate_awq.custom_ops.notices import first_line
-from accelerate_awq.custom_ops.registry import references_only
+from accelerate_awq.custom_ops.device_registry import references_only
+from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.custom_ops.tuning.tuner import passing_shapes
+from accelerate_awq.engine.cuda_graphs import CURE
 from accelerate_awq.engine.sequence import Scheduled, Sequence
-from accelerate_awq.model_patches.decoder import Decoder
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
-from accelerate_awq.model_patches.kv_cache import LayerSpec
+from accelerate_awq.model_patches.paged.decoder import Decoder
+from accelerate_awq.model_patches.paged.kv_cache import LayerSpec
 from accelerate_awq.model_patches.parallel import ranks
 
 _TOKENS = 4

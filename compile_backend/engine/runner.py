@@ -10,24 +10,25 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from accelerate_awq.backend import Summary, replays_graphs, uses_inductor
-from accelerate_awq.compiled.fingerprint import Fingerprint
-from accelerate_awq.compiled.function import CompiledFunction
-from accelerate_awq.compiled.replays import Replays
-from accelerate_awq.compiled.tracing import CaptureError
+from accelerate_awq.compiler.backend import Summary, replays_graphs, uses_inductor
+from accelerate_awq.compiler.fingerprint import Fingerprint
+from accelerate_awq.compiler.function import CompiledFunction
+from accelerate_awq.compiler.tracing import CaptureError
+from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.notices import FallbackWarning
-from accelerate_awq.custom_ops.registry import FLOAT_TYPES
+from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.engine.batch import BatchShape, InputBuffers
+from accelerate_awq.engine.cuda_graphs import Replays
 from accelerate_awq.engine.probe import PROBE_BLOCKS, Probe, Unsupported, without_tuning
 from accelerate_awq.engine.sampler import Sampler
 from accelerate_awq.engine.sequence import Scheduled
-from accelerate_awq.model_patches import attention, hf_compat
-from accelerate_awq.model_patches.decoder import Decoder, SelectingHead
-from accelerate_awq.model_patches.forward_batch import ForwardBatch
-from accelerate_awq.model_patches.kv_cache import KVCache, LayerSpec, Pools
+from accelerate_awq.model_patches import hf_compat
+from accelerate_awq.model_patches.paged import attention
+from accelerate_awq.model_patches.paged.decoder import Decoder, SelectingHead
+from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
+from accelerate_awq.model_patches.paged.kv_cache import KVCache, LayerSpec, Pools
+from accelerate_awq.model_patches.paged.rotaries import frequencies_at
 from accelerate_awq.model_patches.parallel.ranks import from_all, is_split
-from accelerate_awq.model_patches.rotaries import frequencies_at
 
 Head = Callable[..., list[Tensor]]
 

@@ -14,7 +14,7 @@ from accelerate_awq.engine import lm_head
 from accelerate_awq.engine.batch import InputBuffers, coarse_bucket
 from accelerate_awq.engine.buffers import Buffers
 from accelerate_awq.engine.sequence import Row, Scheduled, Sequence, Token
-from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
+from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE
 from accelerate_awq.model_patches.parallel import ranks
 
 MAX_FED_ROWS = 4096

@@ -9,7 +9,7 @@ import torch
 from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.engine.blocks import BlockManager, block_hash
 from accelerate_awq.engine.sequence import Scheduled, Sequence
-from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
+from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE
 
 _SCORED_TOKENS = 64  # of a prompt in one step, if each needs its logits
 

@@ -13,23 +13,24 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from accelerate_awq.compiled.fingerprint import Fingerprint, all_modules
-from accelerate_awq.compiled.replays import CURE
-from accelerate_awq.custom_ops import interrupts, torch_compat
+from accelerate_awq.compiler.fingerprint import Fingerprint, all_modules
+from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.cpu.threads import sole_team
 from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.runtime import interrupts
+from accelerate_awq.custom_ops.runtime.streams import made_current
 from accelerate_awq.custom_ops.screen import Screen
-from accelerate_awq.custom_ops.streams import made_current
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.engine import lm_head
+from accelerate_awq.engine.cuda_graphs import CURE
 from accelerate_awq.engine.drafter import Drafter
 from accelerate_awq.engine.engine import Engine
 from accelerate_awq.engine.probe import Unsupported
 from accelerate_awq.engine.runner import Runner
 from accelerate_awq.engine.sequence import Sequence
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
-from accelerate_awq.model_patches.packed import PackedModule
+from accelerate_awq.model_patches.layers.packed import PackedModule
+from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE
 from accelerate_awq.model_patches.parallel import ranks
 
 Result = TypeVar("Result")

@@ -10,7 +10,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
-from accelerate_awq.custom_ops import interrupts
+from accelerate_awq.custom_ops.runtime import interrupts
 from accelerate_awq.engine.probe import Unsupported
 from accelerate_awq.engine.sequence import Sequence
 from accelerate_awq.engine.session import Session

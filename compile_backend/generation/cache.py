@@ -9,11 +9,11 @@ from torch import Tensor
 from transformers import DynamicCache
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionCacheLayerMixin
 
-from accelerate_awq.custom_ops import interrupts
+from accelerate_awq.custom_ops.runtime import interrupts
 from accelerate_awq.engine.engine import Engine
 from accelerate_awq.engine.sequence import Sequence
-from accelerate_awq.model_patches import kv_cache
-from accelerate_awq.model_patches.kv_cache import (
+from accelerate_awq.model_patches.paged import kv_cache
+from accelerate_awq.model_patches.paged.kv_cache import (
     BLOCK_SIZE,
     LayerSpec,
     read_slots,

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from accelerate_awq.custom_ops import interrupts
+from accelerate_awq.custom_ops.runtime import interrupts
 from accelerate_awq.engine.lm_head import MIN_NEW_TOKENS
 from accelerate_awq.engine.probe import Unsupported
 from accelerate_awq.engine.sampler import NonFiniteLogits

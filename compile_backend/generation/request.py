@@ -17,7 +17,7 @@ from transformers.generation.streamers import BaseStreamer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from accelerate_awq.custom_ops import interrupts
+from accelerate_awq.custom_ops.runtime import interrupts
 from accelerate_awq.engine.probe import Unsupported
 from accelerate_awq.engine.sampler import NonFiniteLogits
 from accelerate_awq.engine.session import Session

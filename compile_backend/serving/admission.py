@@ -11,13 +11,13 @@ from transformers import PreTrainedTokenizerBase
 from accelerate_awq.engine.sequence import Bias, SamplingParams, Sequence, StopRules
 from accelerate_awq.generation.config import ConfigReader, eos_token_ids
 from accelerate_awq.serving.conversation import ToolUse, template_messages, tool_use
+from accelerate_awq.serving.detokenizer import Detokenizer
 from accelerate_awq.serving.grammar import GrammarError, Grammars
 from accelerate_awq.serving.lark import answer_grammar
 from accelerate_awq.serving.parsing import FormatParser, OwnParser, Parser
-from accelerate_awq.serving.prompts import Prompts, TooLong
 from accelerate_awq.serving.protocol import MAX_CHOICES, Asking, Chat, Completion, Json, text_of
 from accelerate_awq.serving.refusal import Refusal
-from accelerate_awq.serving.text import Detokenizer
+from accelerate_awq.serving.tokenization import Prompts, TooLong
 
 MAX_LOGPROBS = 1 << 21  # that a request makes the server hold
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from accelerate_awq.engine.sequence import Output, Sequence, Token
 from accelerate_awq.serving.admission import Admitted
+from accelerate_awq.serving.detokenizer import Detokenizer, TextStream
 from accelerate_awq.serving.parsing import Call, Parser, Text
 from accelerate_awq.serving.protocol import Asking, Json
 from accelerate_awq.serving.refusal import Refusal
-from accelerate_awq.serving.text import Detokenizer, TextStream
 
 
 @dataclass

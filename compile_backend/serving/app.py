@@ -16,6 +16,7 @@ from accelerate_awq.serving import tokens
 from accelerate_awq.serving.access import Access, HostCheck
 from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.answers import Answer
+from accelerate_awq.serving.async_engine import Service
 from accelerate_awq.serving.bodies import SMALL_BODY_BYTES, BodyBudget, json_body
 from accelerate_awq.serving.completions import ChatAnswer, CompletionAnswer
 from accelerate_awq.serving.protocol import Chat, Completion, Detokenize, Json, Kind, Tokenize, parse
@@ -24,7 +25,6 @@ from accelerate_awq.serving.reply import Reply
 from accelerate_awq.serving.request_log import RequestLog
 from accelerate_awq.serving.responses import ResponsesAnswer
 from accelerate_awq.serving.responses_request import ResponsesRequest
-from accelerate_awq.serving.service import Service
 
 Result = TypeVar("Result")
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from accelerate_awq.engine.sequence import Sequence, Token
 from accelerate_awq.serving.admission import Admitted
 from accelerate_awq.serving.answers import Answer, Choice
+from accelerate_awq.serving.detokenizer import Detokenizer, TextStream
 from accelerate_awq.serving.parsing import Call
 from accelerate_awq.serving.protocol import Completion, Json
-from accelerate_awq.serving.text import Detokenizer, TextStream
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 

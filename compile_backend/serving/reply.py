@@ -9,11 +9,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from accelerate_awq.serving.answers import Answer
+from accelerate_awq.serving.async_engine import Service
 from accelerate_awq.serving.grammar import GrammarError
-from accelerate_awq.serving.inbox import Inbox
+from accelerate_awq.serving.output_queue import Inbox
 from accelerate_awq.serving.protocol import Json
 from accelerate_awq.serving.refusal import Refusal
-from accelerate_awq.serving.service import Service
 
 _SLICE = 64 << 10  # characters
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]

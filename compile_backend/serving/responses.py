@@ -5,10 +5,10 @@ from itertools import count
 
 from accelerate_awq.serving.admission import Admitted
 from accelerate_awq.serving.answers import Answer, Choice
+from accelerate_awq.serving.detokenizer import Detokenizer
 from accelerate_awq.serving.parsing import Call, Text
 from accelerate_awq.serving.protocol import Chat, Json, Tool
 from accelerate_awq.serving.refusal import Refusal
-from accelerate_awq.serving.text import Detokenizer
 
 
 class ResponsesAnswer(Answer):

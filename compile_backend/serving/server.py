@@ -15,8 +15,8 @@ from accelerate_awq.serving import request_log
 from accelerate_awq.serving.access import Access
 from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.app import create_app
+from accelerate_awq.serving.async_engine import Service
 from accelerate_awq.serving.connections import connection_class
-from accelerate_awq.serving.service import Service
 from accelerate_awq.serving.worker import Worker
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)

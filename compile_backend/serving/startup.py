@@ -5,15 +5,15 @@ from dataclasses import replace
 
 import torch
 
-from accelerate_awq.custom_ops.notices import long_step
 from accelerate_awq.custom_ops.packing import ceil_div
+from accelerate_awq.custom_ops.runtime.notices import long_step
 from accelerate_awq.custom_ops.tuning.tuner import tuning_ahead
 from accelerate_awq.engine.batch import MAX_PADDED_TOKENS, BatchShape, bucket
 from accelerate_awq.engine.lm_head import MAX_ROWS, MIN_NEW_TOKENS
 from accelerate_awq.engine.sampler import NonFiniteLogits
 from accelerate_awq.engine.sequence import SamplingParams, Sequence, StopRules
 from accelerate_awq.engine.session import Session
-from accelerate_awq.model_patches.kv_cache import BLOCK_SIZE
+from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE
 from accelerate_awq.model_patches.parallel import ranks
 
 _CPU_CACHE_TOKENS = 32768

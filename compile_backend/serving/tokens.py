@@ -2,9 +2,9 @@
 
 from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.conversation import template_messages, template_tools
-from accelerate_awq.serving.prompts import TooLong
 from accelerate_awq.serving.protocol import Detokenize, Json, Tokenize
 from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving.tokenization import TooLong
 
 MAX_TOKENS = 1 << 17  # or the context, if that is longer. Clients count tokens to learn that a text does not fit
 

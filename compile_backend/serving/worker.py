@@ -4,8 +4,8 @@ from accelerate_awq.engine.sequence import Output, Sequence
 from accelerate_awq.engine.session import Session
 from accelerate_awq.model_patches.parallel import ranks
 from accelerate_awq.serving.admission import Served
+from accelerate_awq.serving.commands import News
 from accelerate_awq.serving.lane import Lane
-from accelerate_awq.serving.news import News
 
 
 class Worker:

@@ -20,8 +20,8 @@ from typing import Any
 import torch
 from filelock import FileLock
 
-from accelerate_awq.custom_ops.caches import cache_folder, entry_path
-from accelerate_awq.custom_ops.notices import long_step
+from accelerate_awq.custom_ops.runtime.disk_cache import cache_folder, entry_path
+from accelerate_awq.custom_ops.runtime.notices import long_step
 from accelerate_awq.custom_ops.torch_compat import enable_amx
 
 SOURCES = Path(__file__).parent / "csrc"

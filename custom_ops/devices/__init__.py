@@ -1,9 +1,6 @@
 """The built-in devices. Other packages add theirs with `register_device` or an entry point."""
 
-from accelerate_awq.custom_ops.devices.cpu import CPU
-from accelerate_awq.custom_ops.devices.gpu import CUDA, ROCM, XPU
-from accelerate_awq.custom_ops.devices.mps import MPS
-from accelerate_awq.custom_ops.registry import (
+from accelerate_awq.custom_ops.device_registry import (
     Device,
     Kernel,
     Kernels,
@@ -13,6 +10,9 @@ from accelerate_awq.custom_ops.registry import (
     register_device,
     unregister_device,
 )
+from accelerate_awq.custom_ops.devices.cpu import CPU
+from accelerate_awq.custom_ops.devices.gpu import CUDA, ROCM, XPU
+from accelerate_awq.custom_ops.devices.mps import MPS
 
 __all__ = ["Device", "Kernel", "Kernels", "KernelsUnavailable", "device_for", "register_device", "unregister_device"]
 

@@ -8,8 +8,7 @@ from torch import Tensor
 from accelerate_awq.custom_ops.arguments import Call, by_name
 from accelerate_awq.custom_ops.chips import has_bfloat16_matmul
 from accelerate_awq.custom_ops.cpu.build import BuildError, chosen_isa, load_library
-from accelerate_awq.custom_ops.layouts import DENSE, PANELS, PANELS_INT8
-from accelerate_awq.custom_ops.registry import (
+from accelerate_awq.custom_ops.device_registry import (
     ANY_ROWS,
     FLOAT_TYPES,
     Device,
@@ -18,6 +17,7 @@ from accelerate_awq.custom_ops.registry import (
     KernelsUnavailable,
     RowCost,
 )
+from accelerate_awq.custom_ops.layouts import DENSE, PANELS, PANELS_INT8
 
 _MAX_DENSE_ROWS = 16  # above this torch's own matmul wins, in the types that it has instructions for
 _MIN_INT8_ROWS = 8
@@ -96,7 +96,7 @@ def native_kernels(isa: str | None = None) -> Kernels:
 
 
 def _builtin_kernels() -> Kernels:
-    from accelerate_awq.custom_ops.builtin import builtin_kernels
+    from accelerate_awq.custom_ops.torch_int4 import builtin_kernels
 
     return builtin_kernels("cpu")
 

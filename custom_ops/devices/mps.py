@@ -1,10 +1,10 @@
 """Apple's GPUs: PyTorch's built-in int4 matmul, and the references for the rest."""
 
-from accelerate_awq.custom_ops.registry import Device, Kernels
+from accelerate_awq.custom_ops.device_registry import Device, Kernels
 
 
 def _kernels() -> Kernels:
-    from accelerate_awq.custom_ops.builtin import builtin_kernels
+    from accelerate_awq.custom_ops.torch_int4 import builtin_kernels
 
     return builtin_kernels("mps")
 

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from accelerate_awq.custom_ops.device_registry import device_for
 from accelerate_awq.custom_ops.layouts import Packed, layout_named
-from accelerate_awq.custom_ops.registry import device_for
 
 _ops = torch.ops.accelerate_awq
 

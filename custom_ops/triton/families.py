@@ -8,9 +8,9 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
+from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.packing import ceil_div
-from accelerate_awq.custom_ops.registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.samples import Arguments, Heads, Samples, tensors_in
 from accelerate_awq.custom_ops.triton import attention, projection
 from accelerate_awq.custom_ops.triton.checksum import Checksums

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
-from accelerate_awq.custom_ops.registry import FLOAT_TYPES
+from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.samples import Arguments, tensors_in
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, warp_options
 from accelerate_awq.custom_ops.triton.sampling_kernels import choose_kernel, greedy_kernel, maxima_kernel, weigh_kernel

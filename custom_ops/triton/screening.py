@@ -9,8 +9,8 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
+from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.packing import ceil_div
-from accelerate_awq.custom_ops.registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.samples import Arguments
 from accelerate_awq.custom_ops.triton import screening_kernels as kernels
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, overlap_options, register_options

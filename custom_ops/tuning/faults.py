@@ -2,7 +2,7 @@
 
 import torch
 
-from accelerate_awq.custom_ops.notices import first_line
+from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.custom_ops.tuning.timing import synchronize
 
 

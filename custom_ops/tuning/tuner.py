@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from accelerate_awq.custom_ops import reference
-from accelerate_awq.custom_ops.caches import read_entry, write_entry
 from accelerate_awq.custom_ops.chips import Chip, chip_of
-from accelerate_awq.custom_ops.notices import first_line, long_step
-from accelerate_awq.custom_ops.recording import exclusive
-from accelerate_awq.custom_ops.registry import DISABLE_VARIABLE, Journal, references_only
+from accelerate_awq.custom_ops.device_registry import DISABLE_VARIABLE, Journal, references_only
+from accelerate_awq.custom_ops.runtime.disk_cache import read_entry, write_entry
+from accelerate_awq.custom_ops.runtime.graph_capture import exclusive
+from accelerate_awq.custom_ops.runtime.notices import first_line, long_step
 from accelerate_awq.custom_ops.samples import Arguments, difference
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.custom_ops.tuning.timing import seconds, synchronize

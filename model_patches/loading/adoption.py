@@ -12,10 +12,10 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from accelerate_awq.custom_ops.notices import FallbackWarning, first_line, long_step
+from accelerate_awq.custom_ops.runtime.notices import FallbackWarning, first_line, long_step
 from accelerate_awq.custom_ops.torch_compat import PARAMETERS
-from accelerate_awq.model_patches.experts import AwqExperts, SeparateExperts
-from accelerate_awq.model_patches.linear import AwqLinear, ScaledActivation, awq_layers
+from accelerate_awq.model_patches.layers.experts import AwqExperts, SeparateExperts
+from accelerate_awq.model_patches.layers.linear import AwqLinear, ScaledActivation, awq_layers
 from accelerate_awq.model_patches.loading.configs import read_settings
 from accelerate_awq.model_patches.loading.pretrained import load_pretrained
 from accelerate_awq.model_patches.loading.quantizer import Quantizer, with_hook_of

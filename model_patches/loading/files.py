@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 from transformers.utils.hub import get_checkpoint_shard_files
 
-from accelerate_awq.custom_ops.notices import first_line
+from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.model_patches.errors import CheckpointError
 from accelerate_awq.model_patches.loading.settings import optional_file, read_json
 

@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.linear import AwqLinear, awq_layers
+from accelerate_awq.model_patches.layers.linear import AwqLinear, awq_layers
 from accelerate_awq.model_patches.loading.configs import AwqConfig
 
 _VLLM_GROUP_SIZES = (-1, 32, 64, 128)

@@ -13,15 +13,15 @@ from transformers.pytorch_utils import Conv1D
 from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.errors import CheckpointError, MissingWeights
-from accelerate_awq.model_patches.experts import SeparateExperts, separate_experts
 from accelerate_awq.model_patches.formats import FORMATS, Format, Geometry
 from accelerate_awq.model_patches.formats.gptq import Gptq
-from accelerate_awq.model_patches.linear import is_plain_linear
+from accelerate_awq.model_patches.layers.experts import SeparateExperts, separate_experts
+from accelerate_awq.model_patches.layers.linear import is_plain_linear
+from accelerate_awq.model_patches.layers.stock_experts import stock_experts
 from accelerate_awq.model_patches.loading import configs
 from accelerate_awq.model_patches.loading.configs import Scheme
 from accelerate_awq.model_patches.loading.files import Stored
 from accelerate_awq.model_patches.loading.spare import spare_tensors
-from accelerate_awq.model_patches.stock_experts import stock_experts
 
 CODE_TENSORS = ("qweight", "weight_packed")
 _OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.\w+\.(qweight|weight_packed|weight)$")

@@ -17,7 +17,7 @@ from transformers import (
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING as LOADERS
 from transformers.utils import cached_file
 
-from accelerate_awq.custom_ops.notices import first_line
+from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.errors import CheckpointError, MissingWeights
 from accelerate_awq.model_patches.loading.adapters import refuse_misfit

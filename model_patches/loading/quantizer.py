@@ -9,9 +9,9 @@ from transformers.pytorch_utils import Conv1D
 
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.errors import CheckpointError
-from accelerate_awq.model_patches.experts import AwqExperts, SeparateExperts, pack_experts
 from accelerate_awq.model_patches.formats import GEMM
-from accelerate_awq.model_patches.linear import ScaledActivation, awq_layers, is_exact_in_half
+from accelerate_awq.model_patches.layers.experts import AwqExperts, SeparateExperts, pack_experts
+from accelerate_awq.model_patches.layers.linear import ScaledActivation, awq_layers, is_exact_in_half
 from accelerate_awq.model_patches.loading import configs
 from accelerate_awq.model_patches.loading.files import read_headers
 from accelerate_awq.model_patches.loading.gemm_config import gemm_config, warn_of_group_size

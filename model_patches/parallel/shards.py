@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.packing import QuantizedWeight
-from accelerate_awq.model_patches.linear import AwqLinear, ScaledActivation
+from accelerate_awq.model_patches.layers.linear import AwqLinear, ScaledActivation
 from accelerate_awq.model_patches.loading.stored import StoredLinear
 
 

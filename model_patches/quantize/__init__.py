@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from accelerate_awq.custom_ops.notices import long_step
 from accelerate_awq.custom_ops.packing import QuantizedWeight
+from accelerate_awq.custom_ops.runtime.notices import long_step
 from accelerate_awq.custom_ops.torch_compat import PARAMETERS
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.experts import SeparateExperts, pack_experts, separate_experts
-from accelerate_awq.model_patches.linear import AwqLinear, dense_layers, is_plain_linear
+from accelerate_awq.model_patches.layers.experts import SeparateExperts, pack_experts, separate_experts
+from accelerate_awq.model_patches.layers.linear import AwqLinear, dense_layers, is_plain_linear
+from accelerate_awq.model_patches.layers.stock_experts import stock_experts
 from accelerate_awq.model_patches.loading.gemm_config import float_layers, gemm_config, warn_of_group_size
 from accelerate_awq.model_patches.loading.plan import listed
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
@@ -26,7 +27,6 @@ from accelerate_awq.model_patches.quantize.progress import Progress
 from accelerate_awq.model_patches.quantize.quality import Quality, compare
 from accelerate_awq.model_patches.quantize.rounding import round_to_nearest
 from accelerate_awq.model_patches.stand_ins import with_changes
-from accelerate_awq.model_patches.stock_experts import stock_experts
 
 METHODS = ("awq", "rtn")
 GROUP_SIZES = (128, 64, 32)

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from accelerate_awq.custom_ops.caches import entry_path, read_entry, write_entry
+from accelerate_awq.custom_ops.runtime.disk_cache import entry_path, read_entry, write_entry
 
 _FOLDER = "quantising"
 _KEPT_SECONDS = 14 * 24 * 3600  # for a run that nobody resumes

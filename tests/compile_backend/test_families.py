@@ -9,7 +9,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from accelerate_awq import accelerate_awq, explain, load, quantize
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
-from accelerate_awq.model_patches.linear import ScaledActivation, awq_layers
+from accelerate_awq.model_patches.layers.linear import ScaledActivation, awq_layers
 from support.families import FACTORS, FAMILIES, FIVE, tiny_of
 from support.models import (
     assert_same_generation,

@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from accelerate_awq.custom_ops.cpu import build
-from accelerate_awq.custom_ops.notices import FallbackWarning
+from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from support.models import CHECKPOINTS
 from support.processes import run_python
 

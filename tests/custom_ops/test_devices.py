@@ -6,7 +6,7 @@ from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.devices import Device, Kernel, Kernels, device_for, register_device
 from accelerate_awq.custom_ops.layouts import Layout, Packed
 from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles
-from accelerate_awq.model_patches.linear import awq_layers
+from accelerate_awq.model_patches.layers.linear import awq_layers
 from support.devices import registered
 from support.models import summary, tally
 from support.processes import run_python

@@ -10,8 +10,8 @@ pytest.importorskip("triton")
 from accelerate_awq.custom_ops import ops, reference
 from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import chip_of
+from accelerate_awq.custom_ops.device_registry import Device, references_only
 from accelerate_awq.custom_ops.devices.gpu import triton_kernels
-from accelerate_awq.custom_ops.registry import Device, references_only
 from accelerate_awq.custom_ops.samples import Samples, difference, map_tensors
 from accelerate_awq.custom_ops.triton import launching
 from accelerate_awq.custom_ops.triton.families import FAMILIES

@@ -6,8 +6,8 @@ import pytest
 
 from accelerate_awq import accelerate_awq, quantize
 from accelerate_awq.custom_ops import reference
+from accelerate_awq.custom_ops.device_registry import Kernel
 from accelerate_awq.custom_ops.devices.cpu import CPU
-from accelerate_awq.custom_ops.registry import Kernel
 from support.devices import registered
 from support.models import assert_same_generation, engine_of, prompt, tiny, twin_of
 

@@ -10,7 +10,7 @@ import torch
 from accelerate_awq import accelerate_awq, explain, release_graphs
 from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.devices import Device
-from accelerate_awq.custom_ops.notices import FallbackWarning
+from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from support.graphs import simulated_graphs
 from support.models import (
     GREEDY,

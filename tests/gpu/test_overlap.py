@@ -14,7 +14,7 @@ from accelerate_awq import accelerate_awq, quantize
 from accelerate_awq.engine.sampler import Sampler
 from accelerate_awq.engine.sequence import Bias, SamplingParams, Sequence, StopRules
 from accelerate_awq.serving.admission import Admitted
-from accelerate_awq.serving.news import News
+from accelerate_awq.serving.commands import News
 from accelerate_awq.serving.worker import Worker
 from support.graphs import simulated_graphs
 from support.models import Tokens, engine_of, last_request, prompt, stop_tokenizer, tiny, twin_of

@@ -8,8 +8,8 @@ import torch
 pytest.importorskip("triton")
 
 from accelerate_awq.custom_ops.chips import TARGETS
-from accelerate_awq.custom_ops.notices import FallbackWarning
-from accelerate_awq.custom_ops.registry import Journal
+from accelerate_awq.custom_ops.device_registry import Journal
+from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.custom_ops.triton import overlap_trial
 from accelerate_awq.custom_ops.tuning import timing, tuner
 

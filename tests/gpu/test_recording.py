@@ -11,8 +11,9 @@ from weakref import WeakSet, ref
 import pytest
 import torch
 
-from accelerate_awq.custom_ops import recording, torch_compat
-from accelerate_awq.custom_ops.recording import BrokenCapture, CudaRecorder
+from accelerate_awq.custom_ops import torch_compat
+from accelerate_awq.custom_ops.runtime import graph_capture
+from accelerate_awq.custom_ops.runtime.graph_capture import BrokenCapture, CudaRecorder
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.engine.memory import free_bytes
 from support.processes import run_python
@@ -53,8 +54,8 @@ def cuda(monkeypatch):
                 raise torch.AcceleratorError("operation failed due to a previous error during capture")
         state.streams.pop()
 
-    monkeypatch.setattr(recording, "_recorders", WeakSet())
-    monkeypatch.setattr(recording, "_streams", {})
+    monkeypatch.setattr(graph_capture, "_recorders", WeakSet())
+    monkeypatch.setattr(graph_capture, "_streams", {})
     stand_ins = {"graph": graph, "stream": stream, "device": nullcontext, "graph_pool_handle": object}
     stand_ins |= {"Stream": lambda _: next(pool), "CUDAGraph": Graph, "memory_reserved": lambda _: state.reserved}
     with mock.patch.multiple(torch.cuda, **stand_ins):
@@ -81,7 +82,7 @@ def test_no_other_thread_tunes_or_records_during_a_capture(cuda):
     got = []
 
     def step():
-        other = threading.Thread(target=lambda: got.append(recording.exclusive.acquire(blocking=False)))
+        other = threading.Thread(target=lambda: got.append(graph_capture.exclusive.acquire(blocking=False)))
         other.start()
         other.join()
 
@@ -93,7 +94,7 @@ def test_the_search_for_a_fault_keeps_captures_out_while_it_waits(monkeypatch):
     got = []
 
     def synchronize(device):
-        other = threading.Thread(target=lambda: got.append(recording.exclusive.acquire(blocking=False)))
+        other = threading.Thread(target=lambda: got.append(graph_capture.exclusive.acquire(blocking=False)))
         other.start()
         other.join()
 
@@ -175,7 +176,7 @@ def test_a_recorder_s_graphs_end_together(cuda):
 
 def test_a_graph_s_scratch_memory_is_not_counted_as_free(cuda, monkeypatch):
     card = torch.device("cuda:0")
-    monkeypatch.setattr(recording, "_make_blas_handles", id)
+    monkeypatch.setattr(graph_capture, "_make_blas_handles", id)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1000 - cuda.reserved, 1000))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 100)
     cuda.reserved = 150
@@ -191,7 +192,7 @@ def test_a_graph_s_scratch_memory_is_not_counted_as_free(cuda, monkeypatch):
 def test_on_rocm_the_watchdog_is_done_before_a_capture(cuda, monkeypatch, hip, backend, waits):
     seen = []
     monkeypatch.setattr(torch.version, "hip", hip)
-    monkeypatch.setattr(recording, "dist", mock.Mock(get_backend=lambda: backend))
+    monkeypatch.setattr(graph_capture, "dist", mock.Mock(get_backend=lambda: backend))
     monkeypatch.setattr(torch_compat, "wait_for_collectives", lambda: seen.append(len(cuda.graphs)))
     CudaRecorder(CARD).record(int)
     assert seen == [0] * waits
@@ -211,7 +212,7 @@ import os
 from unittest import mock
 import torch
 from accelerate_awq import release_graphs
-from accelerate_awq.custom_ops.recording import CudaRecorder
+from accelerate_awq.custom_ops.runtime.graph_capture import CudaRecorder
 from accelerate_awq.model_patches.parallel import ranks
 
 class Graph:

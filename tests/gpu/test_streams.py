@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from accelerate_awq.custom_ops import streams
+from accelerate_awq.custom_ops.runtime import streams
 from support.graphs import simulated_graphs
 from support.models import GREEDY, engine_of, prompt
 

@@ -9,10 +9,10 @@ import torch
 
 from accelerate_awq import explain
 from accelerate_awq.custom_ops import reference
+from accelerate_awq.custom_ops.device_registry import Journal
 from accelerate_awq.custom_ops.devices import Device, Kernel, Kernels
 from accelerate_awq.custom_ops.devices.cpu import CPU
-from accelerate_awq.custom_ops.notices import FallbackWarning
-from accelerate_awq.custom_ops.registry import Journal
+from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.custom_ops.tuning import faults, tuner
 from support.devices import registered
 from support.op_cases import example

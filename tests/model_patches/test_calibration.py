@@ -9,16 +9,16 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from accelerate_awq import explain, quantize
-from accelerate_awq.custom_ops.caches import cache_folder
+from accelerate_awq.custom_ops.runtime.disk_cache import cache_folder
 from accelerate_awq.model_patches import quantize as quantizing
-from accelerate_awq.model_patches.experts import separate_experts
-from accelerate_awq.model_patches.linear import awq_layers
+from accelerate_awq.model_patches.layers.experts import separate_experts
+from accelerate_awq.model_patches.layers.linear import awq_layers
+from accelerate_awq.model_patches.layers.stock_experts import stock_experts
 from accelerate_awq.model_patches.quantize import awq, corpus
 from accelerate_awq.model_patches.quantize.blocks import decoder_blocks, record_calls, wide_copy
 from accelerate_awq.model_patches.quantize.folds import find_stages
 from accelerate_awq.model_patches.quantize.hessian import Aim, Hessian
 from accelerate_awq.model_patches.quantize.progress import Progress
-from accelerate_awq.model_patches.stock_experts import stock_experts
 from support.families import FAMILIES, tiny_of
 from support.models import number_texts, number_tokenizer, prompt, tiny, tiny_vision_model
 

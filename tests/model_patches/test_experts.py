@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 from accelerate_awq import explain, load, quantize
 from accelerate_awq.custom_ops.devices import Device
 from accelerate_awq.model_patches.errors import CheckpointError
-from accelerate_awq.model_patches.experts import AwqExperts
 from accelerate_awq.model_patches.formats import ASYMMETRIC, GEMM, Geometry
+from accelerate_awq.model_patches.layers.experts import AwqExperts
 from accelerate_awq.model_patches.quantize.rounding import round_to_nearest
 from support.devices import registered
 from support.families import tiny_of

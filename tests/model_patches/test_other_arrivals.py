@@ -11,9 +11,9 @@ from transformers import AutoModelForCausalLM, pipeline
 from transformers.quantizers import AutoQuantizationConfig
 
 from accelerate_awq import accelerate_awq, explain, load
-from accelerate_awq.custom_ops.notices import FallbackWarning
+from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.model_patches.errors import CheckpointError
-from accelerate_awq.model_patches.linear import awq_layers
+from accelerate_awq.model_patches.layers.linear import awq_layers
 from accelerate_awq.model_patches.loading import configs
 from support.models import GPTQ_SAMPLES, GREEDY, Sample, edit_config, edit_tensors, number_tokenizer, tally, twin_of
 from support.processes import run_command

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM
 
 from accelerate_awq import accelerate_awq, explain, quantize
-from accelerate_awq.model_patches.linear import awq_layers
+from accelerate_awq.model_patches.layers.linear import awq_layers
 from accelerate_awq.model_patches.quantize.rounding import round_to_nearest
 from support.models import assert_same_generation, number_texts, number_tokenizer, prompt, tally, tiny, twin_of
 

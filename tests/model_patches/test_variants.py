@@ -9,10 +9,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from accelerate_awq import explain, load
-from accelerate_awq.custom_ops.notices import FallbackWarning
+from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.model_patches.errors import CheckpointError
-from accelerate_awq.model_patches.experts import AwqExperts
-from accelerate_awq.model_patches.linear import AwqLinear, awq_layers
+from accelerate_awq.model_patches.layers.experts import AwqExperts
+from accelerate_awq.model_patches.layers.linear import AwqLinear, awq_layers
 from support.families import tiny_of
 from support.models import GREEDY, assert_same_generation, edit_config, edit_tensors, prompt, tally, tiny, twin_of
 from support.processes import run_command

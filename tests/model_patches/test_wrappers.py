@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from accelerate_awq import load, quantize
-from accelerate_awq.model_patches.experts import AwqExperts
-from accelerate_awq.model_patches.linear import awq_layers
+from accelerate_awq.model_patches.layers.experts import AwqExperts
+from accelerate_awq.model_patches.layers.linear import awq_layers
 from support.families import tiny_of
 from support.models import edit_tensors, number_texts, number_tokenizer, prompt, tiny, twin_of
 from support.processes import run_command

@@ -12,7 +12,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from accelerate_awq import accelerate_awq, quantize
-from accelerate_awq.custom_ops.notices import first_line
+from accelerate_awq.custom_ops.runtime.notices import first_line
 from support.models import engine_of, last_request, prompt, twin_of
 
 ARCHITECTURES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)

@@ -25,7 +25,7 @@ from accelerate_awq.custom_ops.samples import Samples, map_tensors
 from accelerate_awq.custom_ops.triton.offline import compiling_for
 from accelerate_awq.custom_ops.tuning import tuner
 from accelerate_awq.engine.sequence import SamplingParams, Sequence, StopRules
-from accelerate_awq.model_patches.linear import AwqLinear
+from accelerate_awq.model_patches.layers.linear import AwqLinear
 from accelerate_awq.serving.startup import prepare
 from support.graphs import simulated_graphs
 

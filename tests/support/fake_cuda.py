@@ -18,20 +18,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from accelerate_awq import accelerate_awq
-from accelerate_awq.backend import compile_graph
 from accelerate_awq.benchmark.shapes import SHAPES, shape_config
+from accelerate_awq.compiler.backend import compile_graph
 from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.chips import chip_named
 from accelerate_awq.custom_ops.samples import Samples, map_tensors
 from accelerate_awq.custom_ops.triton.families import FAMILIES
 from accelerate_awq.custom_ops.triton.launching import diverting
 from accelerate_awq.custom_ops.triton.offline import stand_in_driver
-from accelerate_awq.model_patches import attention
-from accelerate_awq.model_patches.decoder import Decoder
-from accelerate_awq.model_patches.experts import pack_experts, separate_experts
-from accelerate_awq.model_patches.kv_cache import KVCache, LayerSpec, StateSpec
-from accelerate_awq.model_patches.linear import AwqLinear
-from accelerate_awq.model_patches.stock_experts import stock_experts
+from accelerate_awq.model_patches.layers.experts import pack_experts, separate_experts
+from accelerate_awq.model_patches.layers.linear import AwqLinear
+from accelerate_awq.model_patches.layers.stock_experts import stock_experts
+from accelerate_awq.model_patches.paged import attention
+from accelerate_awq.model_patches.paged.decoder import Decoder
+from accelerate_awq.model_patches.paged.kv_cache import KVCache, LayerSpec, StateSpec
 
 TRACED_ROWS = 3  # with older transformers, one row would become a constant
 EXPERTS = "qwen3-30b-a3b"

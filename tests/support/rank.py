@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from accelerate_awq import explain, load
-from accelerate_awq.custom_ops.notices import FallbackWarning
+from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.engine.runner import Runner
 from accelerate_awq.model_patches.parallel import ranks
 from support.graphs import simulated_graphs

@@ -12,7 +12,7 @@ import torch
 
 from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.chips import chip_named
-from accelerate_awq.custom_ops.registry import references_only
+from accelerate_awq.custom_ops.device_registry import references_only
 from accelerate_awq.custom_ops.samples import Heads, Samples, difference, map_tensors
 from accelerate_awq.custom_ops.triton.families import FAMILIES
 from accelerate_awq.custom_ops.tuning.tuner import REFERENCE

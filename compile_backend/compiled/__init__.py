@@ -1,1 +1,0 @@
-"""A function as one fused graph: traced, saved for later processes, and recorded for replay."""

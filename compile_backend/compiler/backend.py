@@ -1,0 +1,175 @@
+"""`torch.compile(..., backend="awq")`: fuse the graph, choose each op's body for the device, and run or hand over."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from accelerate_awq.compiler.passes import run_passes
+from accelerate_awq.compiler.passes.angles import fuse_angles
+from accelerate_awq.compiler.passes.chains import Arguments, chain_kernels, gather_arguments
+from accelerate_awq.compiler.passes.head import cut_off, find_head, make_replaceable
+from accelerate_awq.compiler.passes.invariance import invariant_rows
+from accelerate_awq.compiler.passes.matching import value
+from accelerate_awq.compiler.passes.rewriting import keep_first_output
+from accelerate_awq.compiler.passes.selection import select_after_attention
+from accelerate_awq.custom_ops import ops, torch_compat
+from accelerate_awq.custom_ops.device_registry import ANY_ROWS
+from accelerate_awq.custom_ops.devices import Device, device_for
+from accelerate_awq.custom_ops.layouts import DENSE
+from accelerate_awq.custom_ops.runtime.notices import first_line
+
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What became of one graph."""
+
+    ops: Counter[str]  # calls of each of our ops after fusion
+    without_kernel: Counter[str]  # those of them that the device has no kernel for
+    left_to_torch: Counter[str]  # the same for unquantised layers, where `torch.matmul` is no fallback
+    traced_calls: int
+    fused_calls: int
+    runner: str
+    has_open_head: bool  # the graph takes a stand-in for its output head as a further argument
+    invariant_rows: int  # among up to this many tokens, each gets the same bits
+
+    @property
+    def is_batch_invariant(self) -> bool:
+        return self.invariant_rows == ANY_ROWS
+
+
+@dataclass(frozen=True)
+class Compiled:
+    run: Callable[..., Any]
+    direct: Callable[..., Any]  # the fused graph without Inductor
+    summary: Summary
+    whole: fx.Graph | None = None  # the graph, if calling it is all that `run` does
+    failure: str | None = None  # why `run` is not Inductor's work, if it should have been
+    arguments: Arguments | None = None  # unless they are the traced graph's inputs
+
+
+def backend(
+    graph: fx.GraphModule, inputs: Sequence[Any], *, mode: str | None = None, options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
+    compiled = compile_graph(graph, inputs, mode or "default", options)
+    if not _device_of(inputs).uses_inductor:
+        return compiled.run
+    seen: set[tuple[int, ...]] = set()
+
+    def run(*args: Any) -> Any:
+        """Kernels must be tuned for a size before Inductor records it."""
+        if (sizes := tuple(arg for arg in args if isinstance(arg, int))) in seen:
+            return compiled.run(*args)
+        seen.add(sizes)
+        return compiled.direct(*args)
+
+    return run
+
+
+def replays_graphs(device: Device, mode: str) -> bool:
+    return device.captures_graphs and bool(torch_compat.mode_options(mode).get("triton.cudagraphs"))
+
+
+def uses_inductor(device: Device, mode: str) -> bool:
+    """On a CPU Inductor adds much compile time and little speed, so there it runs only when asked for."""
+    return device.uses_inductor or mode.startswith("max-autotune")
+
+
+def compile_graph(
+    graph: fx.GraphModule,
+    inputs: Sequence[Any],
+    mode: str,
+    options: dict[str, Any] | None = None,
+    is_step: bool = False,
+) -> Compiled:
+    """The engine's step returns only logits, and the engine records it by itself."""
+    device, settings = _device_of(inputs), torch_compat.mode_options(mode) | (options or {})
+    settings["triton.cudagraphs"] = device.captures_graphs and not is_step and settings.get("triton.cudagraphs", False)
+    inductor = uses_inductor(device, mode) or bool(options)
+
+    traced_calls = _calls(graph.graph)
+    if is_step:
+        keep_first_output(graph.graph)
+    run_passes(graph.graph)
+    ours = [node for node in graph.graph.nodes if node.target in ops.REFERENCES]
+    fused, dense = Counter(map(_name, ours)), Counter(_name(node) for node in ours if DENSE in node.args)
+    same_bits = invariant_rows(graph.graph) if is_step and not inductor else 0
+    if is_step:
+        select_after_attention(graph.graph)
+    plain = copy.deepcopy(graph.graph)
+    if (head := find_head(plain) if is_step else None) is not None:
+        make_replaceable(head)
+    without_kernel = _choose_bodies(plain, direct=True)
+    without_kernel["norm_linears"] += head is not None and "norm_linears" not in device.kernels.by_op
+    if is_step and not inductor and device.kernels.rotary_angles is not None:
+        fuse_angles(plain, device.kernels.rotary_angles)
+    fused_calls = _calls(plain)
+    chained = 0 if inductor else chain_kernels(plain)
+    arguments = gather_arguments(plain) if chained and is_step and not device.captures_graphs else None
+    summary = Summary(
+        ops=fused,
+        without_kernel=without_kernel - dense,
+        left_to_torch=without_kernel & dense,
+        traced_calls=traced_calls,
+        fused_calls=fused_calls,
+        runner=f"called directly, with {chained} kernels in chains" if chained else "called directly",
+        has_open_head=head is not None,
+        invariant_rows=same_bits,
+    )
+    torch_compat.call_ops_without_frames(plain)
+    direct = fx.GraphModule(graph, plain).forward
+    if not inductor:
+        return Compiled(direct, direct, summary, whole=plain, arguments=arguments)
+    with_head = cut_off(head) if is_step and (head := find_head(graph.graph)) is not None else None
+    _choose_bodies(graph.graph, direct=False)
+    graph.recompile()
+    try:
+        run = torch_compat.compile_with_inductor(graph, inputs, settings)
+    except Exception as error:
+        if not is_step:
+            raise
+        return Compiled(direct, direct, summary, failure=f"Inductor failed with {first_line(error)}")
+    run = run if with_head is None else partial(with_head, run)
+    return Compiled(run, direct, replace(summary, runner="compiled by Inductor"))
+
+
+def _device_of(inputs: Sequence[object]) -> Device:
+    places = [tensor.device for tensor in inputs if isinstance(tensor, torch.Tensor)]
+    return device_for(max(places, key=lambda place: place.type != "cpu", default=torch.device("cpu")))
+
+
+def _choose_bodies(graph: fx.Graph, direct: bool) -> Counter[str]:
+    """Decide once what each op would decide in every call.
+
+    A fused op without a kernel gives way to its reference, which calls the simple ops and lets Inductor fuse the rest.
+    In a graph that is called directly, an op with a kernel gives way to that kernel.
+    """
+    without_kernel: Counter[str] = Counter()
+    for node in graph.nodes:
+        if node.target not in ops.REFERENCES or node.kwargs:
+            continue
+        arguments: Any = fx.node.map_arg(node.args, value)
+        kernel = device_for(arguments[0].device).kernel_for(_name(node), arguments)
+        differentiable = node.target in (ops.awq_matmul, ops.rotary)
+        if kernel is None:
+            without_kernel[_name(node)] += 1
+            is_simple = differentiable or node.target is ops.expert_matmul or torch_compat.mutates(node.target)
+            node.target = node.target if is_simple else ops.REFERENCES[node.target]
+        elif direct and not (differentiable and any(getattr(x, "requires_grad", False) for x in arguments)):
+            node.target = kernel
+    return without_kernel
+
+
+def _name(node: fx.Node) -> str:
+    return ops.REFERENCES[node.target].__name__
+
+
+def _calls(graph: fx.Graph) -> int:
+    return sum(node.op.startswith("call") for node in graph.nodes)

@@ -1,0 +1,182 @@
+"""What a device tells the rest of the package about itself, and which device serves a tensor."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from importlib.metadata import entry_points
+from typing import Any
+
+import torch
+
+from accelerate_awq.custom_ops.checksums import checksums
+from accelerate_awq.custom_ops.layouts import ROWS, Layout, register_layout
+from accelerate_awq.custom_ops.runtime.graph_capture import CudaRecorder, Recorder
+from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
+from accelerate_awq.custom_ops.runtime.transfers import Transfers
+
+FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
+ANY_ROWS = sys.maxsize
+DISABLE_VARIABLE = "ACCELERATE_AWQ_DISABLE_KERNELS"
+
+_references_only = ContextVar("references_only", default=False)
+
+
+@contextmanager
+def references_only() -> Iterator[None]:
+    """In this block and thread, every op runs as its reference."""
+    token = _references_only.set(True)
+    try:
+        yield
+    finally:
+        _references_only.reset(token)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A faster body for one op. All callables take the op's arguments; all but `run` may be given fake tensors."""
+
+    run: Callable[..., Any]
+    accepts: Callable[..., bool] = lambda *_: True
+    invariant_rows: Callable[..., int] = lambda *_: 0  # among up to this many, a row's result has the same bits
+    pays: Callable[..., bool] = lambda *_: True  # not if the reference has proved faster; takes real tensors
+
+
+@dataclass(frozen=True)
+class RowCost:
+    """What one more row adds to a step of one row: `first` for each up to `knee` rows in all, and `later` beyond.
+
+    On a CPU a row adds little while memory is the limit, then all its arithmetic. On a GPU the second adds launches.
+    """
+
+    first: float = 0.5
+    later: float = 0.5
+    knee: int = 1
+
+    def of(self, rows: int, weight: float) -> float:
+        """Of a step whose further rows each need `weight` times the usual arithmetic."""
+        more = (rows - 1) * weight
+        return 1 + self.first * more + (self.later - self.first) * max(more + 1 - self.knee, 0)
+
+
+@dataclass(frozen=True)
+class Journal:
+    """What kernels have found out while running, for the report."""
+
+    choices: dict[str, str] = field(default_factory=dict)  # the configuration for each op and shape
+    fallbacks: dict[str, None] = field(default_factory=dict)  # reasons, in order
+
+    def fell_back(self, reason: str) -> str:
+        """Only the first warns."""
+        is_first = not self.fallbacks
+        self.fallbacks[reason] = None
+        if is_first:
+            warnings.warn(f"{reason}. explain(model) lists all fallbacks.", FallbackWarning, stacklevel=3)
+        return reason
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """A device's kernels by op name, and how the report should describe them."""
+
+    description: str
+    by_op: Mapping[str, Kernel] = field(default_factory=dict)
+    journal: Journal = field(default_factory=Journal)
+    layout: Layout | None = None  # if these need another than the device's
+    int8_layout: str | None = None  # the layout's other name, under which these round many rows to 8 bits
+    checksums: Callable[[Sequence[torch.Tensor]], list[int]] = checksums  # one for each tensor's values
+    row_cost: RowCost = RowCost()  # decides how long drafts are
+    screened_rows: int = sys.maxsize  # if `screened_head` gains for fewer than the engine would give it
+    rotary_angles: Callable[..., Any] | None = None  # see passes/angles.py
+
+
+class KernelsUnavailable(RuntimeError):
+    """Raised by `Device.load_kernels`, with the cause and the cure. `spare_kernels` or the references run instead."""
+
+
+def _no_kernels() -> Kernels:
+    return Kernels("the much slower PyTorch references")
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    name: str
+    claims: Callable[[torch.device], bool]
+    layout: Layout = ROWS
+    load_kernels: Callable[[], Kernels] = lambda: Kernels("PyTorch references (this device has no kernels)")
+    uses_inductor: bool = False  # otherwise the fused graph is called as it is
+    captures_graphs: bool = False  # steps are recorded and replayed in "reduce-overhead" mode
+    spare_kernels: Callable[[], Kernels] = _no_kernels
+    recorder: Callable[[torch.device], Recorder] = CudaRecorder
+    transfers: Callable[[torch.device], Transfers] | None = None  # if the host may run ahead of the device
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        """Loaded, and built if need be, on first use."""
+        try:
+            return _without_disabled(self.load_kernels())
+        except KernelsUnavailable as error:
+            try:
+                spare = _without_disabled(self.spare_kernels())
+            except KernelsUnavailable:
+                spare = _no_kernels()
+            reason = f"{self.name} runs {spare.description}, because {error}"
+            spare.journal.fallbacks[reason] = None
+            warnings.warn(reason, FallbackWarning, stacklevel=2)
+            return spare
+
+    @property
+    def current_layout(self) -> Layout:
+        """The layout to pack for. Asking builds nothing: a model may only be passing through this device."""
+        return (self.kernels.layout if "kernels" in vars(self) else None) or self.layout
+
+    def kernel_for(self, op: str, args: Sequence[Any]) -> Callable[..., Any] | None:
+        kernel = None if _references_only.get() else self.kernels.by_op.get(op)
+        return kernel.run if kernel is not None and kernel.accepts(*args) else None
+
+
+def _without_disabled(kernels: Kernels) -> Kernels:
+    names = set(os.environ.get(DISABLE_VARIABLE, "").replace(",", " ").split())
+    if unknown := [name for name in names - {"all"} if not hasattr(torch.ops.accelerate_awq, name)]:
+        raise ValueError(f"{DISABLE_VARIABLE} names {unknown[0]!r}. Choose from all, {', '.join(kernels.by_op)}.")
+    kept = {op: kernel for op, kernel in kernels.by_op.items() if not names & {op, "all"}}
+    if disabled := [op for op in kernels.by_op if op not in kept]:
+        kernels.journal.fallbacks[f"{DISABLE_VARIABLE} turns off {', '.join(disabled)}"] = None
+    return replace(kernels, by_op=kept, rotary_angles=kernels.rotary_angles if "rotary" in kept else None)
+
+
+_devices = [Device("generic", claims=lambda _: True)]
+
+
+def register_device(device: Device) -> None:
+    """Let `device` serve what it claims, ahead of every device registered before it."""
+    _load_plugins()
+    add_devices(device)
+
+
+def unregister_device(device: Device) -> None:
+    _devices.remove(device)
+    device_for.cache_clear()
+
+
+@cache
+def device_for(where: torch.device) -> Device:
+    _load_plugins()
+    return next(device for device in reversed(_devices) if device.claims(where))
+
+
+def add_devices(*devices: Device) -> None:
+    for device in devices:
+        register_layout(device.layout)
+        _devices.append(device)
+    device_for.cache_clear()
+
+
+@cache
+def _load_plugins() -> None:
+    for entry in entry_points(group="accelerate_awq.devices"):
+        add_devices(entry.load())

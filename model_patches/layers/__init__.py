@@ -1,0 +1,1 @@
+"""The modules that hold 4-bit weights."""

@@ -1,0 +1,1 @@
+"""A stock model over a packed batch and the paged cache."""

@@ -1,0 +1,174 @@
+"""Layers that keep more, or less, than a key and a value for each token: one architecture of each kind."""
+
+import copy
+from functools import cache
+
+import pytest
+import torch
+from transformers import DynamicCache
+
+from accelerate_awq import accelerate_awq, explain, quantize
+from accelerate_awq.engine.sequence import Sequence, StopRules
+from accelerate_awq.generation.obstacles import NO_DRAFTS
+from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
+from accelerate_awq.model_patches.paged.kv_cache import stock_states
+from support.architectures import compare, judge, tiny_architecture
+from support.graphs import simulated_graphs
+from support.models import (
+    GREEDY,
+    assert_same_generation,
+    engine_of,
+    last_request,
+    number_tokenizer,
+    prompt,
+    summary,
+    tally,
+    twin_of,
+)
+from support.servers import serving
+
+DELTA_NET, MAMBA_2, WINDOWS = "qwen3_5", "nemotron_h", "gpt_oss"
+KINDS = {  # with the ops that mix tokens in its step: attention, convolutions and recurrences
+    DELTA_NET: (1, 1, 1),  # in a multimodal wrapper
+    MAMBA_2: (1, 1, 1),  # and layers with no cache
+    WINDOWS: (2, 0, 0),  # with sinks
+    "lfm2": (1, 1, 0),
+    "jamba": (1, 1, 1),  # Mamba
+    "gemma4_text": (4, 0, 0),  # shared keys and two head sizes
+    "llama4_text": (4, 0, 0),  # chunks, and queries that are scaled by their position
+    "mllama": (2, 0, 0),  # cross-attention
+    "deepseek_v3": (0, 0, 0),  # latent attention, which stays the model's own
+}
+SHORT = GREEDY | {"max_new_tokens": 5, "eos_token_id": None}
+
+
+@cache
+def pair(name):
+    model = accelerate_awq(quantize(tiny_architecture(name), method="rtn"))
+    return model, twin_of(model)
+
+
+def alone(twin, ids, **options):
+    return twin.generate(ids, attention_mask=torch.ones_like(ids), **SHORT | options)[0, ids.shape[1] :].tolist()
+
+
+def contents(cache):
+    kept = [(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in cache.layers]
+    states = [stock_states(layer, is_conv) for layer in cache.layers for is_conv in (True, False)]
+    return int(cache.get_seq_length()), kept, states
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_each_kind_is_compiled_and_gives_its_twin_s_answers_alone_and_in_a_batch(name):
+    model, _ = pair(name)
+    assert compare(model).kind == "compiled"
+    assert tuple(summary(model).ops[op] for op in ("paged_attention", "causal_conv", "gated_delta_rule")) == KINDS[name]
+    assert not summary(model).without_kernel
+
+
+def test_the_sweep_tells_an_eager_architecture_and_a_wrong_answer(monkeypatch):
+    assert judge("rwkv").kind == "eager"
+    model, _ = pair("lfm2")
+    other = twin_of(model)
+    other.model.layers[0].conv.conv.weight.data.neg_()
+    monkeypatch.setattr("support.architectures.twin_of", lambda _: other)
+    assert compare(model).kind == "wrong"
+
+
+@pytest.mark.parametrize("name", [DELTA_NET, MAMBA_2])
+def test_beams_and_padded_rows_each_have_their_own_state(name):
+    model, twin = pair(name)
+    mask = (torch.arange(5) >= torch.tensor([[0], [2]])).long()
+    assert_same_generation(model, twin, prompt(5, 2), attention_mask=mask, **SHORT)
+    assert tally(model) == (4, {})
+    assert_same_generation(model, twin, prompt(5), num_beams=3, **SHORT)
+    assert tally(model) == (4, {})
+
+
+@pytest.mark.parametrize("name", [DELTA_NET, MAMBA_2, WINDOWS, "gemma4_text"])
+def test_a_caller_s_cache_is_continued_and_ends_as_the_twin_s(name):
+    models = pair(name)
+    caches, ids = [DynamicCache(config=models[0].config) for _ in models], prompt(9)
+    for added in (prompt(0), prompt(4, seed=1)):
+        given = torch.cat((ids, added), 1)
+        ids, expected = (m.generate(given, **SHORT, **{CACHE_ARGUMENT: c}) for m, c in zip(models, caches, strict=True))
+        assert torch.equal(ids, expected)
+        assert tally(models[0]) == (4, {})
+        torch.testing.assert_close(*map(contents, caches), atol=1e-3, rtol=1e-3)
+
+
+def test_what_a_recurrent_state_rules_out_is_explained():
+    model, twin = pair("lfm2")
+    ids = prompt(4).repeat(1, 3)
+    assert alone(model, ids, prompt_lookup_num_tokens=2) == alone(twin, ids)
+    assert "prefix cache off, because a recurrent state" in explain(model)
+    assert NO_DRAFTS in explain(model)
+    holes = torch.tensor([[1, 1, 0, 1, 1]])
+    assert_same_generation(model, twin, prompt(5), attention_mask=holes, **SHORT)
+    assert "the attention mask has holes" in explain(model)
+
+
+@pytest.mark.parametrize("name", ["lfm2", WINDOWS])
+def test_sequences_that_are_cut_and_pre_empted_give_their_own_answers(name):
+    model, twin = pair(name)
+    prompts = [prompt(length, seed=length) for length in (14, 30, 13)]
+    seqs = [Sequence(ids[0].tolist(), stop=StopRules(40)) for ids in prompts]
+    with copy.deepcopy(model).generate.engines.session() as session:
+        engine = session.engine
+        engine.fix_cache(6)
+        engine.scheduler.token_budget = 7
+        session.add(seqs)
+        for seq in seqs:  # so that none ends before the others have grown
+            seq.drafter = None
+        engine.complete(seqs)
+        assert engine.scheduler.num_preemptions
+        for allocator in filter(None, (engine.blocks.full, engine.blocks.window, engine.blocks.states)):
+            assert len(allocator.free) == allocator.num_blocks
+    assert [seq.output_ids for seq in seqs] == [alone(twin, ids, max_new_tokens=40) for ids in prompts]
+
+
+def test_a_state_survives_steps_that_are_recorded_checked_and_padded():
+    model, twin = pair(MAMBA_2)
+    prompts = [prompt(length, seed=length) for length in (1, 2, 3, 4, 5)]
+    with simulated_graphs() as graphs:
+        results = copy.deepcopy(model).generate_batch([ids[0].tolist() for ids in prompts], **SHORT)
+    assert graphs.replayed >= 3
+    assert [result.generated_tokens for result in results.values()] == [alone(twin, ids) for ids in prompts]
+
+
+def test_a_window_frees_the_blocks_behind_it_and_its_text_can_still_be_reused():
+    model, twin = pair(WINDOWS)
+    ids = prompt(700)
+    with model.generate.engines.session() as session:
+        window, held = session.engine.blocks.window, []
+        session.add([seq := Sequence(ids[0].tolist(), stop=StopRules(5))])
+        seq.drafter = None
+        while seq.finish_reason is None:
+            session.engine.step()
+            held.append(window.num_blocks - len(window.free))
+    assert max(held) <= (256 + 64 + 6) // 16 + 2
+    assert held[-2] == 5  # of 44
+    assert seq.output_ids == alone(twin, ids) == alone(model, ids)
+    assert last_request(model).cached >= 640
+
+    window.by_hash.clear()  # as when other texts have taken the window's blocks, and left the others
+    assert alone(model, ids) == seq.output_ids
+    assert last_request(model).cached == 0
+
+
+def test_a_limit_on_mamba_s_step_holds_in_prompts_as_in_transformers():
+    model = tiny_architecture("zamba2", time_step_min=0.05)
+    twin = twin_of(model)
+    assert_same_generation(accelerate_awq(model), twin, prompt(9), 1e-4, **SHORT)
+    assert tally(model) == (4, {})
+    assert engine_of(model).runner.cache.states.members
+
+
+def test_the_server_answers_on_the_text_of_a_hybrid_in_a_wrapper(tmp_path):
+    model, twin = pair(DELTA_NET)
+    model.save_pretrained(tmp_path)
+    (tokenizer := number_tokenizer()).add_tokens("a")  # transformers rebuilds it as Qwen's, with no unknown token
+    tokenizer.save_pretrained(tmp_path)
+    with serving(tmp_path, "--mode", "eager", "--max-batch", 2) as server:
+        answer = server.client.completions.create(model="tiny", prompt="5 6 7 8", max_tokens=5, temperature=0)
+    assert answer.choices[0].text.replace(" ", "") == "".join(map(str, alone(twin, torch.tensor([[5, 6, 7, 8]]))))
