@@ -64,8 +64,9 @@ def serve(
     from accelerate_awq.generation.config import ConfigReader
 
     try:
-        from accelerate_awq.serving import access, adapters, server, startup
-        from accelerate_awq.serving.admission import Served
+        from accelerate_awq.serving import adapters, startup
+        from accelerate_awq.serving.http import access, server
+        from accelerate_awq.serving.processing.request_processor import RequestProcessor
         from accelerate_awq.serving.worker import Worker
     except ImportError as error:
         raise ImportError(f"Serving needs this package's `serve` extra ({error}): pip install '.[serve]'") from error
@@ -103,7 +104,7 @@ def serve(
             context = startup.prepare(list(sessions.values()), max_batch, cache_tokens, max_model_len)
         except Unsupported as error:
             raise ValueError(f"{model} cannot be served: {error}. Its `generate` still works.") from error
-        served = Served(list(sessions), tokenizer, reader, sessions[name].engine.runner.vocab_size, context)
+        served = RequestProcessor(list(sessions), tokenizer, reader, sessions[name].engine.runner.vocab_size, context)
         if listener is None:
             server.follow(Worker(sessions, served))
         else:

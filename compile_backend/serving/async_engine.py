@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 from accelerate_awq.custom_ops.cpu.threads import sole_team
 from accelerate_awq.engine.sequence import Output, Sequence
-from accelerate_awq.serving.answers import Answer
 from accelerate_awq.serving.commands import News
-from accelerate_awq.serving.grammar import GrammarError
+from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.metrics import Metrics
 from accelerate_awq.serving.output_queue import Inbox
-from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving.processing.response_builder import ResponseBuilder
+from accelerate_awq.serving.structured_output.grammar import GrammarError
 from accelerate_awq.serving.worker import Worker
 
 _HEARTBEAT_SECONDS = 2  # so that the other ranks do not time out
@@ -57,20 +57,20 @@ class Service:
 
     def check_room(self, count: int) -> None:
         if self.failure is not None:
-            raise Refusal(503, "The model has failed, and the server is stopping.")
+            raise APIError(503, "The model has failed, and the server is stopping.")
         if count > self.room:
-            raise Refusal(400, f"This server takes {self.room} answers at a time. Ask for fewer.", "n")
+            raise APIError(400, f"This server takes {self.room} answers at a time. Ask for fewer.", "n")
         if self.load + count > self.room:
-            raise Refusal(429, "The queue is full. Try again in a moment.", code="rate_limit_exceeded")
+            raise APIError(429, "The queue is full. Try again in a moment.", code="rate_limit_exceeded")
 
     @contextlib.contextmanager
-    def answering(self, answer: Answer) -> Iterator[Inbox]:
+    def answering(self, answer: ResponseBuilder) -> Iterator[Inbox]:
         """Its sequences' outputs. Leaving the block, for whatever reason, frees all that they hold."""
         self.check_room(len(seqs := list(answer.choices)))
         ids, now = [seq.id for seq in seqs], time.perf_counter()
-        inbox = Inbox(answer.asking.alternatives or 0, lambda waits: self._news.put(News(pauses=[(ids, waits)])))
+        inbox = Inbox(answer.request.alternatives or 0, lambda waits: self._news.put(News(pauses=[(ids, waits)])))
         self._places |= {seq: _Place(inbox, answer.model, now) for seq in seqs}
-        self._news.put(News(arrivals=[answer.admitted]))
+        self._news.put(News(arrivals=[answer.engine_request]))
         try:
             yield inbox
         finally:

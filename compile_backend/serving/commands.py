@@ -3,14 +3,14 @@
 from dataclasses import dataclass, field, replace
 
 from accelerate_awq.engine.sequence import Bias, Sequence
-from accelerate_awq.serving.admission import Admitted, Served
-from accelerate_awq.serving.grammar import Matcher
-from accelerate_awq.serving.protocol import Json
+from accelerate_awq.serving.processing.request_processor import EngineRequest, RequestProcessor
+from accelerate_awq.serving.request import Json
+from accelerate_awq.serving.structured_output.grammar import Matcher
 
 
 @dataclass
 class News:
-    arrivals: list[Admitted] = field(default_factory=list)
+    arrivals: list[EngineRequest] = field(default_factory=list)
     departures: list[int] = field(default_factory=list)  # ids of sequences
     pauses: list[tuple[list[int], bool]] = field(default_factory=list)  # a request's ids, and whether it now waits
 
@@ -23,11 +23,11 @@ class News:
         return {"arrivals": list(map(_as_data, self.arrivals)), "departures": self.departures, "pauses": self.pauses}
 
     @staticmethod
-    def of(data: Json, served: Served) -> "News":
+    def of(data: Json, served: RequestProcessor) -> "News":
         return News([_admitted(each, served) for each in data["arrivals"]], data["departures"], data["pauses"])
 
 
-def _as_data(admitted: Admitted) -> Json:
+def _as_data(admitted: EngineRequest) -> Json:
     """Processors and criteria are objects, which each rank makes for itself from the settings."""
     grammar = admitted.seqs[0].grammar
     seqs = [
@@ -48,7 +48,7 @@ def _as_data(admitted: Admitted) -> Json:
     return {"model": admitted.model, "settings": admitted.settings, "grammar": source, "seqs": seqs}
 
 
-def _admitted(data: Json, served: Served) -> Admitted:
+def _admitted(data: Json, served: RequestProcessor) -> EngineRequest:
     first = None if data["grammar"] is None else Matcher(data["grammar"], served.grammars)
     seqs = []
     for own in data["seqs"]:
@@ -64,4 +64,4 @@ def _admitted(data: Json, served: Served) -> Admitted:
         seq.prompt_logprobs = own["prompt_logprobs"]
         seq.grammar = None if first is None else first.copy()
         seqs.append(seq)
-    return Admitted(data["model"], seqs, data["settings"])
+    return EngineRequest(data["model"], seqs, data["settings"])

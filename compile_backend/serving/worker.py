@@ -3,15 +3,15 @@
 from accelerate_awq.engine.sequence import Output, Sequence
 from accelerate_awq.engine.session import Session
 from accelerate_awq.model_patches.parallel import ranks
-from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.commands import News
 from accelerate_awq.serving.lane import Lane
+from accelerate_awq.serving.processing.request_processor import RequestProcessor
 
 
 class Worker:
     """The model and each of its adapters have an engine. Those that have work take a step in turn."""
 
-    def __init__(self, sessions: dict[str, Session], served: Served) -> None:
+    def __init__(self, sessions: dict[str, Session], served: RequestProcessor) -> None:
         self.lanes = {name: Lane(session) for name, session in sessions.items()}
         self._is_split = any(lane.engine.runner.is_split for lane in self.lanes.values())
         self._served = served

@@ -13,8 +13,8 @@ import torch
 from accelerate_awq import accelerate_awq, quantize
 from accelerate_awq.engine.sampler import Sampler
 from accelerate_awq.engine.sequence import Bias, SamplingParams, Sequence, StopRules
-from accelerate_awq.serving.admission import Admitted
 from accelerate_awq.serving.commands import News
+from accelerate_awq.serving.processing.request_processor import EngineRequest
 from accelerate_awq.serving.worker import Worker
 from support.graphs import simulated_graphs
 from support.models import Tokens, engine_of, last_request, prompt, stop_tokenizer, tiny, twin_of
@@ -147,7 +147,7 @@ def test_a_server_that_pre_empts_and_loses_clients_gives_the_solo_answers(model)
         stack.callback(setattr, session.engine.limits, "fixed", None)
         session.engine.fix_cache(12)
         worker, streamed = Worker({"": session}, None), {seq: [] for seq in seqs}
-        arrivals, steps = [Admitted("", [seq], {}) for seq in seqs], 0
+        arrivals, steps = [EngineRequest("", [seq], {}) for seq in seqs], 0
         while arrivals or not all(seq.finish_reason for seq in seqs):
             steps += 1
             pauses = [([seq.id], steps % 7 > 4) for seq in seqs[1::3]]  # as for clients that read slowly

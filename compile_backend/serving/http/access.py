@@ -11,8 +11,8 @@ from ipaddress import ip_address
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from accelerate_awq.serving.protocol import Sampled
-from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving.errors import APIError
+from accelerate_awq.serving.request import SamplingFields
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
 
@@ -29,12 +29,12 @@ class Access:
         given = _bearer_key(headers).encode("latin-1")
         matches = [hmac.compare_digest(given, key.encode()) for key in self.api_keys]
         if matches and not any(matches):
-            raise Refusal(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+            raise APIError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
 
-    def cache_scope(self, headers: Headers, asking: Sampled) -> str:
+    def cache_scope(self, headers: Headers, request: SamplingFields) -> str:
         if self.shares_prefixes:
             return ""
-        owner = [_bearer_key(headers), asking.user, asking.safety_identifier, asking.cache_salt]
+        owner = [_bearer_key(headers), request.user, request.safety_identifier, request.cache_salt]
         return hashlib.sha256(json.dumps(owner).encode()).hexdigest()
 
     def answers_to(self, header: str, address: str) -> bool:
@@ -69,8 +69,8 @@ class HostCheck:
         if header is None or self._access.answers_to(header, self._address):
             await self._app(scope, receive, send)
             return
-        refusal = Refusal(421, "This server does not answer to that host name. Start it with --allowed-hosts NAME.")
-        await refusal.response()(scope, receive, send)
+        error = APIError(421, "This server does not answer to that host name. Start it with --allowed-hosts NAME.")
+        await error.response()(scope, receive, send)
 
 
 def parse_origins(options: list[str]) -> tuple[str, ...]:

@@ -22,15 +22,15 @@ pytest.importorskip("openai")
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
-from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.commands import News
-from accelerate_awq.serving.completions import ChatAnswer, CompletionAnswer
-from accelerate_awq.serving.detokenizer import Detokenizer, TextStream
-from accelerate_awq.serving.grammar import GrammarError
-from accelerate_awq.serving.protocol import Chat, Completion, parse
-from accelerate_awq.serving.refusal import Refusal
-from accelerate_awq.serving.responses import ResponsesAnswer
-from accelerate_awq.serving.responses_request import ResponsesRequest
+from accelerate_awq.serving.errors import APIError
+from accelerate_awq.serving.processing.detokenizer import Detokenizer, TextStream
+from accelerate_awq.serving.processing.request_processor import RequestProcessor
+from accelerate_awq.serving.protocols.completions import ChatBuilder, CompletionBuilder
+from accelerate_awq.serving.protocols.responses import ResponsesBuilder
+from accelerate_awq.serving.protocols.responses_request import ResponsesRequest
+from accelerate_awq.serving.request import ChatRequest, CompletionRequest, parse
+from accelerate_awq.serving.structured_output.grammar import GrammarError
 
 HELLO = [{"role": "user", "content": "Hi"}]
 PARIS = ("weather", {"city": "Paris", "days": 2})
@@ -48,15 +48,15 @@ LLAMA = '{"name": "weather", "parameters": {"city": "Paris", "days": 2}}'
 class Model:
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
-        self.served = Served(["tiny"], tokenizer, ConfigReader(tiny("llama", vocab_size=400)), 400, 4096)
+        self.served = RequestProcessor(["tiny"], tokenizer, ConfigReader(tiny("llama", vocab_size=400)), 400, 4096)
 
-    def admit(self, kind=Chat, **fields):
-        served, fields = self.served, {"messages": HELLO} | fields if kind is Chat else fields
+    def admit(self, kind=ChatRequest, **fields):
+        served, fields = self.served, {"messages": HELLO} | fields if kind is ChatRequest else fields
         asking = parse(kind, json.dumps(fields).encode())
-        if kind is Completion:
-            return CompletionAnswer(served.detokenizer, asking, served.admit_completion(asking))
-        shape, chat = (ChatAnswer, asking) if kind is Chat else (ResponsesAnswer, asking.as_chat())
-        return shape(served.detokenizer, chat, served.admit_chat(chat))
+        if kind is CompletionRequest:
+            return CompletionBuilder(served.detokenizer, asking, served.admit_completion(asking))
+        shape, chat = (ChatBuilder, asking) if kind is ChatRequest else (ResponsesBuilder, asking.as_chat())
+        return shape(served.detokenizer, chat, served.process_chat(chat))
 
     def prompt(self, **fields):
         return self.tokenizer.decode(next(iter(self.admit(**fields).choices)).token_ids.tolist())
@@ -140,7 +140,7 @@ def allowed(mask):
     ],
 )
 def test_what_a_model_writes_is_told_apart(family, script, thought, content, calls):
-    assert model_of(family).served.prompts.markup.name == family.removesuffix(" in plain text")
+    assert model_of(family).served.prompts.output_format.name == family.removesuffix(" in plain text")
     assert model_of(family).chat(script, tools=TOOLS) == (thought, content, calls, "tool_calls" if calls else "stop")
 
 
@@ -218,7 +218,7 @@ def test_a_tokenizer_s_own_response_template_is_used():
     model, script = Model(tokenizer), '<think>Hm.</think>So<|call|>{"name": "now", "arguments": {}}'
     assert model.chat(script, tools=TOOLS) == ("Hm.", "So", [NOW], "tool_calls")
     assert model.chat("So<|call|>{oops", tools=TOOLS) == ("", "So<|call|>{oops", [], "stop")
-    with pytest.raises(Refusal, match="can be read, but not held to a schema"):
+    with pytest.raises(APIError, match="can be read, but not held to a schema"):
         model.admit(tools=TOOLS, tool_choice="required")
 
 
@@ -242,7 +242,9 @@ def test_masks_for_a_draft_are_those_of_its_steps_and_change_nothing():
     masks = grammar.bitmask([*ids, model.tokenizer.eos_token_id, 5])
     assert (masks.shape, masks.dtype) == ((len(ids) + 1, 13), np.int32)
     assert np.array_equal(grammar.bitmask([*ids[:3], *model.ids("{{")]), masks[:4])
-    sent = News([model.served.admit_chat(Chat(messages=[{"role": "user", "content": "Hi"}], **fields))]).as_data()
+    sent = News(
+        [model.served.process_chat(ChatRequest(messages=[{"role": "user", "content": "Hi"}], **fields))]
+    ).as_data()
     grammar = News.of(json.loads(json.dumps(sent)), model.served).arrivals[0].seqs[0].grammar  # as another rank has it
     for token, mask in zip(ids, masks, strict=False):
         assert np.array_equal(grammar.bitmask([])[0], mask)
@@ -275,14 +277,14 @@ CHAIN = {f"d{n}": {"items": {"$ref": f"#/$defs/d{n + 1}"}} for n in range(2500)}
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_schema_that_cannot_be_compiled_is_refused_with_the_reason(schema, message):
-    with pytest.raises(Refusal, match=message) as refusal:
+    with pytest.raises(APIError, match=message) as refusal:
         model_of("Llama 3").admit(response_format=response_format(schema))
     assert (refusal.value.status, refusal.value.error["param"]) == (400, "response_format")
 
 
 def test_the_deepest_schema_compiles_and_a_tokenizer_without_bytes_is_refused():
     assert model_of("Llama 3").allows("[[]]", response_format=response_format(nested(63)))
-    with pytest.raises(Refusal, match="tokenizer allows no grammar"):
+    with pytest.raises(APIError, match="tokenizer allows no grammar"):
         Model(number_tokenizer()).admit(response_format={"type": "json_object"})
 
 
@@ -306,7 +308,7 @@ def test_responses_whole_streamed_and_sent_back():
     assert (text.count("<|im_start|>assistant"), f"So:{HERMES}<tool_call>" in text, "tool\nRain" in text) == (2, 1, 1)
     cut = strictly(Response, model.play("So", "length", **fields))
     assert (cut.status, cut.incomplete_details.reason, cut.output_text) == ("incomplete", "max_output_tokens", "So")
-    strictly(ResponseStreamEvent, model.admit(**fields).error_event(Refusal(500, "No")))
+    strictly(ResponseStreamEvent, model.admit(**fields).error_event(APIError(500, "No")))
 
 
 def test_characters_that_span_tokens_come_whole():
@@ -321,15 +323,15 @@ def test_characters_that_span_tokens_come_whole():
 def test_byte_fallback_continues_a_prompt_that_ends_in_bytes(prompt, answer):
     model = fallback_model()
     ids = model.ids(prompt + answer)[len(model.ids(prompt)) :]
-    assert model.play(ids, kind=Completion, prompt=prompt)["choices"][0]["text"] == answer
-    assert model.play(ids, kind=Completion, prompt=prompt, echo=True)["choices"][0]["text"] == prompt + answer
+    assert model.play(ids, kind=CompletionRequest, prompt=prompt)["choices"][0]["text"] == answer
+    assert model.play(ids, kind=CompletionRequest, prompt=prompt, echo=True)["choices"][0]["text"] == prompt + answer
 
 
 @given(st.lists(st.sampled_from([b"\xff", b"\xe6", b"\xe6\x97", "日".encode(), b"\n", b"\x80" * 40])))
 def test_bytes_that_are_no_text_spoil_only_their_own_run(runs):
     model = fallback_model()
     ids = [*model.ids("日"), *b"".join(runs), *model.ids("a ok 語")[1:]]
-    text = model.play(ids, kind=Completion, prompt="ok")["choices"][0]["text"]
+    text = model.play(ids, kind=CompletionRequest, prompt="ok")["choices"][0]["text"]
     assert (text[:2], text[-6:]) == (" 日", "a ok 語")
 
 

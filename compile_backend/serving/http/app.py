@@ -12,24 +12,32 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
-from accelerate_awq.serving import tokens
-from accelerate_awq.serving.access import Access, HostCheck
-from accelerate_awq.serving.admission import Served
-from accelerate_awq.serving.answers import Answer
 from accelerate_awq.serving.async_engine import Service
-from accelerate_awq.serving.bodies import SMALL_BODY_BYTES, BodyBudget, json_body
-from accelerate_awq.serving.completions import ChatAnswer, CompletionAnswer
-from accelerate_awq.serving.protocol import Chat, Completion, Detokenize, Json, Kind, Tokenize, parse
-from accelerate_awq.serving.refusal import Refusal
-from accelerate_awq.serving.reply import Reply
-from accelerate_awq.serving.request_log import RequestLog
-from accelerate_awq.serving.responses import ResponsesAnswer
-from accelerate_awq.serving.responses_request import ResponsesRequest
+from accelerate_awq.serving.errors import APIError
+from accelerate_awq.serving.http.access import Access, HostCheck
+from accelerate_awq.serving.http.bodies import SMALL_BODY_BYTES, BodyBudget, json_body
+from accelerate_awq.serving.http.request_log import RequestLog
+from accelerate_awq.serving.http.streaming import EngineResponse
+from accelerate_awq.serving.processing.request_processor import RequestProcessor
+from accelerate_awq.serving.processing.response_builder import ResponseBuilder
+from accelerate_awq.serving.protocols import tokenize as tokens
+from accelerate_awq.serving.protocols.completions import ChatBuilder, CompletionBuilder
+from accelerate_awq.serving.protocols.responses import ResponsesBuilder
+from accelerate_awq.serving.protocols.responses_request import ResponsesRequest
+from accelerate_awq.serving.request import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    Json,
+    Kind,
+    TokenizeRequest,
+    parse,
+)
 
 Result = TypeVar("Result")
 
 
-def create_app(served: Served, service: Service, access: Access, address: str) -> FastAPI:
+def create_app(processor: RequestProcessor, service: Service, access: Access, address: str) -> FastAPI:
     """For a server that listens on `address`."""
 
     async def check_key(request: Request) -> None:
@@ -44,54 +52,59 @@ def create_app(served: Served, service: Service, access: Access, address: str) -
         pool = small if len(body) < SMALL_BODY_BYTES else large
         return await asyncio.get_running_loop().run_in_executor(pool, lambda: work(parse(kind, body)))
 
-    async def reply(request: Request, kind: type[Kind], admit: Callable[[Kind], Answer]) -> Response:
-        def admit_if_room(asking: Kind) -> Answer:
+    async def reply(request: Request, kind: type[Kind], admit: Callable[[Kind], ResponseBuilder]) -> Response:
+        def admit_if_room(fields: Kind) -> ResponseBuilder:
             service.check_room(1)
-            answer = admit(asking)
-            cache_scope = access.cache_scope(request.headers, answer.asking)
-            for seq in answer.choices:
+            builder = admit(fields)
+            cache_scope = access.cache_scope(request.headers, builder.request)
+            for seq in builder.choices:
                 seq.cache_scope = cache_scope
-            return answer
+            return builder
 
-        return Reply(service, await read(request, kind, admit_if_room))
+        return EngineResponse(service, await read(request, kind, admit_if_room))
 
     def card(name: str) -> Json:
         found = {"id": name, "object": "model", "created": created, "owned_by": "accelerate-awq"}
-        return found | {"max_model_len": served.context, "parent": None if name == served.names[0] else served.names[0]}
+        return found | {
+            "max_model_len": processor.context,
+            "parent": None if name == processor.names[0] else processor.names[0],
+        }
 
     @app.post("/v1/chat/completions", dependencies=guarded)
     async def chat(request: Request) -> Response:
-        return await reply(request, Chat, lambda chat: ChatAnswer(served.detokenizer, chat, served.admit_chat(chat)))
+        return await reply(
+            request, ChatRequest, lambda chat: ChatBuilder(processor.detokenizer, chat, processor.process_chat(chat))
+        )
 
     @app.post("/v1/completions", dependencies=guarded)
     async def complete(request: Request) -> Response:
-        def admit(asking: Completion) -> Answer:
-            return CompletionAnswer(served.detokenizer, asking, served.admit_completion(asking))
+        def admit(fields: CompletionRequest) -> ResponseBuilder:
+            return CompletionBuilder(processor.detokenizer, fields, processor.process_completion(fields))
 
-        return await reply(request, Completion, admit)
+        return await reply(request, CompletionRequest, admit)
 
     @app.post("/v1/responses", dependencies=guarded)
     async def respond(request: Request) -> Response:
-        def admit(asking: ResponsesRequest) -> Answer:
-            return ResponsesAnswer(served.detokenizer, chat := asking.as_chat(), served.admit_chat(chat))
+        def admit(fields: ResponsesRequest) -> ResponseBuilder:
+            return ResponsesBuilder(processor.detokenizer, chat := fields.as_chat(), processor.process_chat(chat))
 
         return await reply(request, ResponsesRequest, admit)
 
     @app.post("/tokenize", dependencies=guarded)
     async def tokenize(request: Request) -> Response:
-        return await read(request, Tokenize, lambda asking: JSONResponse(tokens.tokenize(served, asking)))
+        return await read(request, TokenizeRequest, lambda fields: JSONResponse(tokens.tokenize(processor, fields)))
 
     @app.post("/detokenize", dependencies=guarded)
     async def detokenize(request: Request) -> Response:
-        return await read(request, Detokenize, lambda asking: JSONResponse(tokens.detokenize(served, asking)))
+        return await read(request, DetokenizeRequest, lambda fields: JSONResponse(tokens.detokenize(processor, fields)))
 
     @app.get("/v1/models", dependencies=guarded)
     async def models() -> Response:
-        return JSONResponse({"object": "list", "data": list(map(card, served.names))})
+        return JSONResponse({"object": "list", "data": list(map(card, processor.names))})
 
     @app.get("/v1/models/{name:path}", dependencies=guarded)
     async def model(name: str) -> Response:
-        return JSONResponse(card(served.check_name(name)))
+        return JSONResponse(card(processor.check_name(name)))
 
     @app.get("/health")
     async def health() -> Response:
@@ -107,12 +120,12 @@ def create_app(served: Served, service: Service, access: Access, address: str) -
     async def refuse(_: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             routes = "/v1/chat/completions, /v1/completions or /v1/responses"
-            error = Refusal(error.status_code, f"{error.detail}. POST to {routes}.")
+            error = APIError(error.status_code, f"{error.detail}. POST to {routes}.")
         return (
-            error if isinstance(error, Refusal) else Refusal(500, "The server failed; its log says why.")
+            error if isinstance(error, APIError) else APIError(500, "The server failed; its log says why.")
         ).response()
 
-    for kind in (Refusal, HTTPException, Exception):
+    for kind in (APIError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
     app.add_middleware(BodyBudget)
     if access.origins:

@@ -5,11 +5,11 @@ import uuid
 from dataclasses import dataclass, field
 
 from accelerate_awq.engine.sequence import Output, Sequence, Token
-from accelerate_awq.serving.admission import Admitted
-from accelerate_awq.serving.detokenizer import Detokenizer, TextStream
-from accelerate_awq.serving.parsing import Call, Parser, Text
-from accelerate_awq.serving.protocol import Asking, Json
-from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving.errors import APIError
+from accelerate_awq.serving.parsers.output_parser import Call, Parser, Text
+from accelerate_awq.serving.processing.detokenizer import Detokenizer, TextStream
+from accelerate_awq.serving.processing.request_processor import EngineRequest
+from accelerate_awq.serving.request import GenerationRequest, Json
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Choice:
     finish: str | None = None
     has_begun: bool = False  # whether anything of it was sent
     num_tokens: int = 0
-    num_thought_tokens: int = 0
+    num_reasoning_tokens: int = 0
     num_calls: int = 0
     length: int = 0  # in characters
     # What has not been sent yet. Tokens and their offsets in the text are kept only for their log-probabilities.
@@ -29,28 +29,28 @@ class Choice:
     tokens: list[Token] = field(default_factory=list)
     offsets: list[int] = field(default_factory=list)
 
-    def text(self, is_thought: bool = False) -> str:
-        return "".join(part.text for part in self.parts if isinstance(part, Text) and part.is_thought == is_thought)
+    def text(self, is_reasoning: bool = False) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text) and part.is_reasoning == is_reasoning)
 
 
-class Answer:
+class ResponseBuilder:
     """Subclasses give it the shapes of a route. In those, a long list may be an iterator."""
 
     id_prefix = ""
     trailer = "data: [DONE]\n\n"
 
-    def __init__(self, detokenizer: Detokenizer, asking: Asking, admitted: Admitted) -> None:
+    def __init__(self, detokenizer: Detokenizer, request: GenerationRequest, engine_request: EngineRequest) -> None:
         self.id, self.created = self.id_prefix + uuid.uuid4().hex, int(time.time())
-        self.admitted = admitted
-        self.model, self.streams = admitted.model, bool(asking.stream)
-        self.has_logprobs = asking.alternatives is not None
-        self.detokenizer, self.asking, self._max_calls = detokenizer, asking, admitted.max_calls
+        self.engine_request = engine_request
+        self.model, self.streams = engine_request.model, bool(request.stream)
+        self.has_logprobs = request.alternatives is not None
+        self.detokenizer, self.request, self._max_calls = detokenizer, request, engine_request.max_calls
         self.choices: dict[Sequence, Choice] = {}
-        for index, seq in enumerate(admitted.seqs):
-            parser = admitted.parser()
-            stream = TextStream(detokenizer, self._continues(seq), asking.stops, parser.markers)
+        for index, seq in enumerate(engine_request.seqs):
+            parser = engine_request.parser()
+            stream = TextStream(detokenizer, self._continues(seq), request.stops, parser.markers)
             self.choices[seq] = Choice(index, seq, stream, parser)
-        self.prompts, self._num_open = admitted.seqs[:: asking.n or 1], len(admitted.seqs)
+        self.prompts, self._num_open = engine_request.seqs[:: request.n or 1], len(engine_request.seqs)
 
     @property
     def is_finished(self) -> bool:
@@ -73,7 +73,7 @@ class Answer:
         seq, token, reason = output
         if (choice := self.choices[seq]).finish or token is None:
             return []
-        if self.asking.max_tokens == 0:
+        if self.request.max_tokens == 0:
             choice.finish = "length"
         else:
             self._add(choice, token, reason)
@@ -90,8 +90,8 @@ class Answer:
     def last_events(self) -> list[Json]:
         raise NotImplementedError
 
-    def error_event(self, refusal: Refusal) -> Json:
-        return {"error": refusal.error}
+    def error_event(self, error: APIError) -> Json:
+        return {"error": error.error}
 
     def whole(self) -> Json:
         raise NotImplementedError
@@ -116,4 +116,4 @@ class Answer:
                 choice.finish = "stop"
                 break
         choice.num_tokens += 1
-        choice.num_thought_tokens += choice.parser.is_thinking
+        choice.num_reasoning_tokens += choice.parser.in_reasoning

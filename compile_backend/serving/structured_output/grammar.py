@@ -12,7 +12,7 @@ from llguidance.numpy import fill_next_token_bitmask, get_bitmask_shape
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from accelerate_awq.serving import trial
+from accelerate_awq.serving.structured_output import trial
 
 MAX_FORCED_BYTES = 8 << 10  # llguidance tokenises them all anew for each mask
 MAX_COMPILE_SECONDS = 5

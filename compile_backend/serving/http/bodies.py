@@ -5,7 +5,7 @@ import asyncio
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving.errors import APIError
 
 MAX_BODY_BYTES = 4 << 20
 MAX_HELD_BYTES = 64 << 20
@@ -32,7 +32,7 @@ class BodyBudget:
                 self._held -= counted  # at once, or bodies that arrive side by side would all be refused
                 counted = 0
                 problem = "The server holds too many large requests. Try again in a moment."
-                raise Refusal(429, problem, code="rate_limit_exceeded")
+                raise APIError(429, problem, code="rate_limit_exceeded")
             self._held += more
             counted += more
             return message
@@ -48,11 +48,11 @@ async def json_body(request: Request) -> bytes:
         raise _too_large()
     # A web page can post other types to a server on loopback without asking it first.
     if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
-        raise Refusal(400, "Send JSON, with the header `Content-Type: application/json`.")
+        raise APIError(400, "Send JSON, with the header `Content-Type: application/json`.")
     try:
         return await asyncio.wait_for(_read(request), _BODY_SECONDS)
     except (ClientDisconnect, asyncio.TimeoutError) as error:
-        raise Refusal(408, "The body did not arrive whole. Send the request again.") from error
+        raise APIError(408, "The body did not arrive whole. Send the request again.") from error
 
 
 async def _read(request: Request) -> bytes:
@@ -67,5 +67,5 @@ async def _read(request: Request) -> bytes:
         body.clear()  # an error's traceback would keep it until the next collection
 
 
-def _too_large() -> Refusal:
-    return Refusal(413, f"A body may have {MAX_BODY_BYTES >> 20} MB. Send less at a time.")
+def _too_large() -> APIError:
+    return APIError(413, f"A body may have {MAX_BODY_BYTES >> 20} MB. Send less at a time.")

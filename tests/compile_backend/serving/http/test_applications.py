@@ -22,7 +22,7 @@ peft = pytest.importorskip("peft")
 HELLO = [{"role": "user", "content": "Hi"}]
 ANSWER = {"model": "tiny", "messages": HELLO, "extra_body": {"chat_template_kwargs": {"think": False}}}
 ORIGIN = "https://app.example"
-IMPATIENT = "from accelerate_awq import cli; from accelerate_awq.serving import connections as c"
+IMPATIENT = "from accelerate_awq import cli; from accelerate_awq.serving.http import connections as c"
 IMPATIENT += "; c.STALL_SECONDS = 2; cli.main()"
 TOKENIZER = byte_tokenizer()
 

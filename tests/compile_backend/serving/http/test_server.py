@@ -12,7 +12,7 @@ import torch
 from transformers import GenerationConfig
 
 from accelerate_awq import quantize
-from accelerate_awq.serving.tokenization import Prompts
+from accelerate_awq.serving.processing.prompt_encoder import PromptEncoder
 from support.models import number_tokenizer, prompt, tiny, twin_of
 from support.processes import run_command
 from support.servers import CHAT, COMPLETE, KEY, ask, send, serving, wait_for
@@ -272,7 +272,7 @@ def test_long_prompts_are_tokenised_in_one_thread(monkeypatch):
         together.wait()
         return prompts.encode(f"{token} " * 20_000, False, 30_000)
 
-    prompts = Prompts(tokenizer := number_tokenizer())
+    prompts = PromptEncoder(tokenizer := number_tokenizer())
     threads, original, together = set(), tokenizer.encode, threading.Barrier(8)
     monkeypatch.setattr(tokenizer, "encode", encode)
     with ThreadPoolExecutor(8) as pool:

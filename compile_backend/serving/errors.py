@@ -3,7 +3,7 @@
 from starlette.responses import JSONResponse
 
 
-class Refusal(Exception):
+class APIError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"

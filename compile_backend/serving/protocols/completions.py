@@ -3,32 +3,32 @@
 from collections.abc import Iterator
 
 from accelerate_awq.engine.sequence import Sequence, Token
-from accelerate_awq.serving.admission import Admitted
-from accelerate_awq.serving.answers import Answer, Choice
-from accelerate_awq.serving.detokenizer import Detokenizer, TextStream
-from accelerate_awq.serving.parsing import Call
-from accelerate_awq.serving.protocol import Completion, Json
+from accelerate_awq.serving.parsers.output_parser import Call
+from accelerate_awq.serving.processing.detokenizer import Detokenizer, TextStream
+from accelerate_awq.serving.processing.request_processor import EngineRequest
+from accelerate_awq.serving.processing.response_builder import Choice, ResponseBuilder
+from accelerate_awq.serving.request import CompletionRequest, Json
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 
 
-class _Choices(Answer):
+class _Choices(ResponseBuilder):
     kinds = ("", "")  # of a whole answer, and of a chunk
 
     def whole(self) -> Json:
-        return self._body(map(self._news, self.choices.values())) | self._usage()
+        return self._body(map(self._choice, self.choices.values())) | self._usage()
 
     def last_events(self) -> list[Json]:
         return [self._body([]) | self._usage()] if self._ends_with_usage else []
 
     @property
     def _ends_with_usage(self) -> bool:
-        return bool(self.asking.stream_options and self.asking.stream_options.include_usage)
+        return bool(self.request.stream_options and self.request.stream_options.include_usage)
 
     def _events(self, choice: Choice) -> list[Json]:
-        return [self._body([self._news(choice)]) | ({"usage": None} if self._ends_with_usage else {})]
+        return [self._body([self._choice(choice)]) | ({"usage": None} if self._ends_with_usage else {})]
 
-    def _news(self, choice: Choice) -> Json:
+    def _choice(self, choice: Choice) -> Json:
         raise NotImplementedError
 
     def _body(self, choices: list[Json] | Iterator[Json]) -> Json:
@@ -41,14 +41,14 @@ class _Choices(Answer):
         return {"usage": usage | {"prompt_tokens_details": {"cached_tokens": self.num_cached_tokens}}}
 
 
-class ChatAnswer(_Choices):
+class ChatBuilder(_Choices):
     id_prefix, kinds = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
 
-    def _news(self, choice: Choice) -> Json:
+    def _choice(self, choice: Choice) -> Json:
         message: Json = {} if choice.has_begun else {"role": "assistant"}
         message["content"] = choice.text() or (None if choice.num_calls else "")
-        if thought := choice.text(is_thought=True):
-            message["reasoning_content"] = thought
+        if reasoning := choice.text(is_reasoning=True):
+            message["reasoning_content"] = reasoning
         if calls := [part for part in choice.parts if isinstance(part, Call)]:
             message["tool_calls"] = [
                 {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
@@ -68,14 +68,14 @@ class ChatAnswer(_Choices):
         return entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.top_logprobs]}
 
 
-class CompletionAnswer(_Choices):
+class CompletionBuilder(_Choices):
     id_prefix, kinds = "cmpl-", ("text_completion", "text_completion")
 
-    def __init__(self, detokenizer: Detokenizer, asking: Completion, admitted: Admitted) -> None:
-        super().__init__(detokenizer, asking, admitted)
-        self._echoes = list(map(self._echo, asking.prompts, self.prompts)) if asking.echo else []
-        for choice in self.choices.values() if asking.echo else ():
-            choice.length = len(self._echoes[choice.index // (asking.n or 1)][0])
+    def __init__(self, detokenizer: Detokenizer, request: CompletionRequest, engine_request: EngineRequest) -> None:
+        super().__init__(detokenizer, request, engine_request)
+        self._echoes = list(map(self._echo, request.prompts, self.prompts)) if request.echo else []
+        for choice in self.choices.values() if request.echo else ():
+            choice.length = len(self._echoes[choice.index // (request.n or 1)][0])
 
     def _continues(self, seq: Sequence) -> bool:
         return not self.detokenizer.special_ids.issuperset(seq.token_ids)
@@ -90,10 +90,10 @@ class CompletionAnswer(_Choices):
         added = max(offsets.pop() - len(text), 0)  # by the tokenizer, before a text
         return text, [max(offset - added, 0) for offset in offsets]
 
-    def _news(self, choice: Choice) -> Json:
+    def _choice(self, choice: Choice) -> Json:
         text, tokens, offsets = choice.text(), choice.tokens, choice.offsets
         if self._echoes and not choice.has_begun:
-            prompt, starts = self._echoes[choice.index // (self.asking.n or 1)]
+            prompt, starts = self._echoes[choice.index // (self.request.n or 1)]
             text, offsets = prompt + text, starts + offsets
             tokens = [Token(choice.seq.token_ids[0]), *(choice.seq.prompt_logprobs or ()), *tokens]
         logprobs = {

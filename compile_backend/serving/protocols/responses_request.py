@@ -4,9 +4,9 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import BaseModel, Discriminator, Field, Tag
 
-from accelerate_awq.serving import protocol
-from accelerate_awq.serving.protocol import Chat, Content, Count, Items, Json, Message, Sampled, text_of
-from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving import request as internal
+from accelerate_awq.serving.errors import APIError
+from accelerate_awq.serving.request import ChatRequest, Content, Count, Items, Json, Message, SamplingFields, text_of
 
 
 class InputMessage(BaseModel):
@@ -25,15 +25,15 @@ class InputResult(BaseModel):
     output: Content
 
 
-class InputThought(BaseModel):
-    content: Items[protocol.Part] | None = None
+class InputReasoning(BaseModel):
+    content: Items[internal.Part] | None = None
 
 
 InputItem = Annotated[
     Annotated[InputMessage, Tag("message")]
     | Annotated[InputCall, Tag("function_call")]
     | Annotated[InputResult, Tag("function_call_output")]
-    | Annotated[InputThought, Tag("reasoning")],
+    | Annotated[InputReasoning, Tag("reasoning")],
     Discriminator(
         lambda item: str(item.get("type", "message")) if isinstance(item, dict) else None,
         custom_error_type="item_type",
@@ -42,11 +42,11 @@ InputItem = Annotated[
 ]
 
 
-class FunctionTool(protocol.Function):
+class FunctionTool(internal.Function):
     type: Literal["function"]
 
 
-class TextFormat(protocol.JsonSchema):
+class TextFormat(internal.JsonSchema):
     type: Literal["text", "json_object", "json_schema"]
 
 
@@ -55,15 +55,19 @@ class TextOptions(BaseModel):
     verbosity: Literal["medium"] | None = None
 
 
-class ResponsesRequest(Sampled):
-    neutral: ClassVar[Json] = Sampled.neutral | {"background": False, "truncation": "disabled", "top_logprobs": 0}
+class ResponsesRequest(SamplingFields):
+    neutral: ClassVar[Json] = SamplingFields.neutral | {
+        "background": False,
+        "truncation": "disabled",
+        "top_logprobs": 0,
+    }
     neutral |= {"reasoning": {}}
 
-    input: str | Annotated[Items[InputItem], Field(min_length=1, max_length=protocol.MAX_MESSAGES - 1)]
+    input: str | Annotated[Items[InputItem], Field(min_length=1, max_length=internal.MAX_MESSAGES - 1)]
     instructions: str | None = None
     max_output_tokens: Count | None = None
-    tools: Annotated[Items[FunctionTool], Field(max_length=protocol.MAX_TOOLS)] | None = None
-    tool_choice: protocol.ToolMode | FunctionTool | None = None
+    tools: Annotated[Items[FunctionTool], Field(max_length=internal.MAX_TOOLS)] | None = None
+    tool_choice: internal.ToolMode | FunctionTool | None = None
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     chat_template_kwargs: Json | None = None
@@ -71,27 +75,27 @@ class ResponsesRequest(Sampled):
     previous_response_id: str | None = None
     conversation: str | Json | None = None
 
-    def as_chat(self) -> Chat:
+    def as_chat(self) -> ChatRequest:
         if self.previous_response_id or self.conversation:
             param = "conversation" if self.conversation else "previous_response_id"
-            raise Refusal(400, f"This server stores nothing. Leave out {param}, and send the history as input.", param)
-        names = (*Sampled.model_fields, "parallel_tool_calls", "chat_template_kwargs")
+            raise APIError(400, f"This server stores nothing. Leave out {param}, and send the history as input.", param)
+        names = (*SamplingFields.model_fields, "parallel_tool_calls", "chat_template_kwargs")
         choice = self.tool_choice
-        return Chat(
+        return ChatRequest(
             **{name: getattr(self, name) for name in names},
             messages=self._messages(),
             max_tokens=self.max_output_tokens,
-            tools=[protocol.Tool(type="function", function=tool) for tool in self.tools or ()],
-            tool_choice=protocol.Tool(type="function", function=choice) if isinstance(choice, FunctionTool) else choice,
+            tools=[internal.Tool(type="function", function=tool) for tool in self.tools or ()],
+            tool_choice=internal.Tool(type="function", function=choice) if isinstance(choice, FunctionTool) else choice,
             response_format=self._response_format(),
         )
 
-    def _response_format(self) -> protocol.ResponseFormat | None:
+    def _response_format(self) -> internal.ResponseFormat | None:
         if self.text is None or (wanted := self.text.format) is None:
             return None
         if wanted.type == "json_schema" and wanted.content is None:
-            raise Refusal(400, "The format json_schema needs a schema. Give one.", "text")
-        return protocol.ResponseFormat(type=wanted.type, json_schema=wanted)
+            raise APIError(400, "The format json_schema needs a schema. Give one.", "text")
+        return internal.ResponseFormat(type=wanted.type, json_schema=wanted)
 
     def _messages(self) -> list[Message]:
         """A thought, a text and calls that follow each other are one turn of the assistant."""
@@ -106,13 +110,13 @@ class ResponsesRequest(Sampled):
             if not messages or messages[-1].role != "assistant":
                 messages.append(Message(role="assistant"))
             turn = messages[-1]
-            if isinstance(item, InputThought):
+            if isinstance(item, InputReasoning):
                 turn.reasoning_content = text_of(item.content, "input")
             elif isinstance(item, InputMessage):
                 turn.content = "\n".join(
                     filter(None, (text_of(each, "input") for each in (turn.content, item.content)))
                 )
             else:
-                function = protocol.FunctionCall(name=item.name, arguments=item.arguments)
-                turn.tool_calls = [*(turn.tool_calls or ()), protocol.ToolCall(id=item.call_id, function=function)]
+                function = internal.FunctionCall(name=item.name, arguments=item.arguments)
+                turn.tool_calls = [*(turn.tool_calls or ()), internal.ToolCall(id=item.call_id, function=function)]
         return messages

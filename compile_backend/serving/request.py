@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving.errors import APIError
 
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
@@ -56,7 +56,7 @@ class ResponseFormat(BaseModel):
         return self
 
 
-class Sampled(Body):
+class SamplingFields(Body):
     """OpenAI's fields, then `top_k`, `min_p`, `repetition_penalty`, `ignore_eos` and `cache_salt`."""
 
     neutral: ClassVar[Json] = {"echo": False, "suffix": "", "best_of": 1, "functions": [], "modalities": ["text"]}
@@ -92,7 +92,7 @@ class Sampled(Body):
         return given
 
 
-class Asking(Sampled):
+class GenerationRequest(SamplingFields):
     max_tokens: Count | None = None
     n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] | None = None
     response_format: ResponseFormat | None = None
@@ -124,7 +124,7 @@ def text_of(content: Content | None, param: str) -> str:
     if not isinstance(content, list):
         return content or ""
     if any(part.type not in ("text", "input_text", "output_text", "reasoning_text") for part in content):
-        raise Refusal(400, "Only text is read, and no address is fetched. Send parts of type text.", param)
+        raise APIError(400, "Only text is read, and no address is fetched. Send parts of type text.", param)
     return "\n".join(part.text for part in content)
 
 
@@ -169,7 +169,7 @@ Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES
 Tools = Annotated[Items[Tool], Field(max_length=MAX_TOOLS)]
 
 
-class Chat(Asking):
+class ChatRequest(GenerationRequest):
     messages: Messages
     max_completion_tokens: Count | None = None
     logprobs: bool | None = None
@@ -181,7 +181,7 @@ class Chat(Asking):
     prediction: Prediction | None = None
 
     @model_validator(mode="after")
-    def _settle(self) -> "Chat":
+    def _settle(self) -> "ChatRequest":
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
         self.max_tokens = self.max_completion_tokens or self.max_tokens
@@ -192,7 +192,7 @@ class Chat(Asking):
         return (self.top_logprobs or 0) if self.logprobs else None
 
 
-class Completion(Asking):
+class CompletionRequest(GenerationRequest):
     prompt: Annotated[str | Items[str] | Items[int] | Items[Items[int]], Field(union_mode="left_to_right")]
     max_tokens: Annotated[int, Field(ge=0, lt=1 << 63)] | None = None
     logprobs: Alternatives | None = None
@@ -208,7 +208,7 @@ class Completion(Asking):
         return self.logprobs
 
 
-class Tokenize(Body):
+class TokenizeRequest(Body):
     neutral: ClassVar[Json] = {"return_token_strs": False, "continue_final_message": False}
 
     prompt: str | None = None
@@ -219,7 +219,7 @@ class Tokenize(Body):
     add_generation_prompt: bool = True
 
     @model_validator(mode="after")
-    def _check(self) -> "Tokenize":
+    def _check(self) -> "TokenizeRequest":
         if (self.prompt is None) == (self.messages is None):
             raise ValueError("give either prompt or messages")
         if self.messages and self.add_special_tokens:
@@ -227,7 +227,7 @@ class Tokenize(Body):
         return self
 
 
-class Detokenize(Body):
+class DetokenizeRequest(Body):
     tokens: Items[int]
 
 
@@ -241,19 +241,19 @@ def _depth(error: Mapping[str, Any]) -> tuple[int, bool]:
 
 def parse(kind: type[Kind], body: bytes) -> Kind:
     if body.count(b"[") + body.count(b"{") > MAX_BRACKETS:
-        raise Refusal(400, f"A body may have {MAX_BRACKETS} opening brackets and braces. Send less at a time.")
+        raise APIError(400, f"A body may have {MAX_BRACKETS} opening brackets and braces. Send less at a time.")
     try:
-        asking = kind.model_validate_json(body)
+        request = kind.model_validate_json(body)
     except ValidationError as error:
         # Of a union's members, the one that got furthest is the one that was meant.
         errors = error.errors(include_input=False)
         first = max((each for each in errors if each["loc"][:1] == errors[0]["loc"][:1]), key=_depth)
         param = str(first["loc"][0]) if first["loc"] else None
         place = ".".join(str(part) for part in first["loc"] if str(part).replace("_", "").isalnum()) or "The body"
-        raise Refusal(400, f"{place[:100]}: {first['msg'][:300]}.", param) from None
-    for name, given in (asking.model_extra or {}).items():
+        raise APIError(400, f"{place[:100]}: {first['msg'][:300]}.", param) from None
+    for name, given in (request.model_extra or {}).items():
         if given is not None and name not in _WITHOUT_EFFECT and given != kind.neutral.get(name):
-            raise Refusal(400, f"This server does not support {name[:100]}. Leave it out.", name[:100])
-    if asking.model_extra:
-        asking.model_extra.clear()  # they have no effect, and would be held until the answer ends
-    return asking
+            raise APIError(400, f"This server does not support {name[:100]}. Leave it out.", name[:100])
+    if request.model_extra:
+        request.model_extra.clear()  # they have no effect, and would be held until the answer ends
+    return request

@@ -33,8 +33,8 @@ class RequestLog:
         finally:
             fields = {"route": getattr(scope.get("route"), "path", "-"), "status": status}
             fields["seconds"] = f"{time.perf_counter() - start:.3f}"
-            if (answer := scope.get("answer")) is not None:
-                fields |= {"id": answer.id, "model": answer.model, "prompt_tokens": answer.num_prompt_tokens}
-                fields |= {"cached_tokens": answer.num_cached_tokens, "new_tokens": answer.num_new_tokens}
-                fields["finish"] = ",".join(sorted({choice.finish or "abort" for choice in answer.choices.values()}))
+            if (builder := scope.get("builder")) is not None:
+                fields |= {"id": builder.id, "model": builder.model, "prompt_tokens": builder.num_prompt_tokens}
+                fields |= {"cached_tokens": builder.num_cached_tokens, "new_tokens": builder.num_new_tokens}
+                fields["finish"] = ",".join(sorted({choice.finish or "abort" for choice in builder.choices.values()}))
             logger.info(" ".join(f"{name}={value}" for name, value in fields.items()))

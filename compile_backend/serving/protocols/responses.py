@@ -3,19 +3,19 @@
 import uuid
 from itertools import count
 
-from accelerate_awq.serving.admission import Admitted
-from accelerate_awq.serving.answers import Answer, Choice
-from accelerate_awq.serving.detokenizer import Detokenizer
-from accelerate_awq.serving.parsing import Call, Text
-from accelerate_awq.serving.protocol import Chat, Json, Tool
-from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving.errors import APIError
+from accelerate_awq.serving.parsers.output_parser import Call, Text
+from accelerate_awq.serving.processing.detokenizer import Detokenizer
+from accelerate_awq.serving.processing.request_processor import EngineRequest
+from accelerate_awq.serving.processing.response_builder import Choice, ResponseBuilder
+from accelerate_awq.serving.request import ChatRequest, Json, Tool
 
 
-class ResponsesAnswer(Answer):
+class ResponsesBuilder(ResponseBuilder):
     id_prefix, trailer = "resp_", ""
 
-    def __init__(self, detokenizer: Detokenizer, chat: Chat, admitted: Admitted) -> None:
-        super().__init__(detokenizer, chat, admitted)
+    def __init__(self, detokenizer: Detokenizer, chat: ChatRequest, engine_request: EngineRequest) -> None:
+        super().__init__(detokenizer, chat, engine_request)
         (self._choice,), self._numbers, choice = self.choices.values(), count(), chat.tool_choice or "auto"
         self._settings = {
             "tools": [{"type": "function"} | tool.function.model_dump() for tool in chat.tools or ()],
@@ -36,9 +36,9 @@ class ResponsesAnswer(Answer):
     def last_events(self) -> list[Json]:
         return [self._event(self._status, response=self._response(self._status))]
 
-    def error_event(self, refusal: Refusal) -> Json:
-        error = {"code": "server_error" if refusal.status >= 500 else "invalid_prompt", "message": str(refusal)}
-        return self._event("failed", response=self._response("failed") | {"error": error})
+    def error_event(self, error: APIError) -> Json:
+        reason = {"code": "server_error" if error.status >= 500 else "invalid_prompt", "message": str(error)}
+        return self._event("failed", response=self._response("failed") | {"error": reason})
 
     def whole(self) -> Json:
         for part in self._choice.parts:
@@ -57,10 +57,10 @@ class ResponsesAnswer(Answer):
     def _place(self, part: Text | Call) -> list[Json]:
         if isinstance(part, Call):
             return self._close("completed") + self._call(part)
-        kind, events = "reasoning" if part.is_thought else "message", []
+        kind, events = "reasoning" if part.is_reasoning else "message", []
         if self._open is None or self._open["type"] != kind:
             events = self._close("completed")
-            self._open = _item("rs", kind, summary=[]) if part.is_thought else _item("msg", kind, role="assistant")
+            self._open = _item("rs", kind, summary=[]) if part.is_reasoning else _item("msg", kind, role="assistant")
             events.append(self._item_event("added", self._open | {"content": []}))
             events.append(self._part_event(self._open, "content_part.added", part=_content(kind, "")))
         self._texts.append(part.text)
@@ -112,7 +112,7 @@ class ResponsesAnswer(Answer):
             "input_tokens": read,
             "input_tokens_details": {"cached_tokens": self.num_cached_tokens, "cache_write_tokens": 0},
             "output_tokens": written,
-            "output_tokens_details": {"reasoning_tokens": self._choice.num_thought_tokens},
+            "output_tokens_details": {"reasoning_tokens": self._choice.num_reasoning_tokens},
             "total_tokens": read + written,
         }
         head = {"id": self.id, "object": "response", "created_at": self.created, "model": self.model, "store": False}

@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from transformers import PreTrainedTokenizerBase
 
 from accelerate_awq.generation.chat_template import ChatTemplate, TemplateRefusal
-from accelerate_awq.serving.markup import Markup
-from accelerate_awq.serving.protocol import Json
-from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving.errors import APIError
+from accelerate_awq.serving.parsers.output_format import OutputFormat
+from accelerate_awq.serving.request import Json
 
 _SLICE = 1 << 16  # characters. A tokenizer takes over 100 bytes for each
 _SHORT = 1 << 12  # characters, for which that memory does not matter
@@ -19,10 +19,10 @@ class TooLong(Exception):
     pass
 
 
-class Prompts:
+class PromptEncoder:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
-        self.markup = Markup(tokenizer, self._template)
+        self.output_format = OutputFormat(tokenizer, self._template)
         self._thread = ThreadPoolExecutor(1)
 
     def render(
@@ -30,11 +30,11 @@ class Prompts:
     ) -> list[str]:
         if not self._template.source:
             cure = "Use /v1/completions, or start the server with --chat-template."
-            raise Refusal(400, f"This model has no chat template. {cure}", "messages")
+            raise APIError(400, f"This model has no chat template. {cure}", "messages")
         try:
             return self._template.render(messages, tools, variables, add_generation_prompt)
         except TemplateRefusal as error:
-            raise Refusal(400, str(error), "messages") from error
+            raise APIError(400, str(error), "messages") from error
 
     def encode_chat(self, pieces: list[str], limit: int) -> list[int]:
         """Raises `TooLong` for a text that is far over the `limit`. One that is near it is the caller's to refuse."""

@@ -11,12 +11,12 @@ from ipaddress import ip_address
 import uvicorn
 
 from accelerate_awq.custom_ops.cpu.threads import dismiss_team
-from accelerate_awq.serving import request_log
-from accelerate_awq.serving.access import Access
-from accelerate_awq.serving.admission import Served
-from accelerate_awq.serving.app import create_app
 from accelerate_awq.serving.async_engine import Service
-from accelerate_awq.serving.connections import connection_class
+from accelerate_awq.serving.http import request_log
+from accelerate_awq.serving.http.access import Access
+from accelerate_awq.serving.http.app import create_app
+from accelerate_awq.serving.http.connections import connection_class
+from accelerate_awq.serving.processing.request_processor import RequestProcessor
 from accelerate_awq.serving.worker import Worker
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -37,7 +37,7 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-def lead(listener: socket.socket, served: Served, worker: Worker, max_queue: int, access: Access) -> None:
+def lead(listener: socket.socket, processor: RequestProcessor, worker: Worker, max_queue: int, access: Access) -> None:
     dismiss_team()
     host, port = listener.getsockname()[:2]
     for name, lane in worker.lanes.items():
@@ -46,7 +46,7 @@ def lead(listener: socket.socket, served: Served, worker: Worker, max_queue: int
     if not access.api_keys and not ip_address(host).is_loopback:
         print("Warning: other hosts can reach this server, and it has no --api-key.", file=sys.stderr)
     service = Service(worker, max_queue)
-    app = create_app(served, service, access, host)
+    app = create_app(processor, service, access, host)
     options = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", http=connection_class(service.room))
     options.timeout_keep_alive = _KEEP_ALIVE_SECONDS
     server = uvicorn.Server(options)
@@ -63,10 +63,14 @@ def lead(listener: socket.socket, served: Served, worker: Worker, max_queue: int
     _settle_process()
     listener.listen(options.backlog)
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    markup = served.prompts.markup
-    calls = f"tool calls in the format {markup.name or 'of its tokenizer'}" if markup.takes_tools else "no tool calls"
-    abilities = f"a context of {served.context} tokens and {calls}"
-    print(f"Serving {', '.join(served.names)} at {address}/v1, with {abilities}", flush=True)
+    output_format = processor.prompts.output_format
+    calls = (
+        f"tool calls in the format {output_format.name or 'of its tokenizer'}"
+        if output_format.takes_tools
+        else "no tool calls"
+    )
+    abilities = f"a context of {processor.context} tokens and {calls}"
+    print(f"Serving {', '.join(processor.names)} at {address}/v1, with {abilities}", flush=True)
     asyncio.run(run())
     if service.failure is not None:
         raise service.failure

@@ -9,12 +9,12 @@ from typing import Any
 
 from transformers.utils.chat_parsing import parse_response
 
-from accelerate_awq.serving.protocol import Json
+from accelerate_awq.serving.request import Json
 
 Calls = list[tuple[str, Json]]  # names and arguments
 
 NO_ANCHOR = {"start_anchor": "\0"}  # a response template must have one, but is given no prompt here
-THOUGHT_MARKERS = (("<think>", "</think>"), ("<|channel>thought\n", "<channel|>"), ("[THINK]", "[/THINK]"))
+REASONING_MARKERS = (("<think>", "</think>"), ("<|channel>thought\n", "<channel|>"), ("[THINK]", "[/THINK]"))
 
 _NAME = r"(?P<name>[\w.:/-]+)"
 _GEMMA_QUOTE = '<|"|>'

@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser
 
-from accelerate_awq.serving.conversation import ToolUse
-from accelerate_awq.serving.formats import NO_ANCHOR, CallFormat, Calls
-from accelerate_awq.serving.markup import MARK, Markup
-from accelerate_awq.serving.protocol import Json
+from accelerate_awq.serving.parsers.formats import NO_ANCHOR, CallFormat, Calls
+from accelerate_awq.serving.parsers.output_format import MARK, OutputFormat
+from accelerate_awq.serving.parsers.tools import ToolUse
+from accelerate_awq.serving.request import Json
 
-_THOUGHT_FIELDS = ("reasoning_content", "thinking")
+_REASONING_FIELDS = ("reasoning_content", "thinking")
 _UNREADABLE = (ValueError, KeyError, TypeError, RecursionError)
 
 
 class Text(NamedTuple):
     text: str
-    is_thought: bool = False
+    is_reasoning: bool = False
 
 
 class Call(NamedTuple):
@@ -31,7 +31,7 @@ class Parser:
 
     def __init__(self) -> None:
         self.markers: dict[int, str] = {}  # the tokens that must reach it, and as what
-        self.is_thinking = False
+        self.in_reasoning = False
 
     def feed(self, text: str, is_last: bool) -> list[Text | Call]:
         return [Text(text)] if text else []
@@ -50,13 +50,13 @@ class _EventParser(Parser):
         parts: list[Text | Call] = []
         for event in events:
             kind, name = event["type"], event["field"]
-            if kind == "region_chunk" and name in ("content", *_THOUGHT_FIELDS):
+            if kind == "region_chunk" and name in ("content", *_REASONING_FIELDS):
                 text = event["text"].replace(MARK, "")
                 if text := text.lstrip() if self._strips else text:
                     parts.append(Text(text, name != "content"))
                     self._strips = False
-            elif name in _THOUGHT_FIELDS:
-                self.is_thinking, self._strips = kind == "region_open", True
+            elif name in _REASONING_FIELDS:
+                self.in_reasoning, self._strips = kind == "region_open", True
             elif (kind, name) == ("region_close", "tool_calls"):
                 parts += self._calls(event["value"])
                 self._strips = isinstance(parts[-1], Call)
@@ -69,23 +69,23 @@ class _EventParser(Parser):
 class FormatParser(_EventParser):
     """For one of our formats. What only looks like a call, or is cut short, comes back as content."""
 
-    def __init__(self, markup: Markup, tools: ToolUse, thought_state: str) -> None:
+    def __init__(self, output_format: OutputFormat, tools: ToolUse, reasoning_state: str) -> None:
         fields: Json = {"content": {}}
-        if markup.thought and thought_state != "closed":
-            opening, closing = map(markup.pattern, markup.thought)
-            opening = r"\A\0" if thought_state == "open" else rf"\A\s{{0,8}}{opening}"
+        if output_format.reasoning and reasoning_state != "closed":
+            opening, closing = map(output_format.pattern, output_format.reasoning)
+            opening = r"\A\0" if reasoning_state == "open" else rf"\A\s{{0,8}}{opening}"
             fields["reasoning_content"] = {"open_pattern": opening, "close_pattern": rf"\n{{0,2}}{closing}"}
-        self._format, self._tools = markup.calls if tools.allowed else None, tools
+        self._format, self._tools = output_format.calls if tools.allowed else None, tools
         if (calls := self._format) is not None:
-            opening = markup.pattern(calls.opening)
+            opening = output_format.pattern(calls.opening)
             opening = rf"\s{{0,8}}{opening}" + (r"|\A\s{0,8}\{" if calls.is_bare else "")
             fields["tool_calls"] = {"open_pattern": f"(?P<opening>{opening})", "transform": ["{opening}", "{content}"]}
             fields["tool_calls"] |= {"content_args": {"strip": False}}
             if calls.closing:
-                fields["tool_calls"]["close_pattern"] = f"(?<={markup.pattern(calls.closing)})"
+                fields["tool_calls"]["close_pattern"] = f"(?<={output_format.pattern(calls.closing)})"
         super().__init__(ResponseParser(NO_ANCHOR | {"fields": fields}, prefix=""))
-        self.markers = {token_id: MARK + text for text, token_id in markup.token_ids.items()}
-        if thought_state == "open":
+        self.markers = {token_id: MARK + text for text, token_id in output_format.token_ids.items()}
+        if reasoning_state == "open":
             self.feed("\0", is_last=False)
 
     def _calls(self, value: list[str]) -> list[Text | Call]:
@@ -104,10 +104,10 @@ class FormatParser(_EventParser):
 class OwnParser(_EventParser):
     """For a tokenizer's `response_template`. From a call that cannot be read onwards, all is content."""
 
-    def __init__(self, markup: Markup, tools: ToolUse, prompt: str) -> None:
+    def __init__(self, output_format: OutputFormat, tools: ToolUse, prompt: str) -> None:
         offered: list[Any] = tools.offered
-        super().__init__(ResponseParser(markup.own or {}, prefix=prompt, tools=offered))
-        self.markers, self._unsent, self._has_failed = markup.own_markers, "", False
+        super().__init__(ResponseParser(output_format.own or {}, prefix=prompt, tools=offered))
+        self.markers, self._unsent, self._has_failed = output_format.own_markers, "", False
 
     def feed(self, text: str, is_last: bool) -> list[Text | Call]:
         self._unsent += text

@@ -11,12 +11,12 @@ from starlette.datastructures import Headers
 from accelerate_awq import accelerate_awq, quantize
 from accelerate_awq.engine.sequence import Sequence, StopRules
 from accelerate_awq.generation.config import ConfigReader
-from accelerate_awq.serving.access import Access, parse_hosts
-from accelerate_awq.serving.admission import Served
 from accelerate_awq.serving.commands import News
+from accelerate_awq.serving.errors import APIError
+from accelerate_awq.serving.http.access import Access, parse_hosts
 from accelerate_awq.serving.lane import Lane
-from accelerate_awq.serving.protocol import Chat
-from accelerate_awq.serving.refusal import Refusal
+from accelerate_awq.serving.processing.request_processor import RequestProcessor
+from accelerate_awq.serving.request import ChatRequest
 from support.models import number_tokenizer, prompt, tiny
 from support.servers import CHAT, COMPLETE, ask, send, serving, wait_for
 
@@ -25,7 +25,7 @@ STRICT = """if True:
     import socket
     from accelerate_awq import cli
     from accelerate_awq.serving import output_queue
-    from accelerate_awq.serving import bodies, connections, server
+    from accelerate_awq.serving.http import bodies, connections, server
     bodies.MAX_HELD_BYTES, output_queue.MAX_UNSENT = 1 << 20, 2100
     connections.HEADER_SECONDS, connections.SPARE_CONNECTIONS = 3, 20
     def bind(*address, bind=server.bind):
@@ -84,11 +84,11 @@ def test_prefixes_are_shared_only_with_the_same_key_user_identifier_and_salt(ser
 
 
 def test_an_operator_may_share_prefixes_and_give_several_keys():
-    access, chat = Access("localhost", api_keys=("a", "b")), Chat(messages=HELLO)
+    access, chat = Access("localhost", api_keys=("a", "b")), ChatRequest(messages=HELLO)
     first, second, wrong = (Headers({"authorization": f"Bearer {key}"}) for key in "abc")
     access.check_key(first)
     access.check_key(second)
-    with pytest.raises(Refusal, match="API key"):
+    with pytest.raises(APIError, match="API key"):
         access.check_key(wrong)
     assert access.cache_scope(first, chat) != access.cache_scope(second, chat)
     shared = replace(access, shares_prefixes=True)
@@ -195,12 +195,12 @@ def test_further_choices_give_up_their_blocks_to_another_request(model):
 @pytest.fixture(scope="module")
 def served(model):
     reader = ConfigReader(model, no_repeat_ngram_size=3, suppress_tokens=[9])
-    return Served(["tiny"], number_tokenizer(), reader, 256, 4096)
+    return RequestProcessor(["tiny"], number_tokenizer(), reader, 256, 4096)
 
 
 def test_a_prediction_is_indexed_once_however_many_choices_there_are(served):
-    chat = Chat(messages=HELLO, n=128, prediction={"type": "content", "content": "8 9"})
-    assert [seq.prediction for seq in served.admit_chat(chat).seqs if seq.prediction] == [[8, 9]]
+    chat = ChatRequest(messages=HELLO, n=128, prediction={"type": "content", "content": "8 9"})
+    assert [seq.prediction for seq in served.process_chat(chat).seqs if seq.prediction] == [[8, 9]]
 
 
 def test_another_rank_makes_the_same_sequences_from_plain_data(served):
@@ -208,8 +208,10 @@ def test_another_rank_makes_the_same_sequences_from_plain_data(served):
         kinds = tuple(map(type, seq.sampling.processors))
         return vars(seq) | {"sampling": replace(seq.sampling, processors=kinds)}
 
-    chat = Chat(messages=HELLO, n=2, top_p=0.5, logit_bias={7: 2}, presence_penalty=1, logprobs=True, max_tokens=9)
-    sent = News([served.admit_chat(chat)], [3], [([4], True)])
+    chat = ChatRequest(
+        messages=HELLO, n=2, top_p=0.5, logit_bias={7: 2}, presence_penalty=1, logprobs=True, max_tokens=9
+    )
+    sent = News([served.process_chat(chat)], [3], [([4], True)])
     sent.arrivals[0].seqs[0].cache_scope = "a"
     got = News.of(json.loads(json.dumps(sent.as_data())), served)
     assert list(map(described, got.arrivals[0].seqs)) == list(map(described, sent.arrivals[0].seqs))

@@ -1,0 +1,1 @@
+"""The ASGI application, its guards and its connections."""
