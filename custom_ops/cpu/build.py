@@ -36,13 +36,8 @@ _ISA_FLAGS = {
     "avx2": _AVX2,
     "portable": [],
 }
-# Files that are compiled as one, since their headers take longer than most of them. The others must not inline
-# rowwise.cpp, whose results have to have the same bits for every caller.
-_UNITS = (
-    ("bindings", "chain"),
-    ("project", "attend", "screen", "lora", "recurrent"),
-    ("rowwise", "sample", "checksum"),
-)
+# The other kernels must not inline rowwise.cpp, whose results have to have the same bits for every caller.
+_APART = ("rowwise.cpp", "sample.cpp", "checksum.cpp")
 
 
 class BuildError(RuntimeError):
@@ -88,7 +83,7 @@ def load_library(isa: str) -> Any:
 
 def library_name(isa: str, sources: Path = SOURCES) -> str:
     key = hashlib.sha256(repr((torch.__version__, torch.version.git_version, platform.machine(), _flags(isa))).encode())
-    for source in sorted(sources.iterdir()):
+    for source in sorted(sources.rglob("*.*")):
         key.update(source.read_bytes())
     return f"cpu-{isa}-{key.hexdigest()[:16]}"
 
@@ -147,6 +142,15 @@ def _compiler() -> list[str]:
     raise BuildError(f"{missing}. Install g++ or clang++, or set CXX to one.")
 
 
+def _translation_units() -> dict[str, list[Path]]:
+    """The files that are compiled as one, since their headers take longer than most of them."""
+    return {
+        "bindings": sorted(SOURCES.glob("bindings/*.cpp")),
+        "kernels": sorted(file for file in SOURCES.glob("*.cpp") if file.name not in _APART),
+        "apart": [SOURCES / name for name in _APART],
+    }
+
+
 def _build(isa: str, library: Path) -> None:
     compiler = [*_compiler(), *_flags(isa)]
 
@@ -157,13 +161,15 @@ def _build(isa: str, library: Path) -> None:
             cure = "Set CXX to a compiler with C++20 and OpenMP."
             raise BuildError(f"{compiler[0]} failed with status {result.returncode} ({cause.strip()}). {cure}")
 
-    def compile_unit(names: tuple[str, ...], target: Path) -> None:
-        (source := target.with_suffix(".cpp")).write_text("".join(f'#include "{name}.cpp"\n' for name in names))
+    def compile_unit(files: list[Path], target: Path) -> None:
+        source = target.with_suffix(".cpp")
+        source.write_text("".join(f'#include "{file.relative_to(SOURCES)}"\n' for file in files))
         run("-isystem", _TORCH / "include", "-I", SOURCES, "-c", source, "-o", target)
 
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch, ThreadPoolExecutor() as pool:
-        objects = [Path(scratch, f"unit-{unit[0]}.o") for unit in _UNITS]
-        list(pool.map(compile_unit, _UNITS, objects))
+        units = _translation_units()
+        objects = [Path(scratch, f"unit-{name}.o") for name in units]
+        list(pool.map(compile_unit, units.values(), objects))
         built = Path(scratch, library.name)
         late_binding = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
         run("-shared", *objects, "-L", _TORCH / "lib", "-lc10", "-ltorch_cpu", *late_binding, "-o", built)

@@ -1,4 +1,4 @@
-"""Native kernels that follow one another, run in one call by the executor in `custom_ops/cpu/csrc/chain.cpp`.
+"""Native kernels that follow one another, run in one call by `custom_ops/cpu/csrc/bindings/chain.cpp`.
 
 A kernel's weights push Python's code and data out of the CPU's caches, so each call from Python starts cold. A chain
 also gives up the GIL once, and not for every kernel. On a GPU, a replayed graph does the same job.

@@ -1,4 +1,4 @@
-// The inner loops' interface. Only bindings.cpp knows torch, whose headers take most of the build time.
+// The inner loops' interface. Only the files in bindings/ know torch, whose headers take most of the build time.
 #pragma once
 
 #include <cstdint>

@@ -5,10 +5,11 @@
 // The last is `return` with a list of registers. An argument's first letter gives its type, and a list is in brackets.
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/from_blob.h>
-#include <torch/library.h>
 
 #include <bit>
 #include <sstream>
+
+#include "bindings/arguments.h"
 
 namespace awq::chain {
 namespace {
@@ -163,9 +164,7 @@ void run(const c10::OperatorHandle&, c10::Stack* call) {
 
 }  // namespace
 
-#define AWQ_EXTEND_LIBRARY(name, library) TORCH_LIBRARY_FRAGMENT(name, library)
-
-AWQ_EXTEND_LIBRARY(AWQ_LIBRARY, library) {
+AWQ_BINDINGS(library) {
   library.def("parse_chain", &parse);
   library.def("hold_tensors", &hold);
   library.def("run_chain(Tensor program, Tensor? held, Tensor[] given) -> Any", torch::CppFunction::makeFromBoxedFunction<&run>());

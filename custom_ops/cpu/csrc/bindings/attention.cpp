@@ -1,0 +1,56 @@
+// Bindings of attention over the paged cache.
+#include "bindings/arguments.h"
+
+namespace awq {
+namespace {
+
+Tensor paged_attention(const Tensor& query, const Tensor& key, const Tensor& value, const Optional& query_norm,
+                       const Optional& key_norm, double eps, double offset, const Optional& cos, const Optional& sin,
+                       const Tensor& key_cache, const Tensor& value_cache, const Tensor& slot_mapping,
+                       const Tensor& block_table, const Tensor& seq_lens, const Tensor& query_start_loc,
+                       const Optional& sinks, double scale, double softcap, int64_t sliding_window, int64_t chunk_size) {
+  TORCH_CHECK(key_cache.dim() == 4 && key_cache.numel() > 0 && key_cache.is_contiguous() && value_cache.is_contiguous(),
+              "the cache must be contiguous [kv_heads, blocks, block_size, head_dim]");
+  TORCH_CHECK(query.dim() == 3 && block_table.dim() == 2, "expected [tokens, 1, channels] and a table [sequences, blocks]");
+  Arguments args;
+  Attention job{};
+  const int64_t tokens = job.tokens = query.size(0), seqs = job.seqs = block_table.size(0), dim = job.head_dim = key_cache.size(3);
+  job.heads = query.size(2) / dim, job.kv_heads = key_cache.size(0), job.table_width = block_table.size(1);
+  job.block_size = key_cache.size(2), job.num_slots = key_cache.size(1) * job.block_size;
+  TORCH_CHECK(job.heads > 0 && job.heads % job.kv_heads == 0, job.heads, " heads cannot share ", job.kv_heads, " key heads");
+  job.query = args.floats(query, {tokens, 1, job.heads * dim}, "the query");
+  job.key = args.floats(key, {tokens, 1, job.kv_heads * dim}, "the key");
+  job.value = args.floats(value, key.sizes(), "the value");
+  job.query_norm = args.norm(query_norm, dim, eps, offset), job.key_norm = args.norm(key_norm, dim, eps, offset);
+  job.rotary_dim = cos ? cos->size(-1) : 0;
+  TORCH_CHECK(job.rotary_dim % 2 == 0 && job.rotary_dim <= dim && cos.has_value() == sin.has_value(), "cos and sin do not fit a head");
+  job.cos = args.maybe(cos, {tokens, 1, job.rotary_dim}, "cos"), job.sin = args.maybe(sin, {tokens, 1, job.rotary_dim}, "sin");
+  job.sinks = args.maybe(sinks, {job.heads}, "the sinks");
+  job.key_cache = strided(key_cache), job.value_cache = args.floats(value_cache, key_cache.sizes(), "the value cache");
+  job.slot_mapping = args.values<int64_t>(slot_mapping, {tokens}, "slot_mapping");
+  job.block_table = args.values<int32_t>(block_table, block_table.sizes(), "block_table");
+  job.seq_lens = args.values<int32_t>(seq_lens, {seqs}, "seq_lens");
+  job.query_start_loc = args.values<int32_t>(query_start_loc, {seqs + 1}, "query_start_loc");
+  job.scale = scale, job.softcap = softcap, job.sliding_window = sliding_window, job.chunk_size = chunk_size;
+
+  TORCH_CHECK(job.query_start_loc[0] == 0 && job.query_start_loc[seqs] == tokens, "query_start_loc does not cover the ", tokens, " tokens");
+  check_indices(job.slot_mapping, tokens, job.num_slots, "slot");
+  for (int64_t seq = 0; seq < seqs; ++seq) {
+    const int64_t count = job.query_start_loc[seq + 1] - job.query_start_loc[seq], length = job.seq_lens[seq];
+    TORCH_CHECK(count >= 0 && count <= length && length <= job.table_width * job.block_size, "sequence ", seq, " has ", count,
+                " of ", length, " tokens, and a table of ", job.table_width, " blocks");
+    check_indices(job.block_table + seq * job.table_width, (length + job.block_size - 1) / job.block_size, key_cache.size(1), "block");
+  }
+  Tensor out = empty(query.sizes(), query);
+  job.result = strided(out);
+  attend(job);
+  return out;
+}
+
+}  // namespace
+
+AWQ_BINDINGS(library) {
+  library.def("paged_attention", &paged_attention);
+}
+
+}  // namespace awq
