@@ -177,7 +177,7 @@ class Samples:
 
     def causal_conv(self, query_lens: Sequence[int], channels: int, taps: int, bias: bool = True) -> Arguments:
         """One with a bias has an activation too."""
-        states = self.floats(2 * len(query_lens) + 1, taps, channels)
+        states = self.floats(3 * len(query_lens) + 1, taps, channels)
         layer = (self.floats(channels, taps), self.floats(channels) if bias else None)
         return self.floats(sum(query_lens), channels), *layer, states, *self._state_slots(query_lens), bias
 
@@ -196,7 +196,7 @@ class Samples:
             self.floats(tokens, count, value_dim),
             -self.floats(tokens, count, heads.width ** decays[0], value_dim ** decays[1]).float().square(),
             self.floats(tokens, count).sigmoid() if beta else None,
-            self.floats(2 * len(query_lens) + 1, size).float(),
+            self.floats(3 * len(query_lens) + 1, size).float(),
             *(*self._state_slots(query_lens), beta, heads.width**-0.5),
         )
 
@@ -244,10 +244,16 @@ class Samples:
         return self._integers(100, len(tensors)), tensors
 
     def _state_slots(self, query_lens: Sequence[int]) -> tuple[Tensor, ...]:
-        """The second sequence is new."""
-        slots = torch.randperm(2 * len(query_lens), generator=self._generator).view(-1, 2) + 1
-        slots[1:2, 0] = 0
-        return tuple(x.to(self.device, torch.int32) for x in (slots, torch.tensor([0, *query_lens]).cumsum(0)))
+        """The second sequence is new. Some tokens store a state, up to twice as many as there are sequences."""
+        seqs, tokens = len(query_lens), sum(query_lens)
+        slots = torch.randperm(3 * seqs, generator=self._generator) + 1
+        read_slots = slots[:seqs]
+        read_slots[1:2] = 0
+        storing = torch.randperm(tokens, generator=self._generator)[: 2 * seqs]
+        write_slots = torch.zeros(tokens, dtype=torch.int64)
+        write_slots[storing] = slots[seqs : seqs + len(storing)]
+        query_start_loc = torch.tensor([0, *query_lens]).cumsum(0)
+        return tuple(x.to(self.device, torch.int32) for x in (read_slots, write_slots, query_start_loc))
 
     def _integers(self, stop: int, *shape: int) -> Tensor:
         return torch.randint(stop, shape, generator=self._generator).to(self.device)

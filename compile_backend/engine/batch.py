@@ -87,7 +87,7 @@ class InputBuffers(Buffers):
         if cache.window.members:
             wide["window_slot_mapping"], narrow["window_block_table"] = shape.tokens, table
         if cache.states.members:
-            narrow["state_indices"] = (shape.seqs, 2)
+            narrow["read_slots"], narrow["write_slots"] = (shape.seqs,), (shape.tokens,)
         parts = {name: (size, torch.int32) for name, size in narrow.items()}
         super().__init__(parts | {name: ((count,), torch.int64) for name, count in wide.items()}, cache.device)
         self.logits_seq_lens = self.tensors.pop("logits_seq_lens")  # how many tokens each row of logits follows
@@ -138,8 +138,10 @@ class InputBuffers(Buffers):
     def _fill_other_pools(self, batch: list[Scheduled], arrays: dict[str, np.ndarray]) -> None:
         for target in arrays.values():
             target.fill(NULL_BLOCK)
-        if "state_indices" in arrays:
-            arrays["state_indices"][: len(batch)] = [item.seq.state_slots for item in batch]
+        if "read_slots" in arrays:
+            last_tokens = list(accumulate((item.stop - item.start for item in batch), initial=-1))[1:]
+            arrays["read_slots"][: len(batch)] = [item.seq.state_slots[0] for item in batch]
+            arrays["write_slots"][last_tokens] = [item.seq.state_slots[1] for item in batch]
         if "window_block_table" in arrays:
             slots = []
             for row, (seq, start, stop, _) in enumerate(batch):

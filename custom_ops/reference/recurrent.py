@@ -1,9 +1,13 @@
 """The ops that carry a state from token to token.
 
 The `T` tokens of `n` sequences are packed as in `paged_attention`. Sequence `i` starts from the slot
-`state_indices[i, 0]` of `states` and leaves its last state in `state_indices[i, 1]` (int32 `[n, 2]`), which no sequence
-may read. So a call can be repeated. Slot 0 reads as zeros, and takes any number of writes.
+`read_slots[i]` (int32 `[n]`) of `states`. The state after token `t` is stored in `write_slots[t]` (int32 `[T]`).
+Slot 0 stands for no state: it reads as zeros, and nothing is stored in it. Any other slot is written at most once, and
+is then not read. So a call can be repeated.
 """
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
@@ -17,7 +21,8 @@ def causal_conv(
     weight: Tensor,
     bias: Tensor | None,
     states: Tensor,
-    state_indices: Tensor,
+    read_slots: Tensor,
+    write_slots: Tensor,
     query_start_loc: Tensor,
     silu: bool,
 ) -> Tensor:
@@ -26,17 +31,15 @@ def causal_conv(
     `x` and the result are `[T, C]`, and `weight` is `[C, K]`. `states` `[slots, K, C]` holds the last inputs.
     """
     taps, (token, seq) = weight.shape[1], owners(x, query_start_loc)
-    tap, starts = torch.arange(taps, device=x.device), query_start_loc[:-1]
-    history = torch.cat((x, _first_states(states, state_indices).flatten(0, 1).to(x.dtype)))
-
-    def last_inputs(seq: Tensor, stop: Tensor) -> Tensor:
-        rows, start = stop[:, None] - taps + tap, starts[seq][:, None]
-        return history[rows.where(rows >= start, len(x) + (seq[:, None] + 1) * taps + rows - start)]
-
-    newest = last_inputs(torch.arange(len(starts), device=x.device), query_start_loc[1:])
-    states.index_copy_(0, state_indices[:, 1].long(), newest.to(states.dtype))
+    history = torch.cat((x, _first_states(states, read_slots).flatten(0, 1).to(x.dtype)))
+    start = query_start_loc[seq][:, None]
+    rows = token[:, None] + 1 - taps + torch.arange(taps, device=x.device)
+    rows_in_state = len(x) + (seq[:, None] + 1) * taps + rows - start
+    windows = history[rows.where(rows >= start, rows_in_state)]
+    with _keeping_slot_zero(states):
+        states.index_copy_(0, write_slots.long(), windows.to(states.dtype))
     wide = torch.promote_types(x.dtype, torch.float32)
-    result = (last_inputs(seq, token + 1).to(wide) * weight.T).sum(1)
+    result = (windows.to(wide) * weight.T).sum(1)
     result = result if bias is None else result + bias
     return (F.silu(result) if silu else result).to(x.dtype).contiguous()
 
@@ -48,7 +51,8 @@ def gated_delta_rule(
     log_decay: Tensor,
     beta: Tensor | None,
     states: Tensor,
-    state_indices: Tensor,
+    read_slots: Tensor,
+    write_slots: Tensor,
     query_start_loc: Tensor,
     l2_norm: bool,
     scale: float,
@@ -64,21 +68,25 @@ def gated_delta_rule(
     q, k = (x.float().repeat_interleave(heads // x.shape[1], 1)[..., None] for x in (query, key))
     if l2_norm:
         q, k = (x * torch.rsqrt(x.square().sum(2, keepdim=True) + L2_EPS) for x in (q, k))
-    v, decay, targets = value.float()[:, :, None], log_decay.float().exp(), state_indices[:, 1].long()
+    v, decay, targets = value.float()[:, :, None], log_decay.float().exp(), write_slots.long()
 
-    def advance(state: Tensor, rows: slice, slots: Tensor) -> Tensor:
-        state = state.view(-1, heads, key_dim, value_dim) * decay[rows]
+    def advance(state: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        state = state * decay[rows]
         change = v[rows] if beta is None else (v[rows] - k[rows].mT @ state) * beta[rows, :, None, None]
         state = torch.addcmul(state, k[rows], change)
-        states.index_copy_(0, slots, state.flatten(1))
-        return (q[rows].mT @ state)[:, :, 0]
+        states.index_copy_(0, targets[rows], state.flatten(1))
+        return (q[rows].mT @ state)[:, :, 0], state
 
-    if tokens == len(targets):
-        result = advance(_first_states(states, state_indices), slice(None), targets)
-    else:
-        states.index_copy_(0, targets, _first_states(states, state_indices))
-        slots = targets[owners(value, query_start_loc)[1]].split(1)
-        result = torch.cat([advance(states[slot], slice(at, at + 1), slot) for at, slot in enumerate(slots)])
+    current = _first_states(states, read_slots).view(-1, heads, key_dim, value_dim)
+    with _keeping_slot_zero(states):
+        if tokens == len(read_slots):
+            result, _ = advance(current, slice(None))
+        else:
+            outputs = []
+            for at, seq in enumerate(owners(value, query_start_loc)[1].split(1)):
+                output, current[seq] = advance(current[seq], slice(at, at + 1))
+                outputs.append(output)
+            result = torch.cat(outputs)
     return (result * scale).to(value.dtype).contiguous()
 
 
@@ -88,6 +96,13 @@ def owners(x: Tensor, query_start_loc: Tensor) -> tuple[Tensor, Tensor]:
     return token, (token[:, None] >= query_start_loc[1:]).sum(1)
 
 
-def _first_states(states: Tensor, state_indices: Tensor) -> Tensor:
-    sources = state_indices[:, 0]
-    return states[sources].where((sources > 0).view(-1, *[1] * (states.ndim - 1)), 0)
+def _first_states(states: Tensor, read_slots: Tensor) -> Tensor:
+    return states[read_slots].where((read_slots > 0).view(-1, *[1] * (states.ndim - 1)), 0)
+
+
+@contextmanager
+def _keeping_slot_zero(states: Tensor) -> Iterator[None]:
+    """Undoes the writes to it. To leave them out would take shapes that depend on values."""
+    before = states[0].clone()
+    yield
+    states[0] = before

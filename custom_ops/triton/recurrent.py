@@ -27,7 +27,8 @@ def causal_conv_kernel(
     weight: tl.tensor,
     bias: tl.tensor,
     states: tl.tensor,
-    state_indices: tl.tensor,
+    read_slots: tl.tensor,
+    write_slots: tl.tensor,
     query_start_loc: tl.tensor,
     out: tl.tensor,
     CHANNELS: tl.constexpr,
@@ -37,10 +38,11 @@ def causal_conv_kernel(
 ) -> None:
     seq, channel = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     start, stop = tl.load(query_start_loc + seq), tl.load(query_start_loc + seq + 1)
-    source, target = tl.load(state_indices + 2 * seq), tl.load(state_indices + 2 * seq + 1)
+    source = tl.load(read_slots + seq)
     inside = channel < CHANNELS
     token = start
     while token < stop:
+        target = tl.load(write_slots + token)
         total = tl.zeros((BLOCK,), tl.float32)
         if bias is not None:
             total += tl.load(bias + channel, inside, other=0).to(tl.float32)
@@ -50,10 +52,11 @@ def causal_conv_kernel(
         if SILU:
             total *= tl.sigmoid(total)
         tl.store(out + token.to(tl.int64) * CHANNELS + channel, total, inside)
+        if target > 0:
+            for tap in tl.static_range(TAPS):
+                kept = _conv_input(x, states, channel, inside, token + 1 - TAPS + tap, start, source, CHANNELS, TAPS)
+                tl.store(states + (target.to(tl.int64) * TAPS + tap) * CHANNELS + channel, kept, inside)
         token += 1
-    for tap in tl.static_range(TAPS):
-        value = _conv_input(x, states, channel, inside, stop - TAPS + tap, start, source, CHANNELS, TAPS)
-        tl.store(states + (target.to(tl.int64) * TAPS + tap) * CHANNELS + channel, value, inside)
 
 
 @triton.jit
@@ -83,7 +86,8 @@ def gated_delta_rule_kernel(
     log_decay: tl.tensor,
     beta: tl.tensor,
     states: tl.tensor,
-    state_indices: tl.tensor,
+    read_slots: tl.tensor,
+    write_slots: tl.tensor,
     query_start_loc: tl.tensor,
     out: tl.tensor,
     scale: float,
@@ -100,11 +104,12 @@ def gated_delta_rule_kernel(
     seq, head = tl.program_id(0), tl.program_id(1)
     row, column = tl.arange(0, ROWS)[:, None], (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     is_row, is_column = row < KEY_DIM, column < VALUE_DIM
-    source, target = tl.load(state_indices + 2 * seq), tl.load(state_indices + 2 * seq + 1)
+    source = tl.load(read_slots + seq)
     own, size = states + (head * KEY_DIM + row) * VALUE_DIM + column, HEADS * KEY_DIM * VALUE_DIM
     state = tl.load(own + source.to(tl.int64) * size, is_row & is_column & (source > 0), other=0)
     token, stop = tl.load(query_start_loc + seq), tl.load(query_start_loc + seq + 1)
     while token < stop:
+        target = tl.load(write_slots + token)
         index, key_index = (
             token.to(tl.int64) * HEADS + head,
             token.to(tl.int64) * KEY_HEADS + head // (HEADS // KEY_HEADS),
@@ -125,8 +130,9 @@ def gated_delta_rule_kernel(
             change = (change - tl.sum(state * k, 0, keep_dims=True)) * tl.load(beta + index).to(tl.float32)
         state += k * change
         tl.store(out + index * VALUE_DIM + column, tl.sum(state * q, 0, keep_dims=True) * scale, is_column)
+        if target > 0:
+            tl.store(own + target.to(tl.int64) * size, state, is_row & is_column)
         token += 1
-    tl.store(own + target.to(tl.int64) * size, state, is_row & is_column)
 
 
 class _Recurrent(Family):
@@ -138,8 +144,9 @@ class _Recurrent(Family):
 
     def validate(self, args: Arguments) -> None:
         call = Call(self.op, args)
-        seqs = len(call.state_indices)
-        wanted = self.expected_shapes(call) | {"state_indices": (seqs, 2), "query_start_loc": (seqs + 1,)}
+        seqs, tokens = len(call.read_slots), len(args[0])
+        indices = {"read_slots": (seqs,), "write_slots": (tokens,), "query_start_loc": (seqs + 1,)}
+        wanted = self.expected_shapes(call) | indices
         for name, shape in wanted.items():
             if (tensor := getattr(call, name)) is not None and tensor.shape != shape:
                 raise RuntimeError(f"{name} has the shape {list(tensor.shape)}, expected {list(shape)}")
@@ -153,12 +160,17 @@ class _Recurrent(Family):
         noise = Noise(device)
         given = {name: x for name in self.packed if (x := getattr(call, name)) is not None}
         changes = {name: noise.like(x, 6, *x.shape[1:]) / 4 for name, x in given.items()}
-        changes["states"] = noise.like(call.states, 4, *call.states.shape[1:])
-        changes["state_indices"] = torch.tensor([[0, 2], [3, 1]], dtype=torch.int32, device=device)
+        changes["states"] = noise.like(call.states, 5, *call.states.shape[1:])
+        changes["read_slots"] = torch.tensor([0, 3], dtype=torch.int32, device=device)
+        changes["write_slots"] = torch.tensor([0, 4, 0, 0, 2, 1], dtype=torch.int32, device=device)
         return call.replace(**changes, query_start_loc=torch.tensor([0, 5, 6], dtype=torch.int32, device=device))
 
     def written(self, args: Arguments) -> Sequence[Tensor]:
         return (Call(self.op, args).states,)
+
+    @staticmethod
+    def indices(call: Call) -> tuple[Tensor, ...]:
+        return aligned(call.read_slots), aligned(call.write_slots), aligned(call.query_start_loc)
 
 
 class Convolutions(_Recurrent):
@@ -180,8 +192,8 @@ class Convolutions(_Recurrent):
         call = Call(self.op, args)
         (channels, taps), out = call.weight.shape, call.x.new_empty(call.x.shape)
         inputs = (None if x is None else aligned(x) for x in (call.x, call.weight, call.bias))
-        tensors = (*inputs, call.states, aligned(call.state_indices), aligned(call.query_start_loc), out)
-        grid = len(call.state_indices), triton.cdiv(channels, _CHANNELS)
+        tensors = (*inputs, call.states, *self.indices(call), out)
+        grid = len(call.read_slots), triton.cdiv(channels, _CHANNELS)
         launch(causal_conv_kernel, grid, *tensors, channels, taps, call.silu, _CHANNELS, num_warps=2)
         return out
 
@@ -217,8 +229,8 @@ class DeltaRules(_Recurrent):
         rows, out = triton.next_power_of_2(key_dim), call.value.new_empty(call.value.shape)
         columns = min(triton.next_power_of_2(value_dim), max(2048 // rows, 16))
         inputs = (None if (x := getattr(call, name)) is None else aligned(x) for name in self.packed)
-        tensors = (*inputs, call.states, aligned(call.state_indices), aligned(call.query_start_loc), out)
-        grid = len(call.state_indices), heads, triton.cdiv(value_dim, columns)
+        tensors = (*inputs, call.states, *self.indices(call), out)
+        grid = len(call.read_slots), heads, triton.cdiv(value_dim, columns)
         options = warp_options(chip, 4)
         launch(gated_delta_rule_kernel, grid, *tensors, call.scale, *sizes, call.l2_norm, rows, columns, **options)
         return out

@@ -18,4 +18,5 @@ class ForwardBatch(NamedTuple):
     # Only where the cache has these pools:
     window_slot_mapping: Tensor | None = None
     window_block_table: Tensor | None = None
-    state_indices: Tensor | None = None  # int32 [sequences, 2]: the slot that is read, and the one that is written
+    read_slots: Tensor | None = None  # int32 [sequences]: the recurrent state that each starts from, or 0 for none
+    write_slots: Tensor | None = None  # int32 [tokens]: where the state after each is stored, or 0 for nowhere

@@ -35,8 +35,9 @@ class PooledState(NamedTuple):
     def clone(self) -> "PooledState":
         return self
 
-    def arguments(self) -> tuple[Tensor, Tensor | None, Tensor]:
-        return self.pool, self.layer.batch.state_indices, self.layer.batch.query_start_loc
+    def arguments(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
+        batch = self.layer.batch
+        return self.pool, batch.read_slots, batch.write_slots, batch.query_start_loc
 
 
 class StateLayer(LinearAttentionCacheLayerMixin):

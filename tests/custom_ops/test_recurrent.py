@@ -1,5 +1,7 @@
 """The ops that carry a state: their references against transformers, and each kernel against its reference."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,31 +55,33 @@ def cases(draw, op, device):
     return samples.gated_delta_rule(query_lens, heads, value_dim, draw(st.booleans()), decays)
 
 
-def sequences(call):
-    """For each: its tokens, the state that it starts from, and the slot that it writes."""
+def prefixes(call):
+    """For each token: its sequence up to it, the state that the sequence starts from, and the slot that it writes."""
     starts = call.query_start_loc.tolist()
     return [
-        (slice(start, stop), call.states[source] * (source > 0), target)
-        for start, stop, (source, target) in zip(starts, starts[1:], call.state_indices.tolist(), strict=False)
+        (slice(start, token + 1), call.states[source] * (source > 0), int(call.write_slots[token]))
+        for start, stop, source in zip(starts, starts[1:], call.read_slots.tolist(), strict=False)
+        for token in range(start, stop)
     ]
 
 
 @pytest.mark.parametrize("query_lens", [[1, 1], [2, 9, 1]], ids=str)
 def test_the_reference_of_the_convolution_is_torch_s(query_lens):
     call = Call("causal_conv", Samples("cpu", torch.float32, "rows").causal_conv(query_lens, 6, 4))
-    parts, result = sequences(call), reference.causal_conv(*call.args)
+    parts, result = prefixes(call), reference.causal_conv(*call.args)
     for tokens, state, target in parts:
         inputs = torch.cat((state, call.x[tokens]))
         expected = F.silu(F.conv1d(inputs[1:].T, call.weight[:, None], call.bias, groups=6)).T
         torch.testing.assert_close(result[tokens], expected)
-        assert torch.equal(call.states[target], inputs[-4:])
+        if target:
+            assert torch.equal(call.states[target], inputs[-4:])
 
 
 @pytest.mark.parametrize("query_lens", [[1, 1], [2, 9, 1]], ids=str)
 def test_the_reference_of_the_delta_rule_is_transformers(query_lens):
     arguments = Samples("cpu", torch.float32, "rows").gated_delta_rule(query_lens, Heads(4, 2, 8, 0), 6)
     call = Call("gated_delta_rule", arguments)
-    parts, result = sequences(call), reference.gated_delta_rule(*arguments)
+    parts, result = prefixes(call), reference.gated_delta_rule(*arguments)
     inputs = (*(x.repeat_interleave(2, 1) for x in (call.query, call.key)), call.value, call.log_decay[..., 0, 0])
     for tokens, state, target in parts:
         expected, last = torch_chunk_gated_delta_rule(
@@ -86,7 +90,9 @@ def test_the_reference_of_the_delta_rule_is_transformers(query_lens):
             output_final_state=True,
             use_qk_l2norm_in_kernel=True,
         )
-        torch.testing.assert_close((result[tokens], call.states[target]), (expected[0], last.flatten()))
+        torch.testing.assert_close(result[tokens], expected[0])
+        if target:
+            torch.testing.assert_close(call.states[target], last.flatten())
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -111,7 +117,34 @@ def test_a_kernel_refuses_states_of_another_size(build, op):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_a_native_kernel_refuses_a_slot_that_is_not_there(op):
+@pytest.mark.parametrize("build", BUILDS)
+def test_a_stored_state_has_the_same_bits_however_the_tokens_are_split(build, op):
+    device = device_of(build)
+    samples = Samples(device, torch.float32, "rows")
+    sizes = (40, 4) if op == "causal_conv" else (Heads(2, 1, 16, 0), 24)
+    call = Call(op, getattr(samples, op)([7], *sizes))
+    packed = ("x",) if op == "causal_conv" else ("query", "key", "value", "log_decay", "beta")
+
+    def run(cuts):
+        """Slot `n` gets the state after `n` tokens."""
+        states, outputs = call.states.new_zeros(8, *call.states.shape[1:]), []
+        for start, stop in pairwise(cuts):
+            lists = {
+                "read_slots": [start],
+                "write_slots": range(start + 1, stop + 1),
+                "query_start_loc": [0, stop - start],
+            }
+            indices = {name: torch.tensor(x, dtype=torch.int32, device=device) for name, x in lists.items()}
+            inputs = {name: getattr(call, name)[start:stop] for name in packed}
+            outputs.append(kernel(build, op)(*call.replace(states=states, **indices, **inputs)))
+        return torch.cat(outputs), states
+
+    torch.testing.assert_close(run([0, 1, 3, 7]), run([0, 7]), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("slots", ["read_slots", "write_slots"])
+def test_a_native_kernel_refuses_a_slot_that_is_not_there(op, slots):
     call = Call(op, example(op, "cpu", "rows"))
     with pytest.raises(RuntimeError, match="there is no slot"):
-        kernel(BUILDS[0], op)(*call.replace(state_indices=call.state_indices + 4))
+        kernel(BUILDS[0], op)(*call.replace(**{slots: getattr(call, slots) + len(call.states)}))

@@ -143,12 +143,12 @@ def compile_ours(model, tokens=1, seqs=1):
         cache = KVCache(specs_of(model.config), 7, torch.device("cuda:0"), lambda: None)
         wide = (torch.empty(size, dtype=torch.int64, device="cuda:0") for size in (tokens, tokens, tokens, seqs))
         narrow = (torch.empty(size, dtype=torch.int32, device="cuda:0") for size in (seqs, seqs + 1, (seqs, 64)))
-        batch = attention.ForwardBatch(
-            *wide, *narrow, state_indices=torch.empty((seqs, 2), dtype=torch.int32, device="cuda:0")
-        )
+        read_slots, write_slots = (torch.empty(size, dtype=torch.int32, device="cuda:0") for size in (seqs, tokens))
+        batch = attention.ForwardBatch(*wide, *narrow, read_slots=read_slots, write_slots=write_slots)
     for tensor in batch[:7]:
         torch_compat.mark_varying(tensor, range(tensor.ndim))
-    torch_compat.mark_varying(batch.state_indices, (0,))
+    torch_compat.mark_varying(batch.read_slots, (0,))
+    torch_compat.mark_varying(batch.write_slots, (0,))
     pools, growing = cache.named_tensors()
     for name, pool in pools.items():
         torch_compat.mark_varying(pool, growing[name])

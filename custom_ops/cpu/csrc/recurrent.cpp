@@ -15,7 +15,7 @@ constexpr int64_t kGrain = 16384;  // products that are worth a thread
 
 void convolve_channels(const Convolution& job, int64_t seq, int64_t first, float* scratch) {
   const int64_t count = std::min(kChannels, job.channels - first), taps = job.taps;
-  const int64_t source = job.seqs.state_indices[2 * seq], target = job.seqs.state_indices[2 * seq + 1];
+  const int64_t source = job.seqs.read_slots[seq];
   float *weights = scratch, *inputs = weights + taps * kChannels;  // both [taps, kChannels]; the inputs are a ring
   widen(job.weight + first * taps, inputs, count * taps);
   for (int64_t tap = 0; tap < taps; ++tap)
@@ -35,8 +35,9 @@ void convolve_channels(const Convolution& job, int64_t seq, int64_t first, float
         total = multiply_add(read<Vec>(weights + tap * kChannels + i), read<Vec>(input(tap) + i), total);
       store(job.result, token * job.channels + first + i, count - i, job.silu ? total / (1.f + exponential(-total)) : total);
     }
+    if (const int64_t target = job.seqs.write_slots[token])
+      for (int64_t tap = 0; tap < taps; ++tap) narrow(input(tap), job.states + ((target * taps + tap) * job.channels + first), count);
   }
-  for (int64_t tap = 0; tap < taps; ++tap) narrow(input(tap), job.states + ((target * taps + tap) * job.channels + first), count);
 }
 
 void prepare(Floats head, int64_t dim, bool l2_norm, float scale, float* to) {
@@ -124,10 +125,12 @@ void prefetch_all(const float* state, int64_t count) {
 
 void run_columns(const DeltaRule& job, int64_t seq, int64_t head, int64_t first, Strip& strip, std::vector<float>& prepared) {
   const int64_t start = job.seqs.query_start_loc[seq], tokens = job.seqs.query_start_loc[seq + 1] - start;
-  const int64_t dim = job.key_dim, size = dim * job.value_dim, slot = job.seqs.state_indices[2 * seq];
-  float* source = slot ? job.states + (slot * job.heads + head) * size : nullptr;
-  float* target = job.states + (job.seqs.state_indices[2 * seq + 1] * job.heads + head) * size;
-  for (const float* state : {source, target})
+  if (!tokens) return;
+  const int64_t dim = job.key_dim, size = dim * job.value_dim;
+  const auto state_in = [&](int64_t slot) { return slot ? job.states + (slot * job.heads + head) * size : nullptr; };
+  float* source = state_in(job.seqs.read_slots[seq]);
+  const int32_t* write_slots = job.seqs.write_slots + start;
+  for (const float* state : {source, state_in(write_slots[tokens - 1])})
     if (state && job.value_dim <= kTaskColumns) prefetch_all(state, size);
   prepared.resize(2 * tokens * dim);
   for (int64_t token = 0; token < tokens; ++token) {
@@ -137,9 +140,10 @@ void run_columns(const DeltaRule& job, int64_t seq, int64_t head, int64_t first,
   }
   for (int64_t column = first; column < std::min(first + kTaskColumns, job.value_dim); column += kStrip) {
     strip.load_from(source, column);
-    for (int64_t token = 0; token < tokens; ++token)
+    for (int64_t token = 0; token < tokens; ++token) {
       strip.advance((start + token) * job.heads + head, &prepared[2 * token * dim], &prepared[(2 * token + 1) * dim]);
-    strip.store_to(target);
+      if (float* target = state_in(write_slots[token])) strip.store_to(target);
+    }
   }
 }
 

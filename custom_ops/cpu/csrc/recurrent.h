@@ -7,7 +7,7 @@ namespace awq {
 
 struct Sequences {
   int64_t count;
-  const int32_t *state_indices, *query_start_loc;
+  const int32_t *read_slots, *write_slots, *query_start_loc;
 };
 
 struct Convolution {
