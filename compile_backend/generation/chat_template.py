@@ -1,16 +1,14 @@
 """From messages to tokens, such that control tokens come only from the template and a user's text stays text."""
 
-import contextlib
 import inspect
-import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import pairwise
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from accelerate_awq.generation.seams import Seams, secret_mark
+from accelerate_awq.generation.seams import ControlTokens, Mask, Span, lines_up, secret_mark
 
 Message = dict[str, Any]
 
@@ -31,10 +29,10 @@ class ChatTemplate:
         added = tokenizer.added_tokens_decoder.values()
         control = {token.content for token in added if token.special or token.content in self.source}
         spellings = [text for text in control if len(text) > 1 and not text.isspace()]
-        self._starts = _starts_of(spellings)
-        self._seams = Seams(spellings, self.source)
+        self._special_tokens = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
+        self._control = ControlTokens(spellings, [self.source, *self._special_tokens.values()])
         self._cut = secret_mark()
-        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, *tokenizer.special_tokens_map}
+        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, *self._special_tokens}
         self._reserved |= {"messages", "conversations"}
         self._wants_parts: set[str] = set()
         for role in ("user", "system", "assistant"):
@@ -60,8 +58,12 @@ class ChatTemplate:
             has_calls = any("tool_calls" in message for message in messages)
             tools = [] if has_calls and isinstance(self._tokenizer.chat_template, dict) else None
         arguments = {"tools": tools, **(variables or {})}
-        apply = partial(self._rendered, list(map(self._with_thought_apart, messages)), arguments, add_generation_prompt)
-        return self._cut_at_seams(apply).split(self._cut)
+        conversation = list(map(self._with_thought_apart, messages))
+        apply = partial(self._rendered, conversation, arguments, add_generation_prompt)
+        text = apply(self._escaped)
+        places = self._control.cut_places(text, self._own_tokens(text, apply))
+        pieces = [text[start:end] for start, end in pairwise([0, *places, len(text)])]
+        return self._cut.join(pieces).split(self._cut)
 
     def encode(self, pieces: Sequence[str]) -> list[int]:
         ids, lead = self._encode(pieces[0]), self._encode("\n")
@@ -73,40 +75,55 @@ class ChatTemplate:
     def _encode(self, text: str) -> list[int]:
         return self._tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
-    def _cut_at_seams(self, apply: Callable[[Callable[[str], str]], str]) -> str:
-        """`apply` renders the prompt, with a change to each of the user's strings.
+    def _own_tokens(self, text: str, apply: Callable[..., str]) -> set[Span]:
+        """The control tokens in `text` that no string of the user's has a part in. `apply` renders it again."""
+        spelled_out = self._spelled_out(text, partial(apply, self._escaped))
+        if not self._control.cut_places(text, spelled_out):
+            return spelled_out
 
-        A template that reads a string may write another text once that has marks. Then fewer strings get them.
-        """
-        strings: set[str] = set()
+        doubtful = {text[start:end] for start, end in self._control.spans(text) if (start, end) not in spelled_out}
+        refusal = f"A text in this request could become part of a control token, such as {min(doubtful)}. Change it."
+        mask = Mask(doubtful, self.source)
+        apply_masked = partial(apply, lambda string: mask(self._escaped(string)))
+        try:
+            masked = apply_masked()
+        except TemplateRefusal as error:
+            raise TemplateRefusal(refusal) from error
+        if lines_up(masked, text):
+            return spelled_out.union(self._control.spans(masked))
 
-        def noted(text: str) -> str:
-            strings.add(text)
-            return self._escaped(text)
+        # The template has read a string, so places cannot be compared. That matters if it puts tokens together alone.
+        if self._control.cut_places(masked, self._spelled_out(masked, apply_masked)):
+            raise TemplateRefusal(refusal)
+        return spelled_out
 
-        def marked(chosen: set[str], text: str) -> str:
-            return self._seams.marked(self._escaped(text)) if text in chosen else self._escaped(text)
-
-        plain = apply(noted)
-        for is_suspect in (self._seams.could_join, self._seams.resembles_token):
-            strings = set(filter(is_suspect, strings))
-            if not strings:
-                return plain
-            with contextlib.suppress(TemplateRefusal):
-                text = self._seams.resolve(apply(partial(marked, strings)), self._cut, self._escaped)
-                if text.replace(self._cut, "") == plain.replace(self._cut, ""):
-                    return text
-        raise TemplateRefusal(f"The text {min(strings)[:100]!r} could become part of a control token. Change it.")
+    def _spelled_out(self, text: str, apply: Callable[..., str]) -> set[Span]:
+        """The control tokens in `text` that come whole from the template's source or from a variable like bos_token."""
+        try:
+            return self._control.stand_in_spans(apply(stand_ins=True), text)
+        except TemplateRefusal:  # a spelling such as [IMG] can also be Jinja's syntax, which its stand-in is not
+            return set()
 
     def _rendered(
-        self, messages: list[Message], arguments: Message, add_generation_prompt: bool, change: Callable[[str], str]
+        self,
+        messages: list[Message],
+        arguments: Message,
+        add_generation_prompt: bool,
+        change: Callable[[str], str],
+        stand_ins: bool = False,
     ) -> str:
+        """The prompt with `change` made to each of the user's strings."""
+        options = {name: _with_strings_changed(value, change) for name, value in arguments.items()}
         try:
+            if stand_ins:
+                source = self._tokenizer.get_chat_template(tools=options["tools"])
+                options["chat_template"] = self._control.with_stand_ins(source)
+                options |= {name: self._control.with_stand_ins(token) for name, token in self._special_tokens.items()}
             text = self._tokenizer.apply_chat_template(
                 [self._as_wanted(message, change) for message in messages],
                 add_generation_prompt=add_generation_prompt,
                 tokenize=False,
-                **{name: _with_strings_changed(value, change) for name, value in arguments.items()},
+                **options,
             )
         except Exception as error:  # a template is a program, and may raise anything
             reason = str(error).replace(self._cut, "")[:300]
@@ -129,7 +146,7 @@ class ChatTemplate:
         return message | {"content": parts} if role in self._wants_parts else message
 
     def _escaped(self, text: str) -> str:
-        return self._starts.sub(lambda start: start[0] + self._cut, text)
+        return self._control.escaped(text, self._cut)
 
     def _shows(self, role: str) -> bool:
         roles = {"user": ["user"], "system": ["system", "user"], "assistant": ["user", "assistant", "user"]}[role]
@@ -145,15 +162,3 @@ def _with_strings_changed(item: Any, change: Callable[[str], str]) -> Any:
     if isinstance(item, Mapping):
         return {_with_strings_changed(name, change): _with_strings_changed(x, change) for name, x in item.items()}
     return [_with_strings_changed(x, change) for x in item] if isinstance(item, list | tuple) else item
-
-
-def _starts_of(texts: Collection[str]) -> re.Pattern[str]:
-    """Matches the first character of each. As a trie, so that a thousand control tokens cost no more than ten."""
-
-    def branches(ends: Collection[str], shape: str) -> str:
-        groups = [(first, [end[1:] for end in group]) for first, group in groupby(sorted(ends), lambda end: end[0])]
-        return "|".join(
-            re.escape(first) + ("" if "" in rest else shape.format(branches(rest, "(?:{})"))) for first, rest in groups
-        )
-
-    return re.compile(branches(texts, "(?={})") or "(?!)")
