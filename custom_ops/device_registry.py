@@ -1,6 +1,7 @@
 """What a device tells the rest of the package about itself, and which device serves a tensor."""
 
 import os
+import pkgutil
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -91,7 +92,6 @@ class Kernels:
     checksums: Callable[[Sequence[torch.Tensor]], list[int]] = checksums  # one for each tensor's values
     row_cost: RowCost = RowCost()  # decides how long drafts are
     screened_rows: int = sys.maxsize  # if `screened_head` gains for fewer than the engine would give it
-    rotary_angles: Callable[..., Any] | None = None  # see passes/angles.py
 
 
 class KernelsUnavailable(RuntimeError):
@@ -146,7 +146,7 @@ def _without_disabled(kernels: Kernels) -> Kernels:
     kept = {op: kernel for op, kernel in kernels.by_op.items() if not names & {op, "all"}}
     if disabled := [op for op in kernels.by_op if op not in kept]:
         kernels.journal.fallbacks[f"{DISABLE_VARIABLE} turns off {', '.join(disabled)}"] = None
-    return replace(kernels, by_op=kept, rotary_angles=kernels.rotary_angles if "rotary" in kept else None)
+    return replace(kernels, by_op=kept)
 
 
 _devices = [Device("generic", claims=lambda _: True)]
@@ -154,8 +154,8 @@ _devices = [Device("generic", claims=lambda _: True)]
 
 def register_device(device: Device) -> None:
     """Let `device` serve what it claims, ahead of every device registered before it."""
-    _load_plugins()
-    add_devices(device)
+    _load_devices()
+    _add_devices(device)
 
 
 def unregister_device(device: Device) -> None:
@@ -165,11 +165,11 @@ def unregister_device(device: Device) -> None:
 
 @cache
 def device_for(where: torch.device) -> Device:
-    _load_plugins()
+    _load_devices()
     return next(device for device in reversed(_devices) if device.claims(where))
 
 
-def add_devices(*devices: Device) -> None:
+def _add_devices(*devices: Device) -> None:
     for device in devices:
         register_layout(device.layout)
         _devices.append(device)
@@ -177,6 +177,8 @@ def add_devices(*devices: Device) -> None:
 
 
 @cache
-def _load_plugins() -> None:
+def _load_devices() -> None:
+    """Ours are found by name like those of other packages: they import the ops, which import this module."""
+    _add_devices(*pkgutil.resolve_name("accelerate_awq.custom_ops.devices:BUILT_IN"))
     for entry in entry_points(group="accelerate_awq.devices"):
-        add_devices(entry.load())
+        _add_devices(entry.load())

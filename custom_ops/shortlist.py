@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops import reference
-from accelerate_awq.custom_ops.arguments import by_name
 from accelerate_awq.custom_ops.device_registry import Kernel
+from accelerate_awq.custom_ops.ops import OPS
 
 
 def _would_sort(logits: Tensor, temperature: Tensor | None, top_k: Tensor | None, top_p: Tensor | None) -> bool:
@@ -27,7 +26,7 @@ def _sample(
         ids, share = _shortlist(logits[row], *settings)
         own, nucleus = slice(row, row + 1), logits.new_full((1,), share) if share < 1 else None
         cuts = temperature[own], None, nucleus, None if min_p is None else min_p[own]
-        pick = int(reference.sample(logits[own, ids], *cuts, seeds[own], positions[own]))
+        pick = int(OPS["sample"].reference(logits[own, ids], *cuts, seeds[own], positions[own]))
         tokens[row] = -1 if pick < 0 else ids[pick]
     return tokens
 
@@ -43,4 +42,4 @@ def _shortlist(logits: Tensor, temperature: float, top_k: int, top_p: float) -> 
     return is_cut.logical_not_().nonzero()[:, 0], top_p
 
 
-SAMPLE = Kernel(_sample, by_name("sample", _would_sort))
+SAMPLE = Kernel(_sample, OPS["sample"].by_name(_would_sort))

@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accelerate_awq.custom_ops import shortlist, torch_compat
-from accelerate_awq.custom_ops.arguments import Call, by_name
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES, Journal, Kernel, Kernels, KernelsUnavailable
 from accelerate_awq.custom_ops.layouts import Layout, Packed, register_layout
+from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.registry import OPS
+from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles, round_up
 from accelerate_awq.custom_ops.runtime.notices import first_line
-from accelerate_awq.custom_ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import Compiler, Family, Tuned
 
@@ -88,7 +89,7 @@ class _Matmul(Family):
     def __init__(self, layout: Builtin) -> None:
         super().__init__("awq_matmul")
         self._layout = layout
-        self.takes = by_name(self.op, self._takes)
+        self.takes = OPS[self.op].by_name(self._takes)
 
     def _takes(self, x: Tensor, layout: str) -> bool:
         is_slow = x.dtype == torch.float32 and x.is_cpu and x.numel() > _MAX_FLOAT32_ROWS * x.shape[-1]

@@ -98,7 +98,7 @@ def compile_graph(
     if is_step:
         keep_first_output(graph.graph)
     run_passes(graph.graph)
-    ours = [node for node in graph.graph.nodes if node.target in ops.REFERENCES]
+    ours = [node for node in graph.graph.nodes if node.target in ops.BY_TARGET]
     fused, dense = Counter(map(_name, ours)), Counter(_name(node) for node in ours if DENSE in node.args)
     same_bits = invariant_rows(graph.graph) if is_step and not inductor else 0
     if is_step:
@@ -106,10 +106,10 @@ def compile_graph(
     plain = copy.deepcopy(graph.graph)
     if (head := find_head(plain) if is_step else None) is not None:
         make_replaceable(head)
+    if is_step and not inductor:
+        fuse_angles(plain)
     without_kernel = _choose_bodies(plain, direct=True)
     without_kernel["norm_linears"] += head is not None and "norm_linears" not in device.kernels.by_op
-    if is_step and not inductor and device.kernels.rotary_angles is not None:
-        fuse_angles(plain, device.kernels.rotary_angles)
     fused_calls = _calls(plain)
     chained = 0 if inductor else chain_kernels(plain)
     arguments = gather_arguments(plain) if chained and is_step and not device.captures_graphs else None
@@ -146,29 +146,22 @@ def _device_of(inputs: Sequence[object]) -> Device:
 
 
 def _choose_bodies(graph: fx.Graph, direct: bool) -> Counter[str]:
-    """Decide once what each op would decide in every call.
-
-    A fused op without a kernel gives way to its reference, which calls the simple ops and lets Inductor fuse the rest.
-    In a graph that is called directly, an op with a kernel gives way to that kernel.
-    """
+    """Decide once what each op would decide in every call, and count the calls that have no kernel."""
     without_kernel: Counter[str] = Counter()
     for node in graph.nodes:
-        if node.target not in ops.REFERENCES or node.kwargs:
+        op = ops.BY_TARGET.get(node.target)
+        if op is None or node.kwargs:
             continue
         arguments: Any = fx.node.map_arg(node.args, value)
-        kernel = device_for(arguments[0].device).kernel_for(_name(node), arguments)
-        differentiable = node.target in (ops.awq_matmul, ops.rotary)
-        if kernel is None:
-            without_kernel[_name(node)] += 1
-            is_simple = differentiable or node.target is ops.expert_matmul or torch_compat.mutates(node.target)
-            node.target = node.target if is_simple else ops.REFERENCES[node.target]
-        elif direct and not (differentiable and any(getattr(x, "requires_grad", False) for x in arguments)):
-            node.target = kernel
+        if op.kernel_for(arguments) is None:
+            without_kernel[op.name] += 1
+        needs_gradient = op.gradient is not None and any(getattr(x, "requires_grad", False) for x in arguments)
+        node.target = op.choose_body(arguments, needs_dispatcher=needs_gradient or not direct)
     return without_kernel
 
 
 def _name(node: fx.Node) -> str:
-    return ops.REFERENCES[node.target].__name__
+    return ops.BY_TARGET[node.target].name
 
 
 def _calls(graph: fx.Graph) -> int:

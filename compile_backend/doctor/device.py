@@ -7,13 +7,14 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from accelerate_awq.api import accelerate_awq, quantize
-from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.device_registry import references_only
 from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.ops.registry import OPS, Op
+from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
-from accelerate_awq.custom_ops.samples import Arguments, Samples, difference, map_tensors
+from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
 from accelerate_awq.custom_ops.tuning.tuner import Tuned
-from accelerate_awq.doctor.cases import SMOL_360M, UNUSUAL, others, projections
+from accelerate_awq.doctor.cases import SMOL_360M, UNUSUAL, layer_cases
 from accelerate_awq.doctor.findings import Check
 from accelerate_awq.generation.generate import warm_up
 
@@ -31,28 +32,28 @@ def check_kernels(where: torch.device) -> Iterator[Check]:
         (torch.bfloat16, UNUSUAL, (1, 4, 200)),
     ):
         samples = Samples(where, dtype, device.current_layout.name)
-        for op, args in (*projections(samples, layer, rows), *others(samples, layer)):
-            yield from _check_call(op, args)
+        for op, args in layer_cases(samples, layer, rows):
+            yield from _check_call(OPS[op], args, dtype)
 
 
-def _check_call(op: str, args: Arguments) -> Iterator[Check]:
+def _check_call(op: Op, args: Arguments, model_dtype: torch.dtype) -> Iterator[Check]:
     """Every configuration that tuning could select."""
-    kernel = device_for(args[0].device).kernel_for(op, args)
+    kernel = op.kernel_for(args)
     if isinstance(kernel, Tuned):
         expected = kernel.expected(args)
         configs = kernel.family.candidates(args, kernel.compiler.chip(args[0].device))
         kernel.build(configs, args)
         for config in configs:
-            yield Check(f"{op} ({kernel.family.shape(args)}): {config}", kernel.problem_with(config, args, expected))
-    elif kernel is not None and op == "screened_head":  # which may leave out all but the best
-        best, expected = (head(*args).topk(args[-1]).values for head in (kernel, reference.screened_head))
-        yield Check(f"{op} ({str(args[0].dtype).removeprefix('torch.')})", difference(best, expected, args[0].dtype))
+            name = f"{op.name} ({kernel.family.shape(args)}): {config}"
+            yield Check(name, kernel.problem_with(config, args, expected))
     elif kernel is not None:
         copies = map_tensors(torch.clone, args)
         with references_only():
-            expected = getattr(reference, op)(*copies), copies
-        name = f"{op} ({'x'.join(map(str, args[0].shape))}, {str(args[0].dtype).removeprefix('torch.')})"
-        yield Check(name, difference((kernel(*args), args), expected, args[0].dtype))
+            expected = op.compared(op.reference(*copies), copies), copies
+        actual = op.compared(kernel(*args), args), args
+        dtype = args[0].dtype if args[0].is_floating_point() else model_dtype
+        name = f"{op.name} ({'x'.join(map(str, args[0].shape))}, {str(dtype).removeprefix('torch.')})"
+        yield Check(name, difference(actual, expected, dtype))
 
 
 def check_models(where: torch.device) -> Iterator[Check]:

@@ -8,12 +8,12 @@ import torch
 
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
+from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.runtime.notices import first_line
-from accelerate_awq.custom_ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.triton import offline
 from accelerate_awq.custom_ops.triton.families import FAMILIES
 from accelerate_awq.custom_ops.triton.projection import Projection
-from accelerate_awq.doctor.cases import QWEN_7B, SMOL_360M, UNUSUAL, Case, others, projections
+from accelerate_awq.doctor.cases import QWEN_7B, SMOL_360M, UNUSUAL, Case, layer_cases
 from accelerate_awq.doctor.findings import Check
 
 
@@ -24,8 +24,7 @@ def cases(chip: Chip) -> Iterator[Case]:
         (brain, SMOL_360M, (1, 4, 64)),
         (half if chip.has_matrix_units else single, UNUSUAL, (4,)),
     ):
-        yield from projections(samples, layer, rows)
-        yield from others(samples, layer)
+        yield from layer_cases(samples, layer, rows)
 
 
 def check_target(chip: Chip) -> Iterator[Check]:

@@ -10,7 +10,7 @@ from torch import Tensor
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime.graph_capture import Recorder, exclusive, reset_graphs
 from accelerate_awq.custom_ops.runtime.notices import first_line
-from accelerate_awq.custom_ops.samples import difference
+from accelerate_awq.custom_ops.runtime.tensor_trees import difference
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.model_patches.parallel import ranks
 

@@ -5,7 +5,6 @@ from accelerate_awq.custom_ops.device_registry import (
     Kernel,
     Kernels,
     KernelsUnavailable,
-    add_devices,
     device_for,
     register_device,
     unregister_device,
@@ -16,4 +15,4 @@ from accelerate_awq.custom_ops.devices.mps import MPS
 
 __all__ = ["Device", "Kernel", "Kernels", "KernelsUnavailable", "device_for", "register_device", "unregister_device"]
 
-add_devices(CPU, CUDA, ROCM, XPU, MPS)
+BUILT_IN = (CPU, CUDA, ROCM, XPU, MPS)

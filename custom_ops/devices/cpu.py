@@ -1,11 +1,11 @@
-"""The CPU: native kernels for every op."""
+"""The CPU: a native kernel for every op that the C++ library defines."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.arguments import Call, by_name
 from accelerate_awq.custom_ops.chips import has_bfloat16_matmul
 from accelerate_awq.custom_ops.cpu.build import BuildError, chosen_isa, load_library
 from accelerate_awq.custom_ops.device_registry import (
@@ -18,6 +18,8 @@ from accelerate_awq.custom_ops.device_registry import (
     RowCost,
 )
 from accelerate_awq.custom_ops.layouts import DENSE, PANELS, PANELS_INT8
+from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.registry import OPS, Op
 
 _MAX_DENSE_ROWS = 16  # above this torch's own matmul wins, in the types that it has instructions for
 _MIN_INT8_ROWS = 8
@@ -53,22 +55,29 @@ def _can_gate(x: Tensor, weights: Sequence[Tensor], layout: str, out_features: S
     return up_starts_a_tile and _can_project(x, weights, layout)
 
 
+# For the kernels that `_accepts_floats` does not describe.
 _ACCEPTS: dict[str, Callable[..., bool]] = {
     "awq_matmul": lambda x, words, layout: _can_project(x, [words], layout),
     "expert_matmul": lambda x, words, layout: _can_project(x, [words], layout),
-    "rotary": lambda query: query.dtype in FLOAT_TYPES,
-    "rms_norm": _is_float,
     "norm_linears": _can_project,
     "norm_gated": _can_gate,
     "linear_residual": lambda x, weight, layout: _can_project(x, [weight], layout),
     "add_lora": lambda x, bases, lora_a, lora_b: all(map(_is_float, (x, *bases, *lora_a, *lora_b))),
     "paged_attention": lambda query: query.dtype in FLOAT_TYPES,
-    "causal_conv": lambda x, states: _is_float(x) and states.is_contiguous(),
-    "gated_delta_rule": lambda query, states: _is_float(query) and states.is_contiguous(),
     "screened_head": lambda x, weight: _can_project(x, [weight], DENSE),
+    "rotary_angles": lambda dtype: dtype in FLOAT_TYPES,
     "penalize": lambda logits: logits.dtype == torch.float32 and logits.is_contiguous(),
     "sample": lambda logits: logits.dtype == torch.float32,
 }
+
+
+def _accepts_floats(op: Op) -> Callable[..., bool]:
+    """Most kernels take any call whose first argument has a float type, and whose written arguments are contiguous."""
+
+    def can_write(*args: Any) -> bool:
+        return _is_float(args[0]) and all(tensor.is_contiguous() for tensor in op.written(args))
+
+    return can_write if op.mutates else lambda x, *_: x.dtype in FLOAT_TYPES
 
 
 def native_kernels(isa: str | None = None) -> Kernels:
@@ -79,18 +88,18 @@ def native_kernels(isa: str | None = None) -> Kernels:
     except BuildError as error:
         raise KernelsUnavailable(str(error)) from error
 
-    def kernel(op: str) -> Kernel:
-        run = getattr(library, op).default
-        return Kernel(run, by_name(op, _ACCEPTS[op]), lambda *a: _invariant_rows(Call(op, a)))
+    def kernel(op: Op) -> Kernel:
+        run = getattr(library, op.name).default
+        accepts = op.by_name(_ACCEPTS[op.name]) if op.name in _ACCEPTS else _accepts_floats(op)
+        return Kernel(run, accepts, lambda *args: _invariant_rows(Call(op.name, args)))
 
     has_integers = isa != "portable"
     arithmetic = "float32 sums (of 16-bit integer products in 16-bit models)" if has_integers else "float32 arithmetic"
     return Kernels(
         f"native {isa}, {arithmetic}",
-        {op: kernel(op) for op in _ACCEPTS},
+        {name: kernel(OPS[name]) for name in sorted(OPS) if hasattr(library, name)},
         int8_layout=PANELS_INT8.name if has_integers and isa != "amx" else None,  # 16 bits on AMX are faster
         checksums=library.checksums,
-        rotary_angles=library.rotary_angles.default,
         row_cost=_ROW_COSTS.get(isa, _ROW_COST),
     )
 

@@ -7,8 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
+from accelerate_awq.custom_ops.ops.arguments import Call
 from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.custom_ops.triton.attention_kernels import attend_kernel, combine_kernel, store_kernel
 from accelerate_awq.custom_ops.triton.launching import (

@@ -1,6 +1,5 @@
 """The checksums of any number of tensors in one launch, which finds them through a table of addresses."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
-from accelerate_awq.custom_ops.samples import Arguments, Samples
+from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.triton.launching import launch, warp_options
 from accelerate_awq.custom_ops.triton.sampling_weights import split_mix
 from accelerate_awq.custom_ops.tuning.probes import Shape
@@ -71,9 +70,6 @@ class Checksums(Family):
         tiles = 2 if args[0].is_cpu else 2 * _MAX_PARTS
         return Samples(args[0].device, torch.float16, ROWS.name).checksum(tiles * _TILE.value + 5)
 
-    def written(self, args: Arguments) -> Sequence[Tensor]:
-        return args[:1]
-
     def run(self, config: Any, chip: Chip, args: Arguments) -> None:
         sums, tensors = args
         readable = [_readable(tensor) for tensor in tensors]
@@ -83,3 +79,6 @@ class Checksums(Family):
         partial_sums = sums.new_empty(grid)
         launch(checksum_kernel, grid, table, partial_sums, **warp_options(chip, _WARPS))
         torch.sum(partial_sums, 1, out=sums)
+
+
+KERNELS = [Checksums("checksum")]

@@ -1,15 +1,21 @@
 """Which experts each token takes, and which tokens each expert then has. The host learns neither."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from accelerate_awq.custom_ops.chips import Chip
+from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, overlap_options
 from accelerate_awq.custom_ops.triton.overlap import await_inputs
+from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, all_floats, dtypes_of
+from accelerate_awq.custom_ops.tuning.tuner import Family
 
 _PAIRS_IN_STEP = 1024
+_MOST_EXPERTS = 1024
 
 
 @triton.jit
@@ -97,3 +103,27 @@ def group_by_expert(chosen: Tensor, experts: int, block_rows: int, chip: Chip) -
     grouped = chosen.new_empty((pairs // block_rows + experts, block_rows))
     launch(group_kernel, (experts,), chosen, grouped, pairs, block_rows, _PAIRS_IN_STEP, **overlap_options(chip))
     return grouped
+
+
+class Routers(Family):
+    def accepts(self, args: Arguments) -> bool:
+        return all_floats(args[0]) and bool(args[0].shape[-1] <= _MOST_EXPERTS)
+
+    def shape(self, args: Arguments) -> Shape:
+        scores, k, softmax, normalize = args
+        return Shape(
+            "{} of {}" + ", softmax" * softmax + ", normalised" * normalize, (k, scores.shape[-1]), dtypes_of(scores)
+        )
+
+    def probe(self, args: Arguments) -> Arguments:
+        """Without ties among the best, which `torch.topk` may break in any way."""
+        scores, *rest = args
+        ranks = Noise(scores.device).like(scores, 5, scores.shape[-1]).argsort(stable=True)
+        return (ranks / -8).to(scores.dtype), *rest
+
+    def run(self, config: Any, chip: Chip, args: Arguments) -> Any:
+        scores, k, softmax, normalize = args
+        return top_experts(scores, k, softmax, normalize, chip)
+
+
+KERNELS = [Routers("top_experts")]

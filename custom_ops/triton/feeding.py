@@ -1,17 +1,16 @@
 """The last step's tokens, into the next step's inputs and histories."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
-from accelerate_awq.custom_ops.samples import Arguments, Samples, tensors_in
+from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
+from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 from accelerate_awq.custom_ops.triton.launching import launch
 from accelerate_awq.custom_ops.tuning.probes import Shape
 from accelerate_awq.custom_ops.tuning.tuner import Family
@@ -64,10 +63,6 @@ class Feeds(Family):
     def probe(self, args: Arguments) -> Arguments:
         return Samples(args[0].device, torch.float32, ROWS.name).feed(300, 150, 20)
 
-    def written(self, args: Arguments) -> Sequence[Tensor]:
-        call = Call(self.op, args)
-        return call.input_ids, call.history
-
     def run(self, config: Any, chip: Chip, args: Arguments) -> None:
         input_ids, last_tokens, history, logits_indices, seq_lens = args
         if history is None:  # one binary serves both
@@ -77,3 +72,6 @@ class Feeds(Family):
         grid = (triton.cdiv(max(len(input_ids), rows), _BLOCK.value),)
         tensors = input_ids, last_tokens, history, logits_indices, seq_lens
         launch(feed_kernel, grid, *tensors, len(input_ids), rows, width)
+
+
+KERNELS = [Feeds("feed")]

@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
+from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.packing import ceil_div, round_up
-from accelerate_awq.custom_ops.samples import Arguments, map_tensors, tensors_in
+from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors, tensors_in
 from accelerate_awq.custom_ops.triton.launching import aligned, launch
 from accelerate_awq.custom_ops.triton.projection_kernels import activate, locate, pick
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
@@ -172,3 +173,6 @@ class Adapters(Family):
             num_stages=1,
         )
         return list(outs)
+
+
+KERNELS = [Adapters("add_lora")]

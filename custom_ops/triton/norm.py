@@ -7,6 +7,7 @@ from torch import Tensor
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, overlap_options
 from accelerate_awq.custom_ops.triton.overlap import await_inputs
+from accelerate_awq.custom_ops.triton.row_wise import Rowwise
 
 
 @triton.jit
@@ -51,3 +52,6 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, offset: float, residual: Ten
     options = {"num_warps": min(8, block // 512 or 1)} | overlap_options(chip)
     launch(norm_kernel, (x.numel() // width,), *tensors, eps, offset, width, block, **options)
     return out
+
+
+KERNELS = [Rowwise(rms_norm, "width {}", lambda x, *_: (x.shape[-1],))]

@@ -10,9 +10,9 @@ from torch import Tensor
 from accelerate_awq.custom_ops.chips import Chip, chip_of
 from accelerate_awq.custom_ops.device_registry import Journal
 from accelerate_awq.custom_ops.layouts import ROWS
+from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.runtime.disk_cache import read_entry, write_entry
 from accelerate_awq.custom_ops.runtime.notices import first_line, long_step
-from accelerate_awq.custom_ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.triton.launching import building_together
 from accelerate_awq.custom_ops.triton.projection import Projection, project
 from accelerate_awq.custom_ops.triton.tilings import tilings

@@ -1,17 +1,15 @@
 """Biases and penalties. A block takes one row, and touches only the logits of the tokens that the row names."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
-from accelerate_awq.custom_ops.samples import Arguments, Samples
+from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, warp_options
 from accelerate_awq.custom_ops.tuning.probes import Shape
 from accelerate_awq.custom_ops.tuning.tuner import Family
@@ -118,9 +116,6 @@ class Penalties(Family):
         call.bias_ids[:, 1] = call.bias_ids[:, 0]
         return call.args
 
-    def written(self, args: Arguments) -> Sequence[Tensor]:
-        return args[:1]
-
     def run(self, config: Any, chip: Chip, args: Arguments) -> None:
         call = Call(self.op, args)
         rows, vocab_size = call.logits.shape
@@ -128,3 +123,6 @@ class Penalties(Family):
         scratch = call.logits.new_empty(call.token_ids.shape), torch.empty_like(call.logits)
         sizes = vocab_size, call.token_ids.shape[1], call.bias.shape[1]
         launch(penalize_kernel, (rows,), *tensors, *scratch, *sizes, **warp_options(chip, _WARPS))
+
+
+KERNELS = [Penalties("penalize")]

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
+from accelerate_awq.custom_ops.ops.arguments import Call
 from accelerate_awq.custom_ops.packing import ceil_div, round_up
 from accelerate_awq.custom_ops.triton.experts import group_by_expert
 from accelerate_awq.custom_ops.triton.launching import (

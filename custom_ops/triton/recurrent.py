@@ -1,17 +1,16 @@
 """The ops that carry a state. A program keeps its part of one sequence's state in registers for all the tokens."""
 
-from collections.abc import Sequence
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
-from accelerate_awq.custom_ops.reference.recurrent import L2_EPS
-from accelerate_awq.custom_ops.samples import Arguments, tensors_in
+from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.gated_delta_rule import L2_EPS
+from accelerate_awq.custom_ops.ops.samples import Arguments
+from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, warp_options
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import Family
@@ -165,9 +164,6 @@ class _Recurrent(Family):
         changes["write_slots"] = torch.tensor([0, 4, 0, 0, 2, 1], dtype=torch.int32, device=device)
         return call.replace(**changes, query_start_loc=torch.tensor([0, 5, 6], dtype=torch.int32, device=device))
 
-    def written(self, args: Arguments) -> Sequence[Tensor]:
-        return (Call(self.op, args).states,)
-
     @staticmethod
     def indices(call: Call) -> tuple[Tensor, ...]:
         return aligned(call.read_slots), aligned(call.write_slots), aligned(call.query_start_loc)
@@ -238,3 +234,6 @@ class DeltaRules(_Recurrent):
     @staticmethod
     def _sizes(call: Call) -> tuple[int, ...]:
         return call.value.shape[1], *call.key.shape[1:], call.value.shape[2], *call.log_decay.shape[2:]
+
+
+KERNELS = [Convolutions("causal_conv"), DeltaRules("gated_delta_rule")]

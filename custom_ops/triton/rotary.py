@@ -8,6 +8,7 @@ from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, overlap_options
 from accelerate_awq.custom_ops.triton.overlap import await_inputs
+from accelerate_awq.custom_ops.triton.row_wise import Rowwise
 
 _HEADS_IN_BLOCK = 8
 
@@ -87,3 +88,6 @@ def rotary(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, chip: Chip) -> 
         **overlap_options(chip),
     )
     return results
+
+
+KERNELS = [Rowwise(rotary, "{}/{} heads of {}", lambda q, k, cos, _: (q.shape[1], *k.shape[1::2], cos.shape[-1]))]

@@ -1,16 +1,18 @@
 """`sample` and `sample_into`: two launches for greedy rows alone, and otherwise three on float32 logits."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
-from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
-from accelerate_awq.custom_ops.samples import Arguments, tensors_in
+from accelerate_awq.custom_ops.ops import OPS
+from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.samples import Arguments
+from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, warp_options
 from accelerate_awq.custom_ops.triton.sampling_kernels import choose_kernel, greedy_kernel, maxima_kernel, weigh_kernel
 from accelerate_awq.custom_ops.triton.sampling_shortlist import SLOTS
@@ -89,7 +91,7 @@ class Samplers(Family):
         logits, *others = args
         fits = logits.dtype in FLOAT_TYPES and 0 < logits.shape[1] <= _MAX_VOCABULARY
         are_usual = all(x is None or x.dtype == dtype for x, dtype in zip(others, _DTYPES, strict=False))
-        return fits and are_usual and all(x.is_contiguous() for x in self.written(args))
+        return fits and are_usual and all(x.is_contiguous() for x in OPS[self.op].written(args))
 
     def shape(self, args: Arguments) -> Shape:
         call = Call(self.op, args)
@@ -124,9 +126,6 @@ class Samplers(Family):
         yield call.replace(logits=torch.empty_like(call.logits, dtype=torch.float32), temperature=None)
         yield call.replace(temperature=torch.empty_like(call.seeds, dtype=torch.float32))
 
-    def written(self, args: Arguments) -> Sequence[Tensor]:
-        return args[-1:] if self.op == "sample_into" else ()
-
     def run(self, config: Any, chip: Chip, args: Arguments) -> Tensor | None:
         call = Call(self.op, args)
         if self.op == "sample_into":
@@ -135,3 +134,6 @@ class Samplers(Family):
         tokens = call.seeds.new_empty(call.seeds.shape)
         sample_into(call, tokens, chip)
         return tokens
+
+
+KERNELS = [Samplers("sample"), Samplers("sample_into")]

@@ -7,7 +7,8 @@ neighbouring ids, which columns keep apart.
 import triton
 import triton.language as tl
 
-from accelerate_awq.custom_ops.reference import sampling
+from accelerate_awq.custom_ops.ops.sample import FRACTION_BITS
+from accelerate_awq.custom_ops.ops.sample import PEAK_WEIGHT as REFERENCE_PEAK_WEIGHT
 
 COLUMNS = tl.constexpr(128)
 DEPTH = tl.constexpr(32)
@@ -15,10 +16,10 @@ CHUNK = tl.constexpr(COLUMNS.value * DEPTH.value)
 INFINITY = tl.constexpr(float("inf"))
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 NO_ID = tl.constexpr(1 << 30)
-PEAK_WEIGHT = tl.constexpr(float(sampling.PEAK_WEIGHT))
-WHOLE = tl.constexpr(1 << sampling.FRACTION_BITS)  # 1 as a fraction
+PEAK_WEIGHT = tl.constexpr(float(REFERENCE_PEAK_WEIGHT))
+WHOLE = tl.constexpr(1 << FRACTION_BITS)  # 1 as a fraction
 
-_FRACTION_BITS = tl.constexpr(sampling.FRACTION_BITS)
+_FRACTION_BITS = tl.constexpr(FRACTION_BITS)
 
 
 @triton.jit

@@ -7,11 +7,11 @@ import torch
 import triton
 from torch import Tensor
 
-from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
+from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.packing import ceil_div
-from accelerate_awq.custom_ops.samples import Arguments
 from accelerate_awq.custom_ops.triton import screening_kernels as kernels
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, overlap_options, register_options
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
@@ -52,11 +52,6 @@ class Screens(Family):
 
     def candidates(self, args: Arguments, chip: Chip) -> Sequence[str]:
         return ["screened", REFERENCE]
-
-    def compared(self, results: Tensor, args: Arguments) -> Tensor:
-        call = Call(self.op, args)
-        counted = results if call.lowered is None else results.masked_fill(call.lowered, -torch.inf)
-        return counted.topk(call.k).values
 
     def run(self, config: Any, chip: Chip, args: Arguments) -> Tensor:
         return screen(Call(self.op, args), chip)
@@ -118,3 +113,6 @@ def screen(call: Call, chip: Chip) -> Tensor:
         **shared,
     )
     return out.view(*call.x.shape[:-1], outputs)
+
+
+KERNELS = [Screens("screened_head")]

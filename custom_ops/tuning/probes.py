@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
+
 
 class Shape(NamedTuple):
     wording: str  # a format for `sizes`, which need not show all of them
@@ -18,6 +20,10 @@ class Shape(NamedTuple):
 
 def dtypes_of(*tensors: Tensor | None) -> tuple[torch.dtype | None, ...]:
     return tuple(None if tensor is None else tensor.dtype for tensor in tensors)
+
+
+def all_floats(*tensors: Tensor | None) -> bool:
+    return all(tensor is None or tensor.dtype in FLOAT_TYPES for tensor in tensors)
 
 
 class Noise:

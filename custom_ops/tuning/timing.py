@@ -8,8 +8,9 @@ from functools import partial
 import torch
 
 from accelerate_awq.custom_ops.device_registry import device_for
+from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.runtime.graph_capture import exclusive
-from accelerate_awq.custom_ops.samples import Arguments, map_tensors, tensors_in
+from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors, tensors_in
 
 _CACHE_BYTES = 256 << 20  # the largest last-level cache, an MI300X's
 _MAX_CALLS = 32

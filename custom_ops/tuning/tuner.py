@@ -11,15 +11,15 @@ from functools import partial
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
 
-from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.chips import Chip, chip_of
 from accelerate_awq.custom_ops.device_registry import DISABLE_VARIABLE, Journal, references_only
+from accelerate_awq.custom_ops.ops import OPS
+from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.runtime.disk_cache import read_entry, write_entry
 from accelerate_awq.custom_ops.runtime.graph_capture import exclusive
 from accelerate_awq.custom_ops.runtime.notices import first_line, long_step
-from accelerate_awq.custom_ops.samples import Arguments, difference
+from accelerate_awq.custom_ops.runtime.tensor_trees import difference
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.custom_ops.tuning.timing import seconds, synchronize
 
@@ -91,13 +91,6 @@ class Family(ABC):
         is_tf32 = args[0].dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
         return torch.float16 if is_tf32 else args[0].dtype
 
-    def written(self, args: Arguments) -> Sequence[Tensor]:
-        return ()
-
-    def compared(self, results: Any, args: Arguments) -> Any:
-        """The part of the results that must be the reference's."""
-        return results
-
 
 @dataclass(frozen=True)
 class Compiler:
@@ -114,7 +107,7 @@ class Tuned:
     def __init__(self, family: Family, journal: Journal, compiler: Compiler) -> None:
         self.family, self.journal, self.compiler = family, journal, compiler
         self.__name__ = family.op  # for `torch.fx`, in whose graphs this is called
-        self._reference = getattr(reference, family.op)
+        self._op = OPS[family.op]
         self._chosen: dict[tuple[torch.device, Hashable], Any] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -129,7 +122,7 @@ class Tuned:
             for other in self.family.other_sizes(args, *largest):
                 self._prepare(other)
         config = self._chosen.get(key)
-        return self._reference(*args) if config is None else self._run(config, self.compiler.chip(device), *args)
+        return self._op.reference(*args) if config is None else self._run(config, self.compiler.chip(device), *args)
 
     def pays(self, *args: Any) -> bool:
         self._prepare(args)
@@ -149,8 +142,8 @@ class Tuned:
         """Why `config` cannot be used, after running it on the probe of `args`."""
         device, probe = args[0].device, self.family.probe(args)
         try:
-            results = self.family.compared(self._run(config, self.compiler.chip(device), *probe), probe)
-            return difference((results, self.family.written(probe)), expected, self.family.precision(args))
+            results = self._op.compared(self._run(config, self.compiler.chip(device), *probe), probe)
+            return difference((results, self._op.written(probe)), expected, self.family.precision(args))
         except torch.OutOfMemoryError:  # no fault of the kernel's, and the reference needs more
             raise
         except Exception as error:
@@ -160,7 +153,7 @@ class Tuned:
     def expected(self, args: Arguments) -> Any:
         probe = self.family.probe(args)
         with references_only():
-            return self.family.compared(self._reference(*probe), probe), self.family.written(probe)
+            return self._op.compared(self._op.reference(*probe), probe), self._op.written(probe)
 
     def _prepare(self, args: Arguments) -> None:
         device, shape = key = args[0].device, self.family.shape(args)
@@ -218,7 +211,7 @@ class Tuned:
         return best
 
     def _run(self, config: Any, chip: Chip, *args: Any) -> Any:
-        return self._reference(*args) if config == REFERENCE else self.family.run(config, chip, args)
+        return self._op.reference(*args) if config == REFERENCE else self.family.run(config, chip, args)
 
 
 def is_capturing(device: torch.device) -> bool:

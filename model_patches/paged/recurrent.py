@@ -19,7 +19,7 @@ from transformers.activations import ACT2FN
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from accelerate_awq.custom_ops import ops
-from accelerate_awq.custom_ops.reference.recurrent import owners
+from accelerate_awq.custom_ops.ops.state_slots import owners
 from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
 from accelerate_awq.model_patches.paged.kv_cache import LayerSpec
 

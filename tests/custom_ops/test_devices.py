@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from accelerate_awq import explain
-from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.devices import Device, Kernel, Kernels, device_for, register_device
 from accelerate_awq.custom_ops.layouts import Layout, Packed
+from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles
 from accelerate_awq.model_patches.layers.linear import awq_layers
 from support.devices import registered
@@ -34,7 +34,7 @@ def test_a_model_moves_to_another_package_s_device_and_back_after_generating(qwe
 
     def matmul(*arguments):
         calls.append(arguments[1].dtype)
-        return reference.awq_matmul(*arguments)
+        return OPS["awq_matmul"].reference(*arguments)
 
     kernels = Kernels("a counting matmul", {"awq_matmul": Kernel(matmul)})
     with registered(Device("abacus", lambda where: where.type == "cpu", Bytes(), lambda: kernels)):

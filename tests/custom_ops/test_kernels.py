@@ -8,26 +8,31 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from accelerate_awq.custom_ops import ops, reference
-from accelerate_awq.custom_ops.arguments import Call
+from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.checksums import checksums, checksums_at_once
 from accelerate_awq.custom_ops.chips import TARGETS, chip_of
 from accelerate_awq.custom_ops.cpu.build import supported_isas
+from accelerate_awq.custom_ops.device_registry import references_only
 from accelerate_awq.custom_ops.devices import Device
-from accelerate_awq.custom_ops.devices.cpu import native_kernels
+from accelerate_awq.custom_ops.devices.cpu import CPU, native_kernels
+from accelerate_awq.custom_ops.devices.gpu import triton_kernels
 from accelerate_awq.custom_ops.layouts import layout_named
+from accelerate_awq.custom_ops.ops import OPS
+from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.samples import Heads, Samples
 from accelerate_awq.custom_ops.packing import QuantizedWeight
-from accelerate_awq.custom_ops.samples import Heads, Samples, difference, map_tensors, tensors_in
+from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors, tensors_in
 from support.devices import TRITON_DEVICE, bounds_checked, registered
 from support.op_cases import DTYPES, among_nans, cases, example
 
 LAYER_OPS = ["awq_matmul", "expert_matmul", "rotary", "rms_norm", "norm_linears", "norm_gated", "linear_residual"]
 LAYER_OPS += ["paged_attention", "add_lora"]
-OPS = [*LAYER_OPS, "penalize", "sample"]
 NATIVE = supported_isas()
 BUILDS = [*NATIVE, "triton"]
 CHIPS = ("sm_75", "sm_90", "gfx1100")  # the others' tilings differ from these only in their warps
-PAIRS = [(build, op) for build in BUILDS for op in (LAYER_OPS if build == "triton" else OPS)]
+PAIRS = [
+    (build, op) for build in BUILDS for op in (LAYER_OPS if build == "triton" else [*LAYER_OPS, "penalize", "sample"])
+]
 
 
 def variants(build, op, arguments, most_blocks=math.inf):
@@ -44,7 +49,8 @@ def variants(build, op, arguments, most_blocks=math.inf):
         rows = arguments[0].numel() // Call(op, arguments).key_cache.shape[-1]
         blocks = {config: rows // config.rows * config.splits for config in configs}
         configs = [config for config in configs if blocks[config] <= max(most_blocks, min(blocks.values()))]
-    return [bounds_checked(lambda *args, config=config: FAMILIES[op].run(config, here, args)) for config in configs]
+    runs = [lambda *args, config=config: FAMILIES[op].run(config, here, args) for config in configs]
+    return runs if op == "checksum" else list(map(bounds_checked, runs))  # it is given addresses, and no tensors
 
 
 def kernel(build, op):
@@ -59,7 +65,7 @@ def exact(op, arguments):
     """The reference's results in float32 with no kernel inside it, and its arguments afterwards."""
     wide = map_tensors(lambda t: t.to("cpu", torch.float32 if t.is_floating_point() else t.dtype, copy=True), arguments)
     with registered(Device("references", claims=lambda _: True)):
-        return getattr(reference, op)(*wide), wide
+        return OPS[op].reference(*wide), wide
 
 
 def on_cpu(structure):
@@ -76,6 +82,20 @@ def test_kernel_matches_reference(build, op, data):
     assert difference(on_cpu((results, arguments)), expected, arguments[0].dtype) is None
     dtype = torch.int64 if op == "sample" else arguments[0].dtype
     assert all(result.dtype == dtype and result.is_contiguous() for result in tensors_in(results))
+
+
+@pytest.mark.parametrize("build", BUILDS)
+@pytest.mark.parametrize("op", OPS)
+def test_kernel_matches_reference_on_the_op_s_example(build, op):
+    if build == "triton":
+        pytest.importorskip("triton")
+    if op not in (triton_kernels() if build == "triton" else native_kernels(build)).by_op:
+        pytest.skip("the op has no kernel in this build")
+    ours, theirs = (example(op, *place(build)) for _ in range(2))
+    with references_only():
+        expected = OPS[op].compared(OPS[op].reference(*theirs), theirs)
+    results = OPS[op].compared(kernel(build, op)(*ours), ours)
+    assert difference((results, ours), (expected, theirs), torch.float32) is None
 
 
 @pytest.mark.parametrize("rows", [1, 2, 20, 130])
@@ -151,7 +171,7 @@ def test_attention_reads_no_slot_that_is_unwritten_or_out_of_the_window(build, q
             cache[:, blocks] = cache[:, blocks].where(
                 (position > length - count - 90) & (position < length - count), torch.nan
             )
-    for run in [reference.paged_attention] if build == "reference" else variants(build, call.op, call.args):
+    for run in [OPS["paged_attention"].reference] if build == "reference" else variants(build, call.op, call.args):
         assert torch.equal(run(*poisoned.args), run(*call.args))
 
 
@@ -171,7 +191,9 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_company(isa, dtype, group):
 @pytest.mark.parametrize(("activation", "rank"), [(None, 19), ("silu", 19), ("silu", 16)])
 def test_a_row_of_an_adapter_s_update_has_the_same_bits_in_any_company(isa, activation, rank):
     call = Call("add_lora", Samples("cpu", torch.float32, "panels").add_lora(103, 200, [70, 70], rank, 0.0, activation))
-    torch.testing.assert_close(kernel(isa, call.op)(*call.args), reference.add_lora(*call.args), atol=1e-3, rtol=1e-3)
+    torch.testing.assert_close(
+        kernel(isa, call.op)(*call.args), OPS["add_lora"].reference(*call.args), atol=1e-3, rtol=1e-3
+    )
     together = kernel(isa, call.op)(*call.args)[-1]
     for rows in (1, 2, 3, 5, 50):
         part = call.replace(x=call.x[-rows:], bases=[base[-rows:] for base in call.bases])
@@ -219,7 +241,7 @@ def test_a_checksum_notices_one_bit_and_values_that_have_only_moved(build):
     assert len(set(found)) == 7
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", CPU.kernels.by_op)
 def test_native_results_do_not_depend_on_the_thread_count(op):
     arguments, threads = example(op, "cpu", "panels"), torch.get_num_threads()
     results = []
@@ -293,6 +315,6 @@ def test_an_expert_that_is_not_chosen_is_never_read(build):
     stacks[0][::2], stacks[1][::2] = -1, torch.nan
     for run in (
         *variants(build, "expert_matmul", (x, chosen, *stacks, layout, group, outputs)),
-        reference.expert_matmul,
+        OPS["expert_matmul"].reference,
     ):
         assert difference(run(x, chosen, *stacks, layout, group, outputs), expected, x.dtype) is None

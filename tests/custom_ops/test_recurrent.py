@@ -9,16 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
-from accelerate_awq.custom_ops import reference
-from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.chips import chip_of
 from accelerate_awq.custom_ops.cpu.build import supported_isas
 from accelerate_awq.custom_ops.devices.cpu import native_kernels
-from accelerate_awq.custom_ops.samples import Heads, Samples, difference, map_tensors
+from accelerate_awq.custom_ops.ops import OPS
+from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.samples import Heads, Samples
+from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
 from support.devices import TRITON_DEVICE, bounds_checked
 from support.op_cases import DTYPES, among_nans, example
 
-OPS = ["causal_conv", "gated_delta_rule"]
+RECURRENT_OPS = ["causal_conv", "gated_delta_rule"]
 BUILDS = [*supported_isas(), "triton"]
 
 
@@ -68,7 +69,7 @@ def prefixes(call):
 @pytest.mark.parametrize("query_lens", [[1, 1], [2, 9, 1]], ids=str)
 def test_the_reference_of_the_convolution_is_torch_s(query_lens):
     call = Call("causal_conv", Samples("cpu", torch.float32, "rows").causal_conv(query_lens, 6, 4))
-    parts, result = prefixes(call), reference.causal_conv(*call.args)
+    parts, result = prefixes(call), OPS["causal_conv"].reference(*call.args)
     for tokens, state, target in parts:
         inputs = torch.cat((state, call.x[tokens]))
         expected = F.silu(F.conv1d(inputs[1:].T, call.weight[:, None], call.bias, groups=6)).T
@@ -81,7 +82,7 @@ def test_the_reference_of_the_convolution_is_torch_s(query_lens):
 def test_the_reference_of_the_delta_rule_is_transformers(query_lens):
     arguments = Samples("cpu", torch.float32, "rows").gated_delta_rule(query_lens, Heads(4, 2, 8, 0), 6)
     call = Call("gated_delta_rule", arguments)
-    parts, result = prefixes(call), reference.gated_delta_rule(*arguments)
+    parts, result = prefixes(call), OPS["gated_delta_rule"].reference(*arguments)
     inputs = (*(x.repeat_interleave(2, 1) for x in (call.query, call.key)), call.value, call.log_decay[..., 0, 0])
     for tokens, state, target in parts:
         expected, last = torch_chunk_gated_delta_rule(
@@ -95,20 +96,20 @@ def test_the_reference_of_the_delta_rule_is_transformers(query_lens):
             torch.testing.assert_close(call.states[target], last.flatten())
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", RECURRENT_OPS)
 @pytest.mark.parametrize("build", BUILDS)
 @settings(max_examples=20)
 @given(data=st.data())
 def test_a_kernel_matches_its_reference_and_can_run_twice(build, op, data):
     arguments = map_tensors(among_nans, data.draw(cases(op, device_of(build))))
     wide = map_tensors(lambda x: x.to("cpu", torch.float32 if x.is_floating_point() else x.dtype, copy=True), arguments)
-    expected = getattr(reference, op)(*wide)
+    expected = OPS[op].reference(*wide)
     result, again = (kernel(build, op)(*arguments) for _ in range(2))
     assert difference(map_tensors(torch.Tensor.cpu, (result, arguments)), (expected, wide), arguments[0].dtype) is None
     assert torch.equal(result, again)
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", RECURRENT_OPS)
 @pytest.mark.parametrize("build", [BUILDS[0], "triton"])
 def test_a_kernel_refuses_states_of_another_size(build, op):
     call = Call(op, example(op, device_of(build), "rows"))
@@ -116,7 +117,7 @@ def test_a_kernel_refuses_states_of_another_size(build, op):
         kernel(build, op)(*call.replace(states=call.states[:, 1:].contiguous()))
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", RECURRENT_OPS)
 @pytest.mark.parametrize("build", BUILDS)
 def test_a_stored_state_has_the_same_bits_however_the_tokens_are_split(build, op):
     device = device_of(build)
@@ -142,7 +143,7 @@ def test_a_stored_state_has_the_same_bits_however_the_tokens_are_split(build, op
     torch.testing.assert_close(run([0, 1, 3, 7]), run([0, 7]), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", RECURRENT_OPS)
 @pytest.mark.parametrize("slots", ["read_slots", "write_slots"])
 def test_a_native_kernel_refuses_a_slot_that_is_not_there(op, slots):
     call = Call(op, example(op, "cpu", "rows"))

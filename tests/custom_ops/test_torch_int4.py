@@ -8,9 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accelerate_awq import explain
-from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.devices import Device, device_for
-from accelerate_awq.custom_ops.samples import Samples, difference
+from accelerate_awq.custom_ops.ops import OPS
+from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime.tensor_trees import difference
 from accelerate_awq.custom_ops.torch_int4 import builtin_kernels
 from accelerate_awq.model_patches.layers.linear import awq_layers
 from support.devices import registered
@@ -62,14 +63,14 @@ def test_sampling_from_a_shortlist_picks_the_references_tokens(rows, vocabulary,
         logits[0, ::2] = odd
     kernel = builtin_kernels("cpu").by_op["sample"]
     assert kernel.accepts(logits, *settings)
-    assert kernel.run(logits, *settings).tolist() == reference.sample(logits, *settings).tolist()
+    assert kernel.run(logits, *settings).tolist() == OPS["sample"].reference(logits, *settings).tolist()
 
 
 @pytest.mark.parametrize("cut", [{"top_k": 5}, {"top_k": 0, "top_p": 0.5, "temperature": 0.1}], ids=str)
 def test_generate_does_not_sort_the_vocabulary_without_a_compiler(cut):
     with registered(Device("spare", lambda where: where.type == "cpu", load_kernels=lambda: builtin_kernels("cpu"))):
         model = Sample("qwen2-gemm").load()
-        with mock.patch.object(reference, "sample", wraps=reference.sample) as sample:
+        with mock.patch.object(OPS["sample"], "reference", wraps=OPS["sample"].reference) as sample:
             model.generate(torch.arange(5)[None], do_sample=True, max_new_tokens=3, min_new_tokens=3, **cut)
     assert sample.call_count == 3
     assert all(call.args[0].shape[1] < model.config.vocab_size / 2 for call in sample.call_args_list)

@@ -12,7 +12,8 @@ triton = pytest.importorskip("triton")
 
 from accelerate_awq.custom_ops import ops  # noqa: E402
 from accelerate_awq.custom_ops.chips import TARGETS, chip_of  # noqa: E402
-from accelerate_awq.custom_ops.samples import Heads, Samples, map_tensors, tensors_in  # noqa: E402
+from accelerate_awq.custom_ops.ops.samples import Heads, Samples  # noqa: E402
+from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors, tensors_in  # noqa: E402
 from accelerate_awq.custom_ops.triton import launching  # noqa: E402
 from accelerate_awq.custom_ops.triton.attention import Tiling  # noqa: E402
 from accelerate_awq.custom_ops.triton.families import FAMILIES  # noqa: E402
@@ -22,7 +23,7 @@ from support.op_cases import example  # noqa: E402
 
 
 def test_every_op_of_a_decoder_layer_has_a_kernel():
-    assert set(FAMILIES) == {function.__name__ for function in ops.REFERENCES.values()}
+    assert set(FAMILIES) == set(ops.OPS) - {"rotary_angles"}  # which Inductor fuses
 
 
 @pytest.mark.parametrize("op", [op for op in FAMILIES if op != "checksum"])  # it is in no step, and needs addresses

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 pytest.importorskip("triton")
 
-from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.chips import TARGETS, chip_of
-from accelerate_awq.custom_ops.samples import Samples, difference
+from accelerate_awq.custom_ops.ops import OPS
+from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime.tensor_trees import difference
 from accelerate_awq.custom_ops.triton import experts
 from accelerate_awq.custom_ops.triton.families import FAMILIES
 from support.devices import TRITON_DEVICE, bounds_checked
@@ -22,7 +23,7 @@ top_experts, group_by_expert = map(bounds_checked, (experts.top_experts, experts
 @pytest.mark.parametrize(("count", "k"), [(128, 8), (60, 4), (3, 3), (5, 1)])
 def test_the_choice_is_torch_s(count, k, softmax, normalize):
     args = Samples(TRITON_DEVICE, torch.float16, "rows").top_experts(3, count, k, softmax, normalize)
-    assert difference(top_experts(*args, CHIP), reference.top_experts(*args), torch.float32) is None
+    assert difference(top_experts(*args, CHIP), OPS["top_experts"].reference(*args), torch.float32) is None
 
 
 def test_of_equal_scores_the_first_wins_and_none_is_chosen_twice():
@@ -52,7 +53,7 @@ def test_each_pair_is_in_one_block_and_each_block_has_one_expert(pairs, count, b
 def test_every_tiling_of_a_gate_matches_its_reference(tokens):
     family = FAMILIES["expert_gated"]
     args = Samples(TRITON_DEVICE, torch.float16, "rows").expert_gated(tokens, 256, 128, 128)
-    chip, expected = TARGETS["sm_90"] if TRITON_DEVICE == "cpu" else CHIP, reference.expert_gated(*args)
+    chip, expected = TARGETS["sm_90"] if TRITON_DEVICE == "cpu" else CHIP, OPS["expert_gated"].reference(*args)
     for tiling in family.candidates(args, chip):
         if tiling.rows > 1 or tokens == 1:
             assert difference(bounds_checked(family.run)(tiling, CHIP, args), expected, torch.float16) is None, tiling

@@ -7,12 +7,14 @@ from hypothesis import strategies as st
 
 pytest.importorskip("triton")
 
-from accelerate_awq.custom_ops import ops, reference
-from accelerate_awq.custom_ops.arguments import Call
+from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.chips import chip_of
 from accelerate_awq.custom_ops.device_registry import Device, references_only
 from accelerate_awq.custom_ops.devices.gpu import triton_kernels
-from accelerate_awq.custom_ops.samples import Samples, difference, map_tensors
+from accelerate_awq.custom_ops.ops import OPS
+from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
 from accelerate_awq.custom_ops.triton import launching
 from accelerate_awq.custom_ops.triton.families import FAMILIES
 from support.devices import TRITON_DEVICE, checking_bounds, registered
@@ -48,7 +50,7 @@ def assert_writes_as_the_reference(op, arguments):
     ours, theirs = (map_tensors(among_nans, arguments) for _ in range(2))
     run(op, *ours)
     with references_only():
-        getattr(reference, op)(*theirs)
+        OPS[op].reference(*theirs)
     assert difference(ours, theirs, torch.float32) is None
 
 
@@ -74,14 +76,14 @@ def test_sampling_picks_the_references_tokens(vocabulary, spread, has_ties, odd,
         logits[0, ::2] = odd
     cuts = [cut if is_given else None for cut, is_given in zip(cuts, are_given, strict=True)]
     arguments = map_tensors(among_nans, (logits, temperature, *cuts, seeds, positions))
-    assert run("sample", *arguments).tolist() == reference.sample(*arguments).tolist()
+    assert run("sample", *arguments).tolist() == OPS["sample"].reference(*arguments).tolist()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_each_row_of_a_whole_vocabulary_has_its_own_cuts(dtype):
     logits = samples(dtype).floats(len(CUTS), QWEN_VOCABULARY).float() * 4
     arguments = with_cuts(logits, list(CUTS.values()))
-    assert run("sample", *arguments).tolist() == reference.sample(*arguments).tolist()
+    assert run("sample", *arguments).tolist() == OPS["sample"].reference(*arguments).tolist()
 
 
 @pytest.mark.parametrize("ties", [4, 200])  # on a shortlist, and too many for one
@@ -91,7 +93,7 @@ def test_top_k_keeps_all_that_tie_and_top_p_the_first(ties, top_k, top_p, share)
     logits = torch.full((rows, 8200), -40.0).index_fill_(1, tied, 1.0)
     arguments = with_cuts(logits, [(1.0, top_k, top_p, 0.0)] * rows)
     tokens = run("sample", *arguments).tolist()
-    assert tokens == reference.sample(*arguments).tolist()
+    assert tokens == OPS["sample"].reference(*arguments).tolist()
     assert {*tokens} <= {*tied[: int(ties * share)].tolist()}
     assert max(tokens) >= tied[int(ties * share / 2)]
 
@@ -113,14 +115,14 @@ def test_greedy_takes_the_first_of_equals_and_refuses_what_is_not_finite(dtype):
 def test_the_self_check_s_tokens_do_not_hang_on_how_exp_rounds(vocabulary, error):
     call = Call("sample", FAMILIES["sample"].probe(samples().sample(1, vocabulary)))
     blurred = call.replace(temperature=call.temperature * error)
-    assert reference.sample(*blurred).tolist() == reference.sample(*call.args).tolist()
+    assert OPS["sample"].reference(*blurred).tolist() == OPS["sample"].reference(*call.args).tolist()
 
 
 def test_the_reference_sums_only_integers(monkeypatch):
     """On a GPU, the order in which `cumsum` adds depends on timing."""
     summed, cumsum = [], torch.Tensor.cumsum
     monkeypatch.setattr(torch.Tensor, "cumsum", lambda x, dim: summed.append(x.dtype) or cumsum(x, dim))
-    reference.sample(*samples().sample(3, 50))
+    OPS["sample"].reference(*samples().sample(3, 50))
     assert summed == [torch.int64] * 2
 
 
@@ -134,7 +136,7 @@ def test_a_repetition_penalty_has_the_reference_s_bits():
     for unused in (call.presence_penalty, call.frequency_penalty, call.bias_until):
         unused.zero_()
     expected = map_tensors(torch.clone, call.args)
-    reference.penalize(*expected)
+    OPS["penalize"].reference(*expected)
     run("penalize", *call.args)
     assert torch.equal(call.logits, expected[0])
 
@@ -155,7 +157,7 @@ def test_checksums_match_the_reference(size, monkeypatch):
     monkeypatch.setattr("accelerate_awq.custom_ops.triton.checksum._MAX_PARTS", 2)  # so that a block takes two tiles
     sums, tensors = samples(torch.float16).checksum(size)
     expected = sums.clone()
-    reference.checksum(expected, tensors)
+    OPS["checksum"].reference(expected, tensors)
     FAMILIES["checksum"].run("default", chip_of(sums.device), (sums, tensors))
     assert sums.tolist() == expected.tolist()
 

@@ -5,9 +5,10 @@ import torch
 
 pytest.importorskip("triton")
 
-from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.chips import chip_of
-from accelerate_awq.custom_ops.samples import Samples, difference
+from accelerate_awq.custom_ops.ops import OPS
+from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime.tensor_trees import difference
 from accelerate_awq.custom_ops.screen import Screen
 from accelerate_awq.custom_ops.triton.families import FAMILIES
 from support.devices import TRITON_DEVICE, bounds_checked
@@ -16,7 +17,7 @@ from support.devices import TRITON_DEVICE, bounds_checked
 def both_heads(x, weight, k, norm=(None, 0.0, 0.0), bias=None, lowered=None):
     args = x, *norm, weight, bias, *Screen.of(weight), lowered, k
     screened = bounds_checked(FAMILIES["screened_head"].run)("screened", chip_of(x.device), args)
-    return reference.screened_head(*args), screened
+    return OPS["screened_head"].reference(*args), screened
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 from accelerate_awq import accelerate_awq, quantize
-from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.device_registry import Kernel
 from accelerate_awq.custom_ops.devices.cpu import CPU
+from accelerate_awq.custom_ops.ops import OPS
 from support.devices import registered
 from support.models import assert_same_generation, engine_of, prompt, tiny, twin_of
 
@@ -28,9 +28,12 @@ def test_routers_and_gates(family, config, router, gates):
 
     def top_experts(scores, *settings):
         routers.add(settings)
-        return reference.top_experts(scores, *settings)
+        return OPS["top_experts"].reference(scores, *settings)
 
-    by_op = CPU.kernels.by_op | {"top_experts": Kernel(top_experts), "expert_gated": Kernel(reference.expert_gated)}
+    by_op = CPU.kernels.by_op | {
+        "top_experts": Kernel(top_experts),
+        "expert_gated": Kernel(OPS["expert_gated"].reference),
+    }
     with registered(replace(CPU, load_kernels=lambda: replace(CPU.kernels, by_op=by_op))):
         model = quantize(tiny(family, num_hidden_layers=1, **config), method="rtn")
         twin = twin_of(model)

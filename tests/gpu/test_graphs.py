@@ -196,9 +196,9 @@ def test_a_recording_that_runs_out_of_memory_leaves_the_others(qwen):
 
 def test_a_fused_graph_that_is_wrong_by_itself_gives_way_to_eager_steps():
     from accelerate_awq.custom_ops.devices import Kernel, Kernels
-    from accelerate_awq.custom_ops.reference import norm_gated
+    from accelerate_awq.custom_ops.ops import OPS
 
-    kernels = Kernels("wrong", {"norm_gated": Kernel(lambda *args: -norm_gated(*args))})
+    kernels = Kernels("wrong", {"norm_gated": Kernel(lambda *args: -OPS["norm_gated"].reference(*args))})
     with simulated_graphs(device=Device("wrong", bool, load_kernels=lambda: kernels)):
         model = tiny("llama")
         twin = twin_of(model)
@@ -212,7 +212,7 @@ def test_a_model_generates_greedy_through_the_triton_kernels(tmp_path, monkeypat
     pytest.importorskip("triton")
     from accelerate_awq.custom_ops.devices import device_for
     from accelerate_awq.custom_ops.devices.gpu import CUDA
-    from accelerate_awq.custom_ops.triton import families
+    from accelerate_awq.custom_ops.triton import projection_tuning
     from accelerate_awq.custom_ops.triton.tilings import tilings
     from support.devices import TRITON_DEVICE, checking_bounds
 
@@ -220,7 +220,7 @@ def test_a_model_generates_greedy_through_the_triton_kernels(tmp_path, monkeypat
         pytest.skip("test_on_a_card.py does this without the interpreter")
     monkeypatch.setenv("ACCELERATE_AWQ_CACHE", str(tmp_path))
     # The interpreter's time goes by the number of blocks, so each takes more outputs here.
-    monkeypatch.setattr(families, "tilings", lambda *job: [replace(tilings(*job)[0], outputs=512)])
+    monkeypatch.setattr(projection_tuning, "tilings", lambda *job: [replace(tilings(*job)[0], outputs=512)])
     sample = Sample("qwen3-compressed-asym")
     with simulated_graphs(device=replace(CUDA)) as graphs, checking_bounds():
         model = sample.load(dtype=torch.float16)

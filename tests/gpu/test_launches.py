@@ -43,8 +43,8 @@ class Recordings:
         for op, args in self.calls[start:]:
             if op == ops.norm_linears:  # the head's
                 launches.append("head")
-            elif op in ops.REFERENCES:
-                launches += launches_of(ops.REFERENCES[op].__name__, args)
+            elif op in ops.BY_TARGET:
+                launches += launches_of(ops.BY_TARGET[op].name, args)
             else:
                 launches += [op] if op == "model" else torch_launches(op)
         return launches

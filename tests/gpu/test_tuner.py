@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from accelerate_awq import explain
-from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.device_registry import Journal
 from accelerate_awq.custom_ops.devices import Device, Kernel, Kernels
 from accelerate_awq.custom_ops.devices.cpu import CPU
+from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.custom_ops.tuning import faults, tuner
 from support.devices import registered
@@ -45,7 +45,7 @@ class Matmuls(tuner.Family):
             raise RuntimeError("out of shared memory")
         if config == "hungry":
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return reference.awq_matmul(*args) * {"wrong": 1.05, "in TF32": 1 + 2**-11}.get(config, 1)
+        return OPS["awq_matmul"].reference(*args) * {"wrong": 1.05, "in TF32": 1 + 2**-11}.get(config, 1)
 
     def may_win(self, config, chip, args):
         return config != "spare"
@@ -66,7 +66,7 @@ def used(*configs, version="1"):
     family, journal = Matmuls(*configs), Journal()
     kernel = tuner.Tuned(family, journal, tuner.Compiler(version))
     for _ in range(2):
-        assert torch.equal(kernel(*ARGUMENTS), reference.awq_matmul(*ARGUMENTS))
+        assert torch.equal(kernel(*ARGUMENTS), OPS["awq_matmul"].reference(*ARGUMENTS))
     [choice] = journal.choices.values()
     return choice, family.ran
 
@@ -93,7 +93,7 @@ def test_all_that_may_win_are_built_together_before_any_is_checked():
 def test_a_kernel_that_may_lose_to_its_reference_says_whether_it_has(config, pays):
     kernel = tuner.Tuned(Matmuls(config, tuner.REFERENCE), journal := Journal(), COMPILER)
     assert kernel.pays(*ARGUMENTS) == pays
-    assert torch.equal(kernel(*ARGUMENTS), reference.awq_matmul(*ARGUMENTS))
+    assert torch.equal(kernel(*ARGUMENTS), OPS["awq_matmul"].reference(*ARGUMENTS))
     assert journal.fallbacks == {}
 
 
@@ -128,7 +128,7 @@ def test_a_configuration_that_cannot_win_is_built_only_as_a_last_resort(timed):
 def test_shapes_that_only_pass_build_nothing():
     kernel = tuner.Tuned(family := Matmuls("slow", "quick"), Journal(), COMPILER)
     with tuner.passing_shapes():
-        assert torch.equal(kernel(*ARGUMENTS), reference.awq_matmul(*ARGUMENTS))
+        assert torch.equal(kernel(*ARGUMENTS), OPS["awq_matmul"].reference(*ARGUMENTS))
     assert family.ran == []
     kernel(*ARGUMENTS)
     assert family.ran[-1] == "quick"
@@ -177,7 +177,9 @@ def test_nothing_is_built_inside_a_capture(monkeypatch):
     family = Matmuls("quick")
     monkeypatch.setattr(tuner, "is_capturing", lambda device: True)
     with pytest.warns(FallbackWarning, match="inside a graph capture"):
-        assert torch.equal(tuner.Tuned(family, Journal(), COMPILER)(*ARGUMENTS), reference.awq_matmul(*ARGUMENTS))
+        assert torch.equal(
+            tuner.Tuned(family, Journal(), COMPILER)(*ARGUMENTS), OPS["awq_matmul"].reference(*ARGUMENTS)
+        )
     assert family.ran == []
 
 
@@ -197,7 +199,7 @@ def test_the_switch_turns_a_kernel_off(qwen, monkeypatch):
         model = qwen.load()
         assert qwen.continues(model)
         assert not {"norm_gated", "rotary"} & device.kernels.by_op.keys()
-        assert "turns off rotary, norm_gated" in explain(model)
+        assert "turns off norm_gated, rotary" in explain(model)
     monkeypatch.setenv("ACCELERATE_AWQ_DISABLE_KERNELS", "gemm")
-    with pytest.raises(ValueError, match=r"'gemm'\. Choose from all, awq_matmul"):
+    with pytest.raises(ValueError, match=r"'gemm'\. Choose from all, add_lora, awq_matmul"):
         replace(CPU).kernels  # noqa: B018

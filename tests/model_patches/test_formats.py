@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from accelerate_awq.custom_ops.samples import Samples
+from accelerate_awq.custom_ops.ops.samples import Samples
 from accelerate_awq.model_patches import formats
 from accelerate_awq.model_patches.formats import Geometry
 from support.models import CHECKPOINTS

@@ -18,10 +18,11 @@ from transformers import AutoModelForCausalLM
 
 from accelerate_awq import accelerate_awq
 from accelerate_awq.benchmark.shapes import shape_config
-from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.chips import chip_named
 from accelerate_awq.custom_ops.devices.gpu import CUDA
-from accelerate_awq.custom_ops.samples import Samples, map_tensors
+from accelerate_awq.custom_ops.ops import OPS
+from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors
 from accelerate_awq.custom_ops.triton.offline import compiling_for
 from accelerate_awq.custom_ops.tuning import tuner
 from accelerate_awq.engine.sequence import SamplingParams, Sequence, StopRules
@@ -51,14 +52,14 @@ def only_launching(family):
         if args[0].is_meta:
             return results
         with tuner.references_only():
-            return getattr(reference, family.op)(*args)
+            return OPS[family.op].reference(*args)
 
     return mock.patch.multiple(family, run=stand_in, probe=lambda args: probe(on_meta(args)))
 
 
 def giving_zeros(op, shape):
-    zeros = wraps(getattr(reference, op))(lambda *args: args[0].new_zeros(shape(*args)))
-    return mock.patch.object(reference, op, zeros)
+    zeros = wraps(OPS[op].reference)(lambda *args: args[0].new_zeros(shape(*args)))
+    return mock.patch.object(OPS[op], "reference", zeros)
 
 
 def made_up_seconds(call, args):
@@ -69,7 +70,7 @@ def made_up_seconds(call, args):
 @contextmanager
 def new_process():
     """Only the tuner's files are left of an earlier one."""
-    from accelerate_awq.custom_ops.triton import families, overlap_trial
+    from accelerate_awq.custom_ops.triton import experts, families, overlap_trial, projection_tuning, row_wise
 
     noise = mock.Mock(like=lambda x, *shape: None if x is None else x.new_empty(shape or x.shape))
     with ExitStack() as stack:
@@ -79,7 +80,7 @@ def new_process():
             mock.patch.multiple(overlap_trial, chip_of=lambda _: CHIP, _is_faster=lambda *_: True),
             mock.patch.object(tuner, "difference", return_value=None),
             mock.patch.object(tuner.Tuned, "expected", return_value=None),
-            mock.patch.object(families, "Noise", return_value=noise),
+            *(mock.patch.object(user, "Noise", return_value=noise) for user in (experts, projection_tuning, row_wise)),
             giving_zeros("awq_matmul", lambda x, *rest: (*x.shape[:-1], rest[-1])),
             giving_zeros("paged_attention", lambda query, *_: query.shape),
             *map(only_launching, families.FAMILIES.values()),

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from accelerate_awq.custom_ops.devices import register_device, unregister_device
-from accelerate_awq.custom_ops.samples import tensors_in
+from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 
 TRITON_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

@@ -22,7 +22,8 @@ from accelerate_awq.benchmark.shapes import SHAPES, shape_config
 from accelerate_awq.compiler.backend import compile_graph
 from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.chips import chip_named
-from accelerate_awq.custom_ops.samples import Samples, map_tensors
+from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors
 from accelerate_awq.custom_ops.triton.families import FAMILIES
 from accelerate_awq.custom_ops.triton.launching import diverting
 from accelerate_awq.custom_ops.triton.offline import stand_in_driver
@@ -161,7 +162,7 @@ def compile_ours(model, tokens=1, seqs=1):
         original = torch_compat.compile_with_inductor
 
         def noting(fused, *rest):
-            calls.extend(node for node in fused.graph.nodes if node.target in ops.REFERENCES)
+            calls.extend(node for node in fused.graph.nodes if node.target in ops.BY_TARGET)
             return original(fused, *rest)
 
         torch_compat.compile_with_inductor = noting
@@ -190,7 +191,7 @@ class _Work(TorchDispatchMode):
 
 def most_launches_inside(node, batch):
     """What an op launches with the configuration, among all but dequantising, that launches most."""
-    family = FAMILIES[ops.REFERENCES[node.target].__name__]
+    family = FAMILIES[ops.BY_TARGET[node.target].name]
 
     def concrete(tensor):
         sizes = [size if isinstance(size, int) else size.node.hint for size in tensor.shape]

@@ -4,7 +4,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from accelerate_awq.custom_ops.chips import chip_named
-from accelerate_awq.custom_ops.samples import map_tensors
+from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors
 from accelerate_awq.custom_ops.triton.families import FAMILIES
 from accelerate_awq.custom_ops.triton.launching import diverting
 

@@ -1,40 +1,19 @@
-"""Hypothesis strategies for each op's arguments, and one fixed example of each."""
+"""Hypothesis strategies that vary the sizes and options of the ops whose kernels have many paths."""
 
 import torch
 from hypothesis import strategies as st
 
 from accelerate_awq.custom_ops.layouts import DENSE
-from accelerate_awq.custom_ops.reference import ACTIVATIONS
-from accelerate_awq.custom_ops.samples import Heads, Samples
+from accelerate_awq.custom_ops.ops import OPS
+from accelerate_awq.custom_ops.ops.activations import ACTIVATIONS
+from accelerate_awq.custom_ops.ops.samples import Heads, Samples
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 OFFSETS = st.sampled_from([None, 0.0, 1.0])
 
 
 def example(op, device, layout, dtype=torch.float32):
-    heads = Heads(4, 2, 32, 32)
-    sizes = {
-        "awq_matmul": (3, 128, 72, 64),
-        "expert_matmul": (3, 128, 72, 64),
-        "expert_gated": (3, 128, 64, 64),
-        "top_experts": (3, 20, 4),
-        "linear_residual": (3, 128, 72, 64),
-        "norm_linears": (3, 128, [72, 16], 64),
-        "norm_gated": (3, 128, [72, 72], 64),
-        "add_lora": (3, 100, [72, 16], 8),
-        "screened_head": (3, 96, 300, 5),
-        "rms_norm": (3, 100),
-        "rotary": (2, 3, heads),
-        "paged_attention": ([1, 5], [40, 21], heads),
-        "causal_conv": ([1, 5], 40, 4),
-        "gated_delta_rule": ([1, 5], heads, 24),
-        "penalize": (3, 50, 20),
-        "sample": (8, 50),
-        "sample_into": (8, 50),
-        "feed": (7, 3, 20),
-        "checksum": (50,),
-    }
-    return getattr(Samples(device, dtype, layout), op)(*sizes[op])
+    return OPS[op].example_inputs(Samples(device, dtype, layout))
 
 
 @st.composite

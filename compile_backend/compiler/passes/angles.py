@@ -1,7 +1,6 @@
 """A rotary's `cos` and `sin` as one kernel: ours in a graph that is called directly, and elsewhere Inductor's."""
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch.fx import Graph, Node
 
 from accelerate_awq.compiler.passes import matching as m
 from accelerate_awq.compiler.passes.rewriting import can_fuse, insert, needs_gradient, replace
+from accelerate_awq.custom_ops import ops
 
 
 def broadcast_outer_products(graph: Graph) -> None:
@@ -21,15 +21,18 @@ def broadcast_outer_products(graph: Graph) -> None:
                 replace(node, insert(node, "contiguous", [insert(node, operator.mul, node.args, result)], result))
 
 
-def fuse_angles(graph: Graph, kernel: Callable[..., object]) -> None:
+def fuse_angles(graph: Graph) -> None:
     """`(cos(a) * scale, sin(a) * scale)`, cast, where `a` is `positions[..., None] * inv_freq` twice over."""
     for doubled in graph.nodes:
         if (factors := _factors(doubled)) is None or sorted(map(m.name_of, doubled.users)) != ["cos", "sin"]:
             continue
         (cos, scale), (sin, other) = map(_scaled, sorted(doubled.users, key=m.name_of))
         is_alike = scale == other and m.alike(m.value(cos), m.value(sin))
+        arguments = (*factors, scale, m.value(cos).dtype)
+        if not m.has_kernel("rotary_angles", arguments):
+            continue
         if is_alike and can_fuse([cos, sin], factors, doubled) and not needs_gradient(cos):
-            both = insert(doubled, kernel, (*factors, scale, m.value(cos).dtype), [m.value(cos), m.value(sin)])
+            both = insert(doubled, ops.rotary_angles, arguments, [m.value(cos), m.value(sin)])
             parts = [insert(doubled, operator.getitem, (both, index), m.value(cos)) for index in range(2)]
             replace(cos, parts[0])
             replace(sin, parts[1])

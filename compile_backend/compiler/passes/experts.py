@@ -3,18 +3,15 @@
 Both save launches, and no arithmetic. So they are fused only for a device that has a kernel for them.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from accelerate_awq.compiler.passes import matching as m
 from accelerate_awq.compiler.passes.projections import activation_of, halved
 from accelerate_awq.compiler.passes.rewriting import fuse, has_effects, insert, needs_gradient, replace
 from accelerate_awq.custom_ops import ops
-from accelerate_awq.custom_ops.devices import device_for
 
 
 def fuse_routers(graph: Graph) -> None:
@@ -24,7 +21,7 @@ def fuse_routers(graph: Graph) -> None:
             continue
         logits, division = _before_softmax(topk), _normalization(topk)
         arguments = (logits or topk.args[0], m.argument(topk, 1, "k"), logits is not None, division is not None)
-        if _has_kernel("top_experts", arguments) and not needs_gradient(topk.all_input_nodes[0]):
+        if m.has_kernel("top_experts", arguments) and not needs_gradient(topk.all_input_nodes[0]):
             if division is not None:
                 replace(division, division.all_input_nodes[0])
             replace(topk, insert(topk, ops.top_experts, arguments, tuple(m.value(topk))))
@@ -35,14 +32,9 @@ def fuse_expert_gates(graph: Graph) -> None:
         for activated, up in m.operands(node, "mul"):
             activation = activation_of(activated)
             both = activation and halved(activated.args[0], up)
-            if both and m.calls(both, ops.expert_matmul) and _has_kernel("expert_gated", (*both.args, activation)):
+            if both and m.calls(both, ops.expert_matmul) and m.has_kernel("expert_gated", (*both.args, activation)):
                 fuse(node, ops.expert_gated, (*both.args, activation))
                 break
-
-
-def _has_kernel(op: str, arguments: Sequence[Any]) -> bool:
-    values: Any = map_arg(tuple(arguments), m.value)
-    return device_for(values[0].device).kernel_for(op, values) is not None
 
 
 def _is_plain_topk(node: Any) -> bool:

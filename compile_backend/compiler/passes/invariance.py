@@ -30,7 +30,7 @@ def invariant_rows(graph: Graph) -> int:
 
 
 def _invariant_rows(node: Node) -> int:
-    if node.target in ops.REFERENCES:
+    if node.target in ops.BY_TARGET:
         args = map_arg(node.args, m.value)
         kernel = device_for(m.value(node.args[0]).device).kernels.by_op.get(m.call(node).op)
         return kernel.invariant_rows(*args) if kernel is not None and kernel.accepts(*args) else 0

@@ -12,8 +12,8 @@ from accelerate_awq.compiler.passes.norm import is_plain_norm
 from accelerate_awq.compiler.passes.projections import activation_of, linear_of
 from accelerate_awq.compiler.passes.rewriting import can_fuse, fuse_many, insert, needs_gradient, replace_many
 from accelerate_awq.custom_ops import ops
-from accelerate_awq.custom_ops.arguments import Call
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
+from accelerate_awq.custom_ops.ops.arguments import Call
 
 _MAX_RANK = 256  # beyond it, two plain matrix products are the better kernel
 

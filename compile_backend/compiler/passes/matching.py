@@ -1,14 +1,15 @@
 """Reading Dynamo's graph: what a node computes, whichever way the model's author spelled it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from accelerate_awq.custom_ops import ops, torch_compat
-from accelerate_awq.custom_ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import Call
 
 _CASTS = ("to", "float", "type_as", "half", "bfloat16")
 
@@ -30,12 +31,18 @@ def calls(node: Any, op: Any) -> bool:
 
 def call(node: Node) -> Call:
     """The arguments of one of our ops, by name."""
-    return Call(ops.REFERENCES[node.target].__name__, node.args)
+    return Call(ops.BY_TARGET[node.target].name, node.args)
 
 
 def value(node: Any) -> Any:
     """The fake tensor or symbolic number that a node gives. Constants stand for themselves."""
     return node.meta.get("example_value") if isinstance(node, Node) else node
+
+
+def has_kernel(op: str, arguments: Sequence[Any]) -> bool:
+    """Whether the device would take one of our ops with these nodes and constants."""
+    values: Any = map_arg(tuple(arguments), value)
+    return ops.OPS[op].kernel_for(values) is not None
 
 
 def is_tensor(node: Any) -> bool:

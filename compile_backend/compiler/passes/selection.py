@@ -12,16 +12,6 @@ from accelerate_awq.compiler.passes.rewriting import can_fuse, insert, needs_gra
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.layouts import DENSE
 
-# The ops whose rows do not meet, with their arguments that have a row for each token.
-_ROW_WISE = {
-    ops.awq_matmul: ("x",),
-    ops.norm_linears: ("x",),
-    ops.norm_gated: ("x",),
-    ops.linear_residual: ("x", "residual"),
-    ops.rms_norm: ("x", "residual"),
-    ops.add_lora: ("x", "bases"),
-}
-
 
 def selections(graph: Graph) -> list[Node]:
     found = graph.find_nodes(op="call_method", target="index_select")
@@ -64,8 +54,9 @@ def select_after_attention(graph: Graph) -> None:
 
     for node in sorted(tail - {selection}):
         node.meta["example_value"] = keep_rows(m.value(node))
-        if names := _ROW_WISE.get(node.target):
+        if node.target in ops.BY_TARGET:
             call = m.call(node)
+            names = ops.OPS[call.op].row_wise
             node.args = call.replace(**{name: map_arg(getattr(call, name), rows_of) for name in names})
     if isinstance(source := selection.args[0], Node) and source in tail:
         replace(selection, source)
@@ -73,5 +64,7 @@ def select_after_attention(graph: Graph) -> None:
 
 def _is_row_wise(node: Node) -> bool:
     """An unquantised layer's kernel depends on its rows, so that a second count of them would need more graphs."""
-    is_ours = node.op == "call_function" and node.target in _ROW_WISE and not node.kwargs
-    return is_ours and bool(node.users) and DENSE not in node.args and m.value(node.args[0]).ndim > 1
+    op = ops.BY_TARGET.get(node.target)
+    if op is None or not op.row_wise or node.kwargs:
+        return False
+    return bool(node.users) and DENSE not in node.args and m.value(node.args[0]).ndim > 1

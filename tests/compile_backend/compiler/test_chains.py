@@ -80,13 +80,13 @@ def test_any_number_reaches_its_kernel(calls, eps):
 )
 def test_a_wrong_program_is_an_error_and_no_crash(source, message):
     with pytest.raises((RuntimeError, IndexError), match=message):
-        chains.run_chain(CPU.kernels.rotary_angles.namespace, source, [torch.zeros(1, dtype=torch.long)], [])
+        chains.run_chain(CPU.kernels.by_op["rotary"].run.namespace, source, [torch.zeros(1, dtype=torch.long)], [])
 
 
 def test_held_tensors_end_with_their_holder():
     held = chains.HeldTensors([torch.ones(1)])
     storage = StorageWeakRef(held.tensors[0].untyped_storage())
-    assert chains.run_chain(CPU.kernels.rotary_angles.namespace, "1 return [ v0 ]", held, []) == [1]
+    assert chains.run_chain(CPU.kernels.by_op["rotary"].run.namespace, "1 return [ v0 ]", held, []) == [1]
     held.tensors.clear()
     assert not storage.expired()
     del held
@@ -97,8 +97,8 @@ def test_held_tensors_end_with_their_holder():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 def test_the_angles_are_those_of_the_model_s_rotary(dtype):
     def backend(graph, _):
-        fuse_angles(graph.graph, CPU.kernels.rotary_angles)
-        assert [node.target for node in graph.graph.nodes].count(CPU.kernels.rotary_angles) == 1
+        fuse_angles(graph.graph)
+        assert [node.target for node in graph.graph.nodes].count(ops.rotary_angles) == 1
         graph.recompile()
         return graph
 

@@ -137,7 +137,7 @@ def test_after_the_last_attention_only_rows_that_need_logits_are_computed(also_r
     def backend(graph, _):
         run_passes(graph.graph)
         select_after_attention(graph.graph)
-        found.extend(len(matching.value(node.args[0])) for node in graph.graph.nodes if node.target in ops.REFERENCES)
+        found.extend(len(matching.value(node.args[0])) for node in graph.graph.nodes if node.target in ops.BY_TARGET)
         graph.recompile()
         return graph
 

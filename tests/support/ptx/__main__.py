@@ -10,10 +10,11 @@ from dataclasses import replace
 
 import torch
 
-from accelerate_awq.custom_ops import reference
 from accelerate_awq.custom_ops.chips import chip_named
 from accelerate_awq.custom_ops.device_registry import references_only
-from accelerate_awq.custom_ops.samples import Heads, Samples, difference, map_tensors
+from accelerate_awq.custom_ops.ops import OPS
+from accelerate_awq.custom_ops.ops.samples import Heads, Samples
+from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
 from accelerate_awq.custom_ops.triton.families import FAMILIES
 from accelerate_awq.custom_ops.tuning.tuner import REFERENCE
 from support.op_cases import among_nans
@@ -30,6 +31,14 @@ DAMAGES = {  # the call that each is tried on, and a pattern in its PTX with wha
 
 
 def calls(samples):
+    """An op that has no chosen call runs its example."""
+    chosen = list(chosen_calls(samples))
+    yield from chosen
+    for op in sorted(FAMILIES.keys() - {op for _, op, _ in chosen}):
+        yield op, op, OPS[op].example_inputs(samples)
+
+
+def chosen_calls(samples):
     """Sizes that no tile divides, with inputs enough to split."""
     heads, wide = Heads(14, 2, 64, 64), Heads(2, 2, 80, 20)
     yield "one row, odd width", "norm_linears", samples.norm_linears(1, 384, [48, 16, 16], 128, offset=1.0)
@@ -69,10 +78,10 @@ def outcome(chip, op, arguments, config, **options):
     ours, theirs = (map_tensors(among_nans, arguments) for _ in range(2))
     compared = slice(op.startswith("sample"), None)  # logits with a NaN would not equal themselves
     with references_only():
-        expected = FAMILIES[op].compared(getattr(reference, op)(*theirs), theirs), theirs[compared]
+        expected = OPS[op].compared(OPS[op].reference(*theirs), theirs), theirs[compared]
     with emulating(chip, by_address=ours if op == "checksum" else (), **options) as ran:
         try:
-            results = FAMILIES[op].compared(FAMILIES[op].run(config, chip, ours), ours), ours[compared]
+            results = OPS[op].compared(FAMILIES[op].run(config, chip, ours), ours), ours[compared]
             problem = difference(results, expected, FAMILIES[op].precision(ours))
         except Fault as fault:
             problem = str(fault)

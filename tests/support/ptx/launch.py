@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from triton.backends.nvidia.compiler import CUDABackend
 
-from accelerate_awq.custom_ops.samples import tensors_in
+from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 from accelerate_awq.custom_ops.triton.launching import diverting
 from accelerate_awq.custom_ops.triton.offline import compiling_for
 from support.ptx import arithmetic, collectives

@@ -1,63 +1,19 @@
 """From logits to tokens."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.reference.simple import run_part
+from accelerate_awq.custom_ops.ops.registry import Op, register_op
+from accelerate_awq.custom_ops.ops.samples import Arguments, LayerShape, Samples
 
 PEAK_WEIGHT = 1 << 30
 """The likeliest token's. Weights are integers, so that their sums are the same in any order."""
 FRACTION_BITS = 24
 
 
-def feed(
-    input_ids: Tensor, last_tokens: Tensor | None, history: Tensor | None, logits_indices: Tensor, seq_lens: Tensor
-) -> None:
-    """Bring a step's int64 inputs up to date with tokens that the host may not have seen. Doing so again is harmless.
-
-    Each `~row` in `input_ids` becomes `last_tokens[row]`, or 0 if that is -1. Then each row of `history` `[B, any]`
-    gets its input at `logits_indices` `[B]`, as the last of its `seq_lens` `[B]` tokens.
-    """
-    if last_tokens is not None:
-        chosen = last_tokens.index_select(0, input_ids.bitwise_not().clamp_(min=0))
-        input_ids.copy_(chosen.clamp_(min=0).where(input_ids < 0, input_ids))
-    if history is not None:
-        latest = input_ids.index_select(0, logits_indices)
-        history.scatter_(1, (seq_lens - 1).clamp_(min=0)[:, None], latest[:, None])
-
-
-def penalize(
-    logits: Tensor,
-    token_ids: Tensor,
-    seq_lens: Tensor,
-    prompt_lens: Tensor,
-    repetition_penalty: Tensor,
-    presence_penalty: Tensor,
-    frequency_penalty: Tensor,
-    bias_ids: Tensor,
-    bias: Tensor,
-    bias_until: Tensor,
-) -> None:
-    """Change float32 `logits` `[B, V]` in place, by each row's own settings `[B]`.
-
-    First `bias` is added at `bias_ids`, where the row has fewer tokens than `bias_until` (all `[B, any]`). Then
-    OpenAI's two penalties apply to the tokens of the answer, and transformers' repetition penalty to all tokens.
-    These are the first `seq_lens` of `token_ids` `[B, any]`.
-    """
-    logits.scatter_add_(1, bias_ids, bias.where(seq_lens[:, None] < bias_until, 0))
-    column = torch.arange(token_ids.shape[1], device=logits.device)
-    is_token = column < seq_lens[:, None]
-    ids = token_ids * is_token  # an id that repeats, or pads, is written the same score each time
-    seen, said = (
-        torch.zeros_like(logits).scatter_add_(1, ids, counted.float()).gather(1, ids)
-        for counted in (is_token, is_token & (column >= prompt_lens[:, None]))
-    )
-    scores = logits.gather(1, ids) - ((said > 0) * presence_penalty[:, None] + said * frequency_penalty[:, None])
-    penalty = repetition_penalty[:, None].where(seen > 0, 1)
-    logits.scatter_(1, ids, torch.where(scores < 0, scores * penalty, scores / penalty))
-
-
-def sample(
+def reference(
     logits: Tensor,
     temperature: Tensor | None,
     top_k: Tensor | None,
@@ -95,20 +51,6 @@ def sample(
     return tokens.where(peak[:, 0].isfinite(), -1)
 
 
-def sample_into(
-    logits: Tensor,
-    temperature: Tensor | None,
-    top_k: Tensor | None,
-    top_p: Tensor | None,
-    min_p: Tensor | None,
-    seeds: Tensor,
-    positions: Tensor,
-    tokens: Tensor,
-) -> None:
-    """`sample` from `logits` of any floating-point type, into int64 `tokens` `[B]`."""
-    tokens.copy_(run_part(sample, logits.float(), temperature, top_k, top_p, min_p, seeds, positions))
-
-
 def _part_of(total: Tensor, fraction: Tensor) -> Tensor:
     """`total * fraction >> FRACTION_BITS`, though that product may not fit in 64 bits."""
     high = total >> FRACTION_BITS
@@ -125,3 +67,35 @@ def split_mix(seeds: Tensor, positions: Tensor) -> Tensor:
 
 def _shifted(bits: Tensor, count: int) -> Tensor:
     return bits >> count & (1 << 64 - count) - 1
+
+
+def make_inputs(samples: Samples, rows: int, vocab_size: int) -> Arguments:
+    """Each row leaves out some of the settings."""
+
+    def among(*choices: float) -> Tensor:
+        return torch.tensor(choices, device=samples.device)[samples.integers(len(choices), rows)]
+
+    settings = (
+        among(0.0, 0.3, 1.0, 2.0),
+        among(0, 0, 1, 5, 50),
+        among(1.0, 1.0, 0.0, 0.5, 0.9),
+        among(0.0, 0.0, 0.1),
+    )
+    logits = samples.floats(rows, vocab_size).float() * 2
+    return logits, *settings, samples.integers(2**63 - 1, rows), samples.integers(1000, rows)
+
+
+def model_inputs(samples: Samples, layer: LayerShape) -> Iterator[Arguments]:
+    yield make_inputs(samples, 12, 5008)
+
+
+sample = register_op(
+    Op(
+        name="sample",
+        reference=reference,
+        fake=lambda seeds: seeds.new_empty(seeds.shape),
+        make_inputs=make_inputs,
+        example_inputs=lambda samples: make_inputs(samples, 8, 50),
+        model_inputs=model_inputs,
+    )
+)

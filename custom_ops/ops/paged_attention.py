@@ -1,13 +1,17 @@
-"""Attention over a KV cache."""
+"""Attention over a paged KV cache."""
+
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelerate_awq.custom_ops.reference.simple import rms_norm, rotary, run_part
+from accelerate_awq.custom_ops.ops.registry import Op, register_op, run_part
+from accelerate_awq.custom_ops.ops.samples import Arguments, Heads, LayerShape, Samples
+from accelerate_awq.custom_ops.packing import ceil_div
 
 
-def paged_attention(
+def reference(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -108,7 +112,58 @@ def _norm_and_rotate(
     sin: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     if query_norm is not None:
-        query = run_part(rms_norm, query, query_norm, eps, offset, None)
+        query = run_part("rms_norm", query, query_norm, eps, offset, None)
     if key_norm is not None:
-        key = run_part(rms_norm, key, key_norm, eps, offset, None)
-    return (query, key) if cos is None else run_part(rotary, query, key, cos, sin)
+        key = run_part("rms_norm", key, key_norm, eps, offset, None)
+    return (query, key) if cos is None else run_part("rotary", query, key, cos, sin)
+
+
+def make_inputs(
+    samples: Samples,
+    query_lens: Sequence[int],
+    seq_lens: Sequence[int],
+    heads: Heads,
+    softcap: float = 0.0,
+    offset: float | None = None,
+    sinks: bool = False,
+    sliding_window: int = 0,
+    chunk_size: int = 0,
+    block_size: int = 16,
+) -> Arguments:
+    """The blocks are scattered over the cache. An `offset` of None leaves out the norms."""
+    tokens, width = sum(query_lens), ceil_div(max(seq_lens), block_size)
+    table = torch.randperm(len(seq_lens) * width, generator=samples.generator).view(-1, width)
+    slots = (table[:, :, None] * block_size + torch.arange(block_size)).flatten(1)
+    new = [own[length - count : length] for own, count, length in zip(slots, query_lens, seq_lens, strict=True)]
+    lengths = (table, torch.tensor(seq_lens), torch.tensor([0, *query_lens]).cumsum(0))
+    return (
+        *(samples.floats(tokens, 1, count * heads.width) for count in (heads.queries, heads.keys, heads.keys)),
+        *(None if offset is None else samples.floats(heads.width) * 0.5 for _ in range(2)),
+        *(1e-5, offset or 0.0),
+        *(samples.angles(tokens, 1, heads) if heads.rotated else (None, None)),
+        *(samples.floats(heads.keys, table.numel(), block_size, heads.width) for _ in range(2)),
+        torch.cat(new).to(samples.device),
+        *(numbers.to(samples.device, torch.int32) for numbers in lengths),
+        samples.floats(heads.queries) if sinks else None,
+        *(heads.width**-0.5, softcap, sliding_window, chunk_size),
+    )
+
+
+def model_inputs(samples: Samples, layer: LayerShape) -> Iterator[Arguments]:
+    options = (layer.heads, layer.softcap, layer.head_norm, layer.has_sinks, layer.sliding_window)
+    for query_lens in ([1], [1] * 4, [1, 7], [1, 70, 40]):
+        seq_lens = [700, 200, 40, 9][: len(query_lens)]
+        yield make_inputs(samples, query_lens, seq_lens, *options)
+
+
+paged_attention = register_op(
+    Op(
+        name="paged_attention",
+        reference=reference,
+        fake=lambda query: query.new_empty(query.shape),
+        mutates=("key_cache", "value_cache"),
+        make_inputs=make_inputs,
+        example_inputs=lambda samples: make_inputs(samples, [1, 5], [40, 21], Heads(4, 2, 32, 32)),
+        model_inputs=model_inputs,
+    )
+)
