@@ -2,8 +2,10 @@
 
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from accelerate_awq.api import accelerate_awq, quantize
@@ -20,6 +22,8 @@ from accelerate_awq.generation.generate import warm_up
 
 _SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 512, "head_dim": 64}
 _FAMILIES = {"qwen3": {}, "mistral": {"sliding_window": 12}}
+_SETTINGS = {"eos_token_id": None, "pad_token_id": 0, "max_new_tokens": 8}
+_PROMPT_LEN = 10
 
 
 def check_kernels(where: torch.device) -> Iterator[Check]:
@@ -72,15 +76,42 @@ def _problem_with_model(family: str, changes: dict[str, int], where: torch.devic
     model = quantize(AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval(), method="rtn").to(where)
     if obstacle := warm_up(accelerate_awq(model)):
         return f"the step is eager, because {obstacle}", "eager"
-    settings = {"do_sample": False, "eos_token_id": None, "pad_token_id": 0, "max_new_tokens": 8}
     for rows in (1, 1, 1, 5, 5, 5):
-        prompt = torch.randint(1, config.vocab_size, (rows, 10), device=where)
-        output = model.generate(prompt, output_logits=True, return_dict_in_generate=True, **settings)
-        with torch.no_grad(), references_only():
-            expected = model(output.sequences[:, :-1]).logits[:, 9:]
-        if problem := difference(torch.stack(output.logits, dim=1), expected, torch.bfloat16):
+        prompt = torch.randint(1, config.vocab_size, (rows, _PROMPT_LEN), device=where)
+        problem = (
+            _problem_with_logits(model, prompt)
+            or _problem_with_tokens(model, prompt, top_k=1)
+            or _problem_with_tokens(model, prompt, top_k=3)
+        )
+        if problem:
             return f"a batch of {rows} {problem}", "failed"
     with model.generate.engines.session() as session:
         if (summary := session.engine.runner.summary) is None or model.generate.last_request.eager:
             return "the step was not compiled", "eager"
         return None, summary.runner
+
+
+def _problem_with_logits(model: Any, prompt: Tensor) -> str | None:
+    """A call that asks for logits takes transformers' loop."""
+    output = model.generate(prompt, do_sample=False, output_logits=True, return_dict_in_generate=True, **_SETTINGS)
+    return difference(torch.stack(output.logits, dim=1), _reference_logits(model, output.sequences), torch.bfloat16)
+
+
+def _problem_with_tokens(model: Any, prompt: Tensor, top_k: int) -> str | None:
+    """An ordinary call takes the engine's loop and sampler. Up to rounding, each token is among the best `top_k`."""
+    sampling = {"do_sample": False} if top_k == 1 else {"do_sample": True, "top_k": top_k}
+    sequences = model.generate(prompt, **sampling, **_SETTINGS)
+    if not model.generate.last_request.on_engine:
+        return "ran in transformers' loop, and not in the engine"
+    logits = _reference_logits(model, sequences)
+    chosen = logits.gather(-1, sequences[:, _PROMPT_LEN:, None])
+    least_allowed = logits.topk(top_k).values[..., -1:]
+    if problem := difference(chosen.minimum(least_allowed), least_allowed, torch.bfloat16):
+        return f"chose a token outside the top {top_k}: its logit {problem}"
+    return None
+
+
+def _reference_logits(model: Any, sequences: Tensor) -> Tensor:
+    """Those from which each token after the prompt should have been chosen."""
+    with torch.no_grad(), references_only():
+        return model(sequences[:, :-1]).logits[:, _PROMPT_LEN - 1 :]

@@ -2,10 +2,12 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 from accelerate_awq.custom_ops.devices import Kernel
 from accelerate_awq.custom_ops.devices.cpu import CPU
 from accelerate_awq.doctor import speed
+from accelerate_awq.doctor.device import check_models
 from support.devices import registered
 from support.processes import run_command
 
@@ -30,3 +32,13 @@ def test_a_wrong_kernel_fails_it(capsys, monkeypatch):
     with registered(replace(CPU, load_kernels=lambda: wrong)):
         assert run_command("doctor", "--device", "cpu") == 1
     assert "FAILED  rms_norm" in capsys.readouterr().out
+
+
+def test_a_sampler_that_is_wrong_only_in_generate_fails_it():
+    def second_best(logits, *_):
+        return logits.topk(2).indices[:, 1]
+
+    wrong = replace(CPU.kernels, by_op=CPU.kernels.by_op | {"sample": Kernel(second_best)})
+    with registered(replace(CPU, load_kernels=lambda: wrong)):
+        check = next(check_models(torch.device("cpu")))
+    assert "a batch of 1 chose a token outside the top 1" in check.problem
