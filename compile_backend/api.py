@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.compiler.backend import MODES
-from accelerate_awq.custom_ops.cpu.threads import dismiss_team, dismiss_team_before_forks
+from accelerate_awq.custom_ops.cpu.threads import release_thread_pool, release_thread_pool_before_forks
 from accelerate_awq.engine import cuda_graphs
 from accelerate_awq.engine.session import EngineCache, Options
 from accelerate_awq.generation.batch import GenerateBatch
@@ -65,8 +65,8 @@ def accelerate_awq(
     generate.engines.options = options
     for layer in packed_modules(inner):
         layer.int8 = options.int8
-    dismiss_team()  # this thread may now wait for another that generates
-    dismiss_team_before_forks()
+    release_thread_pool()  # this thread may now wait for another that generates
+    release_thread_pool_before_forks()
     return model
 
 

@@ -30,14 +30,16 @@ def describe(model: PreTrainedModel) -> str:
         *_shards(model),
         ("kernels", device.kernels.description),
     ]
-    journal = device.kernels.journal
-    fallbacks = [] if device.kernels.by_op or journal.fallbacks else [f"every op runs as {device.kernels.description}"]
+    tuning_log = device.kernels.tuning_log
+    fallbacks = (
+        [] if device.kernels.by_op or tuning_log.fallbacks else [f"every op runs as {device.kernels.description}"]
+    )
     if (generate := Generate.of(model)) is None:
         rows.append(("decode step", "eager: accelerate_awq(model) has not been called"))
     else:
         rows += _generation(generate, fallbacks)
-    rows += [("tuned", f"{call}: {choice}") for call, choice in journal.choices.items() if choice != "default"]
-    rows += [("fallback", reason) for reason in (*journal.fallbacks, *fallbacks)] or [("fallbacks", "none")]
+    rows += [("tuned", f"{call}: {choice}") for call, choice in tuning_log.choices.items() if choice != "default"]
+    rows += [("fallback", reason) for reason in (*tuning_log.fallbacks, *fallbacks)] or [("fallbacks", "none")]
     return "\n".join(f"{label:<13}{text}" for label, text in rows)
 
 

@@ -16,7 +16,7 @@ import torch
 
 from accelerate_awq.custom_ops.checksums import checksums
 from accelerate_awq.custom_ops.layouts import ROWS, Layout, register_layout
-from accelerate_awq.custom_ops.runtime.graph_capture import CudaRecorder, Recorder
+from accelerate_awq.custom_ops.runtime.graph_capture import CudaGraphCapturer, GraphCapturer
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.custom_ops.runtime.transfers import Transfers
 
@@ -65,7 +65,7 @@ class RowCost:
 
 
 @dataclass(frozen=True)
-class Journal:
+class TuningLog:
     """What kernels have found out while running, for the report."""
 
     choices: dict[str, str] = field(default_factory=dict)  # the configuration for each op and shape
@@ -86,7 +86,7 @@ class Kernels:
 
     description: str
     by_op: Mapping[str, Kernel] = field(default_factory=dict)
-    journal: Journal = field(default_factory=Journal)
+    tuning_log: TuningLog = field(default_factory=TuningLog)
     layout: Layout | None = None  # if these need another than the device's
     int8_layout: str | None = None  # the layout's other name, under which these round many rows to 8 bits
     checksums: Callable[[Sequence[torch.Tensor]], list[int]] = checksums  # one for each tensor's values
@@ -95,7 +95,7 @@ class Kernels:
 
 
 class KernelsUnavailable(RuntimeError):
-    """Raised by `Device.load_kernels`, with the cause and the cure. `spare_kernels` or the references run instead."""
+    """Raised by `Device.load_kernels`, with the cause and a hint. `fallback_kernels` or the references run instead."""
 
 
 def _no_kernels() -> Kernels:
@@ -109,9 +109,9 @@ class Device:
     layout: Layout = ROWS
     load_kernels: Callable[[], Kernels] = lambda: Kernels("PyTorch references (this device has no kernels)")
     uses_inductor: bool = False  # otherwise the fused graph is called as it is
-    captures_graphs: bool = False  # steps are recorded and replayed in "reduce-overhead" mode
-    spare_kernels: Callable[[], Kernels] = _no_kernels
-    recorder: Callable[[torch.device], Recorder] = CudaRecorder
+    captures_graphs: bool = False  # steps are captured and replayed in "reduce-overhead" mode
+    fallback_kernels: Callable[[], Kernels] = _no_kernels
+    graph_capturer: Callable[[torch.device], GraphCapturer] = CudaGraphCapturer
     transfers: Callable[[torch.device], Transfers] | None = None  # if the host may run ahead of the device
 
     @cached_property
@@ -121,13 +121,13 @@ class Device:
             return _without_disabled(self.load_kernels())
         except KernelsUnavailable as error:
             try:
-                spare = _without_disabled(self.spare_kernels())
+                fallback = _without_disabled(self.fallback_kernels())
             except KernelsUnavailable:
-                spare = _no_kernels()
-            reason = f"{self.name} runs {spare.description}, because {error}"
-            spare.journal.fallbacks[reason] = None
+                fallback = _no_kernels()
+            reason = f"{self.name} runs {fallback.description}, because {error}"
+            fallback.tuning_log.fallbacks[reason] = None
             warnings.warn(reason, FallbackWarning, stacklevel=2)
-            return spare
+            return fallback
 
     @property
     def current_layout(self) -> Layout:
@@ -145,7 +145,7 @@ def _without_disabled(kernels: Kernels) -> Kernels:
         raise ValueError(f"{DISABLE_VARIABLE} names {unknown[0]!r}. Choose from all, {', '.join(kernels.by_op)}.")
     kept = {op: kernel for op, kernel in kernels.by_op.items() if not names & {op, "all"}}
     if disabled := [op for op in kernels.by_op if op not in kept]:
-        kernels.journal.fallbacks[f"{DISABLE_VARIABLE} turns off {', '.join(disabled)}"] = None
+        kernels.tuning_log.fallbacks[f"{DISABLE_VARIABLE} turns off {', '.join(disabled)}"] = None
     return replace(kernels, by_op=kept)
 
 

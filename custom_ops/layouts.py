@@ -15,7 +15,7 @@ DENSE = "dense"
 
 
 class Packed(NamedTuple):
-    words: Tensor
+    qweight: Tensor
     scales: Tensor
     zeros: Tensor
 
@@ -32,23 +32,23 @@ class Layout(ABC):
     def unpack(self, packed: Packed, group_size: int, out_features: int) -> QuantizedWeight: ...
 
 
-def _resize_groups(words: Tensor, groups: int, old: int, new: int) -> Tensor:
+def _resize_groups(qweight: Tensor, groups: int, old: int, new: int) -> Tensor:
     """Pad or trim every group from `old` to `new` inputs."""
     if old == new:
-        return words
-    codes = unpack_nibbles(words, groups * old).unflatten(0, (groups, old))
+        return qweight
+    codes = unpack_nibbles(qweight, groups * old).unflatten(0, (groups, old))
     return pack_nibbles(F.pad(codes, (0, 0, 0, new - old)).flatten(0, 1))
 
 
-def _move_nibbles(words: Tensor, sources: Sequence[int]) -> Tensor:
-    moved = torch.zeros_like(words)
+def _move_nibbles(qweight: Tensor, sources: Sequence[int]) -> Tensor:
+    moved = torch.zeros_like(qweight)
     for target, source in enumerate(sources):
-        moved |= ((words >> 4 * source) & 15) << 4 * target
+        moved |= ((qweight >> 4 * source) & 15) << 4 * target
     return moved
 
 
 class Rows(Layout):
-    """Words `[K / 8, N]`, scales and zeros `[G, N]`: neighbouring GPU threads read neighbouring outputs.
+    """`qweight` `[K / 8, N]`, scales and zeros `[G, N]`: neighbouring GPU threads read neighbouring outputs.
 
     A word holds its inputs in the order 0, 2, 4, 6, 1, 3, 5, 7, so that one mask leaves two neighbours in 16 bits each.
     """
@@ -58,18 +58,18 @@ class Rows(Layout):
 
     def pack(self, weight: QuantizedWeight) -> Packed:
         size = weight.group_size
-        words = _resize_groups(weight.words, len(weight.scales), size, round_up(size, self.group_multiple))
-        words = _move_nibbles(words, (0, 2, 4, 6, 1, 3, 5, 7))
-        return Packed(words.contiguous(), weight.scales.contiguous(), weight.zeros.contiguous())
+        qweight = _resize_groups(weight.qweight, len(weight.scales), size, round_up(size, self.group_multiple))
+        qweight = _move_nibbles(qweight, (0, 2, 4, 6, 1, 3, 5, 7))
+        return Packed(qweight.contiguous(), weight.scales.contiguous(), weight.zeros.contiguous())
 
     def unpack(self, packed: Packed, group_size: int, out_features: int) -> QuantizedWeight:
-        words = _move_nibbles(packed.words, (0, 4, 1, 5, 2, 6, 3, 7))
-        words = _resize_groups(words, len(packed.scales), round_up(group_size, self.group_multiple), group_size)
-        return QuantizedWeight(words, packed.zeros, packed.scales, group_size)
+        qweight = _move_nibbles(packed.qweight, (0, 4, 1, 5, 2, 6, 3, 7))
+        qweight = _resize_groups(qweight, len(packed.scales), round_up(group_size, self.group_multiple), group_size)
+        return QuantizedWeight(qweight, packed.zeros, packed.scales, group_size)
 
 
 class Panels(Layout):
-    """Words `[N / 16, K / 8, 16]`, scales and zeros `[N / 16, G, 16]`: a CPU reads each panel front to back.
+    """`qweight` `[N / 16, K / 8, 16]`, scales and zeros `[N / 16, G, 16]`: a CPU reads each panel front to back.
 
     Outputs are padded to whole tiles of four panels, and groups to whole blocks of the integer product.
     """
@@ -86,13 +86,13 @@ class Panels(Layout):
                 matrix = F.pad(matrix, (0, missing))
             return matrix.unflatten(1, (-1, self.width)).transpose(0, 1).contiguous()
 
-        words = _resize_groups(weight.words, len(weight.scales), weight.group_size, round_up(weight.group_size, 32))
-        return Packed(split(words), split(weight.scales), split(weight.zeros))
+        qweight = _resize_groups(weight.qweight, len(weight.scales), weight.group_size, round_up(weight.group_size, 32))
+        return Packed(split(qweight), split(weight.scales), split(weight.zeros))
 
     def unpack(self, packed: Packed, group_size: int, out_features: int) -> QuantizedWeight:
-        words, scales, zeros = (panels.transpose(0, 1).flatten(1)[:, :out_features] for panels in packed)
-        words = _resize_groups(words, len(scales), round_up(group_size, 32), group_size)
-        return QuantizedWeight(words, zeros, scales, group_size)
+        qweight, scales, zeros = (panels.transpose(0, 1).flatten(1)[:, :out_features] for panels in packed)
+        qweight = _resize_groups(qweight, len(scales), round_up(group_size, 32), group_size)
+        return QuantizedWeight(qweight, zeros, scales, group_size)
 
 
 ROWS, PANELS = Rows(), Panels("panels")

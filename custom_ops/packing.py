@@ -40,7 +40,7 @@ class QuantizedWeight:
     The codes stay packed, so that converting a checkpoint moves words and not single values.
     """
 
-    words: Tensor  # int32 [ceil(K / 8), N], as from `pack_nibbles`
+    qweight: Tensor  # int32 [ceil(K / 8), N], as from `pack_nibbles`
     zeros: Tensor  # uint8 [G, N]
     scales: Tensor  # any float type, [G, N]
     group_size: int
@@ -62,12 +62,13 @@ class QuantizedWeight:
     def slabs(self) -> Iterator["QuantizedWeight"]:
         """Runs of outputs that are small enough to dequantise on a device that the model nearly fills."""
         outputs = max(_SLAB_WEIGHTS // self.in_features, 1)
-        for parts in zip(*(part.split(outputs, dim=1) for part in (self.words, self.zeros, self.scales)), strict=True):
+        splits = (part.split(outputs, dim=1) for part in (self.qweight, self.zeros, self.scales))
+        for parts in zip(*splits, strict=True):
             yield QuantizedWeight(*parts, group_size=self.group_size)  # type: ignore[misc]
 
     def codes(self) -> Tensor:
         """uint8 `[K, N]`."""
-        return unpack_nibbles(self.words, self.in_features)
+        return unpack_nibbles(self.qweight, self.in_features)
 
     def dequantize(self) -> Tensor:
         """float32 `[N, K]`, the orientation of `nn.Linear.weight`."""

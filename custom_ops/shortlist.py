@@ -25,8 +25,8 @@ def _sample(
     for row, settings in enumerate(zip(temperature.tolist(), top_k.tolist(), top_p.tolist(), strict=True)):
         ids, share = _shortlist(logits[row], *settings)
         own, nucleus = slice(row, row + 1), logits.new_full((1,), share) if share < 1 else None
-        cuts = temperature[own], None, nucleus, None if min_p is None else min_p[own]
-        pick = int(OPS["sample"].reference(logits[own, ids], *cuts, seeds[own], positions[own]))
+        filters = temperature[own], None, nucleus, None if min_p is None else min_p[own]
+        pick = int(OPS["sample"].reference(logits[own, ids], *filters, seeds[own], positions[own]))
         tokens[row] = -1 if pick < 0 else ids[pick]
     return tokens
 

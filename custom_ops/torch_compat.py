@@ -66,9 +66,9 @@ def pack_int4(codes: Tensor) -> Tensor:
     return torch.ops.aten._convert_weight_to_int4pack((codes[:, ::2] << 4 | codes[:, 1::2]).contiguous(), inner_tiles)
 
 
-def int4_matmul(x: Tensor, words: Tensor, group: int, pairs: Tensor) -> Tensor:
+def int4_matmul(x: Tensor, qweight: Tensor, group: int, pairs: Tensor) -> Tensor:
     matmul = torch._weight_int4pack_mm_for_cpu if x.is_cpu else torch._weight_int4pack_mm
-    return matmul(x, words, group, pairs)
+    return matmul(x, qweight, group, pairs)
 
 
 def wait_for_collectives() -> None:

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops import shortlist, torch_compat
 from accelerate_awq.custom_ops.chips import Chip
-from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES, Journal, Kernel, Kernels, KernelsUnavailable
+from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES, Kernel, Kernels, KernelsUnavailable, TuningLog
 from accelerate_awq.custom_ops.layouts import Layout, Packed, register_layout
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.registry import OPS
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles, round_up
 from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
-from accelerate_awq.custom_ops.tuning.tuner import Compiler, Family, Tuned
+from accelerate_awq.custom_ops.tuning.tuner import Compiler, TunableKernel, TunedKernel
 
 _BLOCK = 64  # outputs: PyTorch rearranges codes only within such a block, and each block alike
 _MAX_FLOAT32_ROWS = 8  # on a CPU only bfloat16 is vectorised, so beyond this the reference is faster
@@ -30,8 +30,8 @@ def scale_pairs(scales: Tensor, zeros: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.stack((scales, (8 - zeros.float()) * scales), dim=-1).to(dtype)
 
 
-def _nibbles(words: Tensor, blocks: int) -> Tensor:
-    packed = words.flatten().view(torch.uint8).view(blocks, -1)
+def _nibbles(qweight: Tensor, blocks: int) -> Tensor:
+    packed = qweight.flatten().view(torch.uint8).view(blocks, -1)
     return torch.cat((packed & 15, packed >> 4), dim=1)
 
 
@@ -53,7 +53,7 @@ def _groups(group_size: int) -> tuple[int, int]:
 
 
 class Builtin(Layout):
-    """Words as PyTorch arranges them, the scales as they were, and `scale_pairs` in the place of the zeros."""
+    """`qweight` as PyTorch arranges them, the scales as they were, and `scale_pairs` in the place of the zeros."""
 
     def __init__(self, device_type: str) -> None:
         self.device_type = device_type
@@ -72,8 +72,8 @@ class Builtin(Layout):
 
     def unpack(self, packed: Packed, group_size: int, out_features: int) -> QuantizedWeight:
         (padded, piece), groups = _groups(group_size), len(packed.scales)
-        places = _places(self.device_type, groups * padded).to(packed.words.device)
-        codes = _nibbles(packed.words, packed.zeros.shape[1] // _BLOCK).index_select(1, places)
+        places = _places(self.device_type, groups * padded).to(packed.qweight.device)
+        codes = _nibbles(packed.qweight, packed.zeros.shape[1] // _BLOCK).index_select(1, places)
         codes = codes.view(-1, groups, padded)[:out_features, :, :group_size].flatten(1)
         zeros = _zeros(packed.zeros[:: padded // piece, :out_features])
         return QuantizedWeight(pack_nibbles(codes.T), zeros, packed.scales, group_size)
@@ -85,7 +85,7 @@ def _zeros(pairs: Tensor) -> Tensor:
     return (8 - (shifts / scales).nan_to_num(0, 0, 0)).round().to(torch.uint8)
 
 
-class _Matmul(Family):
+class _Matmul(TunableKernel):
     def __init__(self, layout: Builtin) -> None:
         super().__init__("awq_matmul")
         self._layout = layout
@@ -103,19 +103,19 @@ class _Matmul(Family):
         return Shape("{} to {}, group {}", (x.shape[-1], outputs, group_size, x.numel() == x.shape[-1]), dtypes_of(x))
 
     def validate(self, args: Arguments) -> None:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         if call.x.shape[-1] != (inputs := len(call.scales) * call.group_size):
             raise RuntimeError(f"an input of {call.x.shape[-1]} features does not fit a weight with {inputs}")
 
     def probe(self, args: Arguments) -> Arguments:
-        x = (call := Call(self.op, args)).x
+        x = (call := OpCall(self.op, args)).x
         return call.replace(x=Noise(x.device).like(x, min(x.numel() // x.shape[-1], 5), x.shape[-1]))
 
     def precision(self, args: Arguments) -> torch.dtype:
         return torch.bfloat16 if args[0].is_cpu and args[0].dtype == torch.float16 else args[0].dtype
 
     def run(self, config: Any, chip: Chip, args: Arguments) -> Tensor:
-        x, words, scales, pairs, bias, _, group_size, outputs = args
+        x, qweight, scales, pairs, bias, _, group_size, outputs = args
         (padded, piece), dtype = _groups(group_size), self.precision(args)
         rows = x.reshape(-1, x.shape[-1]).to(dtype=dtype)
         if padded != group_size:
@@ -123,7 +123,7 @@ class _Matmul(Family):
         if pairs.dtype != dtype:
             exact = F.pad(scales, (0, pairs.shape[1] - outputs)).repeat_interleave(padded // piece, 0)
             pairs = scale_pairs(exact, _zeros(pairs), dtype)
-        result = torch_compat.int4_matmul(rows.contiguous(), words, piece, pairs)
+        result = torch_compat.int4_matmul(rows.contiguous(), qweight, piece, pairs)
         if outputs % _BLOCK:
             result = result[:, :outputs].contiguous()
         result = result.view(*x.shape[:-1], outputs).type_as(x)
@@ -131,17 +131,17 @@ class _Matmul(Family):
 
 
 def builtin_kernels(device_type: str) -> Kernels:
-    layout, journal = Builtin(device_type), Journal()
+    layout, tuning_log = Builtin(device_type), TuningLog()
     weight = Samples(device_type, torch.float32, layout.name).weight(192, 3 * _BLOCK, 64)
     try:
-        is_lossless = torch.equal(layout.unpack(layout.pack(weight), 64, 3 * _BLOCK).words, weight.words)
+        is_lossless = torch.equal(layout.unpack(layout.pack(weight), 64, 3 * _BLOCK).qweight, weight.qweight)
     except RuntimeError as error:
         raise KernelsUnavailable(f"PyTorch's int4 packing failed ({first_line(error)}). Update torch.") from error
     if not is_lossless:
         raise KernelsUnavailable("this torch packs int4 weights in a way that cannot be undone. Please report it.")
     register_layout(layout)
-    family = _Matmul(layout)
-    kernel = Kernel(Tuned(family, journal, Compiler(torch.__version__)), family.takes)
+    tunable = _Matmul(layout)
+    kernel = Kernel(TunedKernel(tunable, tuning_log, Compiler(torch.__version__)), tunable.takes)
     arithmetic = ", in bfloat16 for 16-bit models" if device_type == "cpu" else ""
     by_op = {"awq_matmul": kernel} | ({"sample": shortlist.SAMPLE} if device_type == "cpu" else {})
-    return Kernels(f"PyTorch's built-in int4 matmul{arithmetic}", by_op, journal, layout)
+    return Kernels(f"PyTorch's built-in int4 matmul{arithmetic}", by_op, tuning_log, layout)

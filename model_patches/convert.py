@@ -171,7 +171,7 @@ def _as_gemm(layer: LayerPlan, result: Conversion) -> dict[str, Tensor]:
         parts = (
             part.repeat_interleave(weight.group_size // result.group_size, 0) for part in (weight.zeros, weight.scales)
         )
-        weight = QuantizedWeight(weight.words, next(parts), next(parts), result.group_size)
+        weight = QuantizedWeight(weight.qweight, next(parts), next(parts), result.group_size)
     tensors = GEMM.write(weight) | ({} if bias is None else {"bias": bias})
     for name, exact in tensors.items():
         if exact.is_floating_point():

@@ -15,7 +15,7 @@ from accelerate_awq.custom_ops.ops.registry import OPS, Op
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
-from accelerate_awq.custom_ops.tuning.tuner import Tuned
+from accelerate_awq.custom_ops.tuning.tuner import TunedKernel
 from accelerate_awq.doctor.cases import SMOL_360M, UNUSUAL, layer_cases
 from accelerate_awq.doctor.findings import Check
 from accelerate_awq.generation.generate import warm_up
@@ -29,7 +29,7 @@ _PROMPT_LEN = 10
 def check_kernels(where: torch.device) -> Iterator[Check]:
     device = device_for(where)
     kernels = device.kernels
-    yield Check(f"kernels: {kernels.description}", next(iter(kernels.journal.fallbacks), None))
+    yield Check(f"kernels: {kernels.description}", next(iter(kernels.tuning_log.fallbacks), None))
     for dtype, layer, rows in (
         (torch.float16, SMOL_360M, (1, 4, 50, 600)),
         (torch.float32, UNUSUAL, (1,)),
@@ -43,12 +43,12 @@ def check_kernels(where: torch.device) -> Iterator[Check]:
 def _check_call(op: Op, args: Arguments, model_dtype: torch.dtype) -> Iterator[Check]:
     """Every configuration that tuning could select."""
     kernel = op.kernel_for(args)
-    if isinstance(kernel, Tuned):
+    if isinstance(kernel, TunedKernel):
         expected = kernel.expected(args)
-        configs = kernel.family.candidates(args, kernel.compiler.chip(args[0].device))
+        configs = kernel.tunable.candidates(args, kernel.compiler.chip(args[0].device))
         kernel.build(configs, args)
         for config in configs:
-            name = f"{op.name} ({kernel.family.shape(args)}): {config}"
+            name = f"{op.name} ({kernel.tunable.shape(args)}): {config}"
             yield Check(name, kernel.problem_with(config, args, expected))
     elif kernel is not None:
         copies = map_tensors(torch.clone, args)

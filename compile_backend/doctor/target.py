@@ -11,8 +11,8 @@ from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.custom_ops.triton import offline
-from accelerate_awq.custom_ops.triton.families import FAMILIES
 from accelerate_awq.custom_ops.triton.projection import Projection
+from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 from accelerate_awq.doctor.cases import QWEN_7B, SMOL_360M, UNUSUAL, Case, layer_cases
 from accelerate_awq.doctor.findings import Check
 
@@ -31,13 +31,13 @@ def check_target(chip: Chip) -> Iterator[Check]:
     """One check for each kernel that a default configuration launches."""
     chip, seen = replace(chip, overlaps_launches=chip.can_overlap_launches), set()
     for op, args in cases(chip):
-        if (family := FAMILIES.get(op)) is None:
+        if (tunable := TUNABLE_KERNELS.get(op)) is None:
             continue
-        config = family.candidates(args, chip)[0]
-        name = f"{op} ({family.shape(args)}): {config}"
+        config = tunable.candidates(args, chip)[0]
+        name = f"{op} ({tunable.shape(args)}): {config}"
         with offline.compiling_for(chip) as kernels:
             try:
-                family.run(config, chip, args)
+                tunable.run(config, chip, args)
             except Exception as error:
                 yield Check(name, f"does not compile: {first_line(error)}")
         for kernel in kernels:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.runtime.graph_capture import Recorder, exclusive, reset_graphs
+from accelerate_awq.custom_ops.runtime.graph_capture import GraphCapturer, exclusive, reset_graphs
 from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
@@ -45,7 +45,7 @@ class Replays:
         return len(self._recordings)
 
     def clear(self) -> None:
-        self._recorder: Recorder | None = None
+        self._recorder: GraphCapturer | None = None
         self._recordings: dict[Hashable, _Recording] = {}
         self._too_large: set[Hashable] = set()
         self._results: dict[torch.Size, Tensor] = {}
@@ -79,8 +79,8 @@ class Replays:
         try:
             if (result := self._results.get(like.shape)) is None:
                 result = self._results[like.shape] = torch.empty_like(like)
-            self._recorder = self._recorder or device_for(self._device).recorder(self._device)
-            self._recordings[key] = _Recording(self._recorder.record(lambda: result.copy_(step())), result, addresses)
+            self._recorder = self._recorder or device_for(self._device).graph_capturer(self._device)
+            self._recordings[key] = _Recording(self._recorder.capture(lambda: result.copy_(step())), result, addresses)
         except Exception as error:
             raise_if_broken(self._device, "the recording of a step", CURE)
             if isinstance(error, torch.OutOfMemoryError) and not self._is_split:  # ranks must all take one path

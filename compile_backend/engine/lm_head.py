@@ -10,7 +10,7 @@ from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.screen import Screen
 from accelerate_awq.engine.memory import free_bytes
 from accelerate_awq.engine.sequence import Row, Sequence
@@ -57,7 +57,7 @@ class ScreenedHead:
         return self.top_k, *(tensor.data_ptr() for tensor in self.screen)
 
     def __call__(self, *args: object) -> list[Tensor]:
-        head = Call("norm_linears", args)
+        head = OpCall("norm_linears", args)
         norm, layer = (head.x, head.norm_weight, head.eps, head.offset), (*head.weights, *head.biases)
         return [ops.dispatch("screened_head", *norm, *layer, *self.screen, self._lowered(head.x), self.top_k)]
 

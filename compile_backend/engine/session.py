@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 
 from accelerate_awq.compiler.fingerprint import Fingerprint, all_modules
 from accelerate_awq.custom_ops import torch_compat
-from accelerate_awq.custom_ops.cpu.threads import sole_team
+from accelerate_awq.custom_ops.cpu.threads import sole_thread_pool
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime import interrupts
 from accelerate_awq.custom_ops.runtime.streams import made_current
@@ -69,7 +69,7 @@ class EngineCache:
     def session(self) -> Iterator["Session"]:
         session = interrupts.allowed(lambda: Session(self))  # which may build the kernels
         try:
-            with sole_team() if self.model.device.type == "cpu" else nullcontext():
+            with sole_thread_pool() if self.model.device.type == "cpu" else nullcontext():
                 yield session
         except RuntimeError:
             raise_if_broken(self.model.device, "generate", CURE)

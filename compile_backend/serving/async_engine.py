@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from accelerate_awq.custom_ops.cpu.threads import sole_team
+from accelerate_awq.custom_ops.cpu.threads import sole_thread_pool
 from accelerate_awq.engine.sequence import Output, Sequence
 from accelerate_awq.serving.commands import News
 from accelerate_awq.serving.errors import APIError
@@ -116,7 +116,7 @@ class Service:
 
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
-            with sole_team():
+            with sole_thread_pool():
                 while (outputs := self._worker.step(self._take_news())) is not None:
                     if outputs:
                         loop.call_soon_threadsafe(self._deliver, outputs)

@@ -41,7 +41,7 @@ _APART = ("rowwise.cpp", "sample.cpp", "checksum.cpp")
 
 
 class BuildError(RuntimeError):
-    """The kernels cannot be had. The message gives the cause and the cure."""
+    """The kernels cannot be had. The message gives the cause and a hint."""
 
 
 def supported_isas() -> list[str]:
@@ -76,8 +76,8 @@ def load_library(isa: str) -> Any:
             with tempfile.TemporaryDirectory() as scratch:
                 _build_and_load(isa, Path(scratch, f"{library_name(isa)}.so"))
         except OSError as error:
-            cure = "Set ACCELERATE_AWQ_CACHE to a writable folder from which programs may run."
-            raise BuildError(f"the kernels could not be stored and loaded ({error}). {cure}") from error
+            hint = "Set ACCELERATE_AWQ_CACHE to a writable folder from which programs may run."
+            raise BuildError(f"the kernels could not be stored and loaded ({error}). {hint}") from error
     return getattr(torch.ops, f"accelerate_awq_{isa}")
 
 
@@ -158,8 +158,8 @@ def _build(isa: str, library: Path) -> None:
         result = subprocess.run([*compiler, *arguments], capture_output=True, text=True, errors="replace", check=False)
         if result.returncode:
             cause = next((line for line in result.stderr.splitlines() if "error" in line), result.stderr[-200:])
-            cure = "Set CXX to a compiler with C++20 and OpenMP."
-            raise BuildError(f"{compiler[0]} failed with status {result.returncode} ({cause.strip()}). {cure}")
+            hint = "Set CXX to a compiler with C++20 and OpenMP."
+            raise BuildError(f"{compiler[0]} failed with status {result.returncode} ({cause.strip()}). {hint}")
 
     def compile_unit(files: list[Path], target: Path) -> None:
         source = target.with_suffix(".cpp")

@@ -18,7 +18,7 @@ from accelerate_awq.custom_ops.device_registry import (
     RowCost,
 )
 from accelerate_awq.custom_ops.layouts import DENSE, PANELS, PANELS_INT8
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.registry import OPS, Op
 
 _MAX_DENSE_ROWS = 16  # above this torch's own matmul wins, in the types that it has instructions for
@@ -36,7 +36,7 @@ def _is_emulated(x: Tensor) -> bool:
     return x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and not has_bfloat16_matmul())
 
 
-def _invariant_rows(call: Call) -> int:
+def _invariant_rows(call: OpCall) -> int:
     """Many rows take other arithmetic in the 8-bit mode, and where they are left to torch."""
     if (layout := getattr(call, "layout", PANELS.name)) == PANELS_INT8.name:
         return _MIN_INT8_ROWS - 1
@@ -57,8 +57,8 @@ def _can_gate(x: Tensor, weights: Sequence[Tensor], layout: str, out_features: S
 
 # For the kernels that `_accepts_floats` does not describe.
 _ACCEPTS: dict[str, Callable[..., bool]] = {
-    "awq_matmul": lambda x, words, layout: _can_project(x, [words], layout),
-    "expert_matmul": lambda x, words, layout: _can_project(x, [words], layout),
+    "awq_matmul": lambda x, qweight, layout: _can_project(x, [qweight], layout),
+    "expert_matmul": lambda x, qweight, layout: _can_project(x, [qweight], layout),
     "norm_linears": _can_project,
     "norm_gated": _can_gate,
     "linear_residual": lambda x, weight, layout: _can_project(x, [weight], layout),
@@ -91,7 +91,7 @@ def native_kernels(isa: str | None = None) -> Kernels:
     def kernel(op: Op) -> Kernel:
         run = getattr(library, op.name).default
         accepts = op.by_name(_ACCEPTS[op.name]) if op.name in _ACCEPTS else _accepts_floats(op)
-        return Kernel(run, accepts, lambda *args: _invariant_rows(Call(op.name, args)))
+        return Kernel(run, accepts, lambda *args: _invariant_rows(OpCall(op.name, args)))
 
     has_integers = isa != "portable"
     arithmetic = "float32 sums (of 16-bit integer products in 16-bit models)" if has_integers else "float32 arithmetic"
@@ -110,4 +110,4 @@ def _builtin_kernels() -> Kernels:
     return builtin_kernels("cpu")
 
 
-CPU = Device("CPU", lambda where: where.type == "cpu", PANELS, native_kernels, spare_kernels=_builtin_kernels)
+CPU = Device("CPU", lambda where: where.type == "cpu", PANELS, native_kernels, fallback_kernels=_builtin_kernels)

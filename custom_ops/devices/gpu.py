@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from accelerate_awq.custom_ops.checksums import checksums_at_once
-from accelerate_awq.custom_ops.device_registry import Device, Journal, Kernel, Kernels, KernelsUnavailable, RowCost
+from accelerate_awq.custom_ops.device_registry import Device, Kernel, Kernels, KernelsUnavailable, RowCost, TuningLog
 from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.runtime.transfers import Transfers
 
@@ -21,27 +21,27 @@ def triton_kernels() -> Kernels:
     try:
         import triton
 
-        from accelerate_awq.custom_ops.triton.families import FAMILIES
         from accelerate_awq.custom_ops.triton.launching import building_together
         from accelerate_awq.custom_ops.triton.overlap_trial import chip_after_trial
+        from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
     except ImportError as error:
         raise KernelsUnavailable(
             f"Triton cannot be imported ({error}). Install the build of torch for your GPU, which brings it."
         ) from error
-    from accelerate_awq.custom_ops.tuning.tuner import Compiler, Family, Tuned
+    from accelerate_awq.custom_ops.tuning.tuner import Compiler, TunableKernel, TunedKernel
 
     source = hashlib.sha256(b"".join(file.read_bytes() for file in sorted(_SOURCES.glob("*.py")))).hexdigest()
-    journal, version = Journal(), f"{torch.__version__} {triton.__version__} {source}"
-    chip = cache(partial(chip_after_trial, journal=journal, version=version))
+    tuning_log, version = TuningLog(), f"{torch.__version__} {triton.__version__} {source}"
+    chip = cache(partial(chip_after_trial, tuning_log=tuning_log, version=version))
     compiler = Compiler(version, chip, building_together)
 
-    def kernel(family: Family) -> Kernel:
-        tuned = Tuned(family, journal, compiler)
-        return Kernel(tuned, lambda *args: family.accepts(args), pays=tuned.pays)
+    def kernel(tunable: TunableKernel) -> Kernel:
+        tuned = TunedKernel(tunable, tuning_log, compiler)
+        return Kernel(tuned, lambda *args: tunable.accepts(args), pays=tuned.pays)
 
-    by_op = {op: kernel(family) for op, family in FAMILIES.items()}
+    by_op = {op: kernel(tunable) for op, tunable in TUNABLE_KERNELS.items()}
     description = f"Triton {triton.__version__}, float32 sums"
-    return Kernels(description, by_op, journal, checksums=checksums_at_once, row_cost=_ROW_COST, screened_rows=1)
+    return Kernels(description, by_op, tuning_log, checksums=checksums_at_once, row_cost=_ROW_COST, screened_rows=1)
 
 
 CUDA = Device(

@@ -6,7 +6,7 @@ from typing import Any
 from accelerate_awq.custom_ops.ops.registry import OPS
 
 
-class Call:
+class OpCall:
     def __init__(self, op: str, args: Iterable[Any]) -> None:
         self.op = op
         self.args = tuple(args)

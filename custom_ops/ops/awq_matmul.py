@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accelerate_awq.custom_ops.layouts import Packed, layout_named
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.registry import Gradient, Op, register_op
 from accelerate_awq.custom_ops.ops.samples import Arguments, LayerShape, Samples
 
 
 def reference(
     x: Tensor,
-    words: Tensor,
+    qweight: Tensor,
     scales: Tensor,
     zeros: Tensor,
     bias: Tensor | None,
@@ -24,15 +24,15 @@ def reference(
     out_features: int,
 ) -> Tensor:
     """`x @ W.T + bias` for a packed 4-bit `W`, summed in float32 and returned in `x`'s dtype."""
-    weight = layout_named(layout).unpack(Packed(words, scales, zeros), group_size, out_features)
+    weight = layout_named(layout).unpack(Packed(qweight, scales, zeros), group_size, out_features)
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     result = torch.cat([F.linear(wide, slab.dequantize().to(wide.dtype)) for slab in weight.slabs()], dim=-1)
     return (result if bias is None else result + bias).to(x.dtype)
 
 
 def _keep_weight(ctx: Any, inputs: Arguments, output: Tensor) -> None:
-    call = Call("awq_matmul", inputs)
-    ctx.save_for_backward(call.words, call.scales, call.zeros)
+    call = OpCall("awq_matmul", inputs)
+    ctx.save_for_backward(call.qweight, call.scales, call.zeros)
     ctx.layout = call.layout
     ctx.group_size = call.group_size
     ctx.out_features = call.out_features

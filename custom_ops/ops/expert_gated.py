@@ -14,7 +14,7 @@ from accelerate_awq.custom_ops.ops.samples import Arguments, LayerShape, Samples
 def reference(
     x: Tensor,
     chosen: Tensor,
-    words: Tensor,
+    qweight: Tensor,
     scales: Tensor,
     zeros: Tensor,
     layout: str,
@@ -23,7 +23,9 @@ def reference(
     activation: str,
 ) -> Tensor:
     """`activation(gate) * up`, where gate and up are the halves of an `expert_matmul`."""
-    gate, up = run_part("expert_matmul", x, chosen, words, scales, zeros, layout, group_size, out_features).chunk(2, -1)
+    gate, up = run_part("expert_matmul", x, chosen, qweight, scales, zeros, layout, group_size, out_features).chunk(
+        2, -1
+    )
     return ACTIVATIONS[activation](gate) * up
 
 

@@ -12,7 +12,7 @@ from accelerate_awq.custom_ops.ops.samples import Arguments, LayerShape, Samples
 def reference(
     x: Tensor,
     chosen: Tensor,
-    words: Tensor,
+    qweight: Tensor,
     scales: Tensor,
     zeros: Tensor,
     layout: str,
@@ -26,7 +26,7 @@ def reference(
     rows, picks = x.expand(*chosen.shape, -1).flatten(0, 1), chosen.flatten()
     result = x.new_empty((len(picks), out_features))
     for pair in range(len(picks)):
-        expert = [stack.index_select(0, picks[pair : pair + 1])[0] for stack in (words, scales, zeros)]
+        expert = [stack.index_select(0, picks[pair : pair + 1])[0] for stack in (qweight, scales, zeros)]
         result[pair] = run_part("awq_matmul", rows[pair], *expert, None, layout, group_size, out_features)
     return result.unflatten(0, chosen.shape)
 

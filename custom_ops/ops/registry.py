@@ -82,7 +82,7 @@ class Op:
         return [tensor for tensor in tensors if tensor is not None]
 
     def by_name(self, function: Callable[..., Result]) -> Callable[..., Result]:
-        """`function` for all the op's arguments, given those that its parameters name. A `Call` would cost far more."""
+        """`function` for all the op's arguments, given those that its parameters name. An `OpCall` costs far more."""
         places = [self.parameters.index(name) for name in inspect.signature(function).parameters]
         pick = itemgetter(*places)
         if len(places) == 1:

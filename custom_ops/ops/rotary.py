@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.registry import Gradient, Op, register_op
 from accelerate_awq.custom_ops.ops.samples import Arguments, Heads, LayerShape, Samples
 
@@ -28,7 +28,7 @@ def reference(query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> tuple[Ten
 
 
 def _keep_angles(ctx: Any, inputs: Arguments, output: tuple[Tensor, Tensor]) -> None:
-    call = Call("rotary", inputs)
+    call = OpCall("rotary", inputs)
     ctx.save_for_backward(call.cos, call.sin)
 
 

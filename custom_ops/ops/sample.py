@@ -25,8 +25,8 @@ def reference(
     """A token for each row of float32 `logits` `[B, V]`, or -1 if its largest logit is NaN or infinite.
 
     Each setting is `[B]`, or None if no row uses it. A `temperature` of 0 takes the first of the likeliest, and a
-    `top_k` of 0 keeps all. The cuts are transformers'. The tokens that survive lie side by side in the order of their
-    ids, and the point that picks one follows from the row's seed and position alone (int64 `[B]`).
+    `top_k` of 0 keeps all. The filters are transformers'. The tokens that survive lie side by side in the order of
+    their ids, and the point that picks one follows from the row's seed and position alone (int64 `[B]`).
     """
     peak, tokens = logits.amax(1, keepdim=True), logits.argmax(1)
     if temperature is not None:

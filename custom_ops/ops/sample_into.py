@@ -26,8 +26,8 @@ def reference(
 
 def make_inputs(samples: Samples, rows: int, vocab_size: int, is_greedy: bool = False) -> Arguments:
     logits, *settings, seeds, positions = sample_inputs(samples, rows, vocab_size)
-    cuts = [None] * len(settings) if is_greedy else settings
-    return logits.to(samples.dtype), *cuts, seeds, positions, torch.zeros_like(seeds)
+    filters = [None] * len(settings) if is_greedy else settings
+    return logits.to(samples.dtype), *filters, seeds, positions, torch.zeros_like(seeds)
 
 
 def model_inputs(samples: Samples, layer: LayerShape) -> Iterator[Arguments]:

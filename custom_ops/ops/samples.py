@@ -72,9 +72,9 @@ class Samples:
             return torch.randint(low, high, (rows, outputs), **options).to(self.device)
 
         scales = (self.floats(inputs // group_size, outputs) * 0.15 * inputs**-0.5).to(scale_type)
-        words = integers(-(2**31), 2**31, ceil_div(inputs, 8), torch.int32)
-        words[-1] &= -1 if inputs % 8 == 0 else 16 ** (inputs % 8) - 1
-        return QuantizedWeight(words, integers(0, 16, len(scales), torch.uint8), scales, group_size)
+        qweight = integers(-(2**31), 2**31, ceil_div(inputs, 8), torch.int32)
+        qweight[-1] &= -1 if inputs % 8 == 0 else 16 ** (inputs % 8) - 1
+        return QuantizedWeight(qweight, integers(0, 16, len(scales), torch.uint8), scales, group_size)
 
     def layer(self, inputs: int, outputs: int, group_size: int, bias: bool) -> tuple[Tensor | None, ...]:
         if self.layout == DENSE:

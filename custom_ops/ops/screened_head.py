@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from accelerate_awq.custom_ops.layouts import DENSE
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.norm_linears import norm_linears
 from accelerate_awq.custom_ops.ops.registry import Op, register_op
 from accelerate_awq.custom_ops.ops.samples import Arguments, LayerShape, Samples
@@ -35,7 +35,7 @@ def reference(
 
 
 def _best_logits(logits: Tensor, args: Arguments) -> Tensor:
-    call = Call("screened_head", args)
+    call = OpCall("screened_head", args)
     counted = logits if call.lowered is None else logits.masked_fill(call.lowered, -torch.inf)
     return counted.topk(call.k).values
 

@@ -32,15 +32,15 @@ def entry_path(name: str) -> Path:
     exposed = _exposed_part(path)
     if exposed is None:
         return path
-    spare = Path(tempfile.gettempdir(), f"accelerate_awq-{os.geteuid()}")
-    if _exposed_part(_prepared(spare, name)) is not None:
-        spare = _folder_of_this_process()
+    private = Path(tempfile.gettempdir(), f"accelerate_awq-{os.geteuid()}")
+    if _exposed_part(_prepared(private, name)) is not None:
+        private = _folder_of_this_process()
     if folder not in _warned:
         _warned.add(folder)
-        problem = f"Another user could have written {exposed}, so what it holds is built again in {spare}."
-        cure = "Delete it, or set ACCELERATE_AWQ_CACHE to a folder that only you can write."
-        warnings.warn(f"{problem} {cure}", FallbackWarning, stacklevel=2)
-    return _prepared(spare, name)
+        problem = f"Another user could have written {exposed}, so what it holds is built again in {private}."
+        hint = "Delete it, or set ACCELERATE_AWQ_CACHE to a folder that only you can write."
+        warnings.warn(f"{problem} {hint}", FallbackWarning, stacklevel=2)
+    return _prepared(private, name)
 
 
 def read_entry(name: str) -> bytes | None:

@@ -1,4 +1,4 @@
-"""Recording a step's launches as a CUDA or HIP graph."""
+"""Capturing a step's launches as a CUDA or HIP graph."""
 
 import atexit
 import gc
@@ -16,28 +16,28 @@ from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.runtime.notices import first_line
 
 exclusive = threading.RLock()
-"""Held to record, to tune or to wait for the whole device. Such a wait would break a capture or spoil a timing."""
+"""Held to capture, to tune or to wait for the whole device. Such a wait would break a capture or spoil a timing."""
 
 _POOLED_STREAMS = 32  # torch hands out so many for each device, and then the same again
 
-_recorders: WeakSet["CudaRecorder"] = WeakSet()
-_streams: dict[torch.device, list[torch.cuda.Stream]] = {}  # all that recorders have had
+_capturers: WeakSet["CudaGraphCapturer"] = WeakSet()
+_streams: dict[torch.device, list[torch.cuda.Stream]] = {}  # all that capturers have had
 
 
 class BrokenCapture(RuntimeError):
     """The driver has invalidated a capture. torch may then go on as if it were still under way."""
 
 
-class Recorder(Protocol):
-    def record(self, step: Callable[[], object]) -> Callable[[], None]:
-        """Returns a function that launches again what `step` launches. Recording alone computes nothing."""
+class GraphCapturer(Protocol):
+    def capture(self, step: Callable[[], object]) -> Callable[[], None]:
+        """Returns a function that launches again what `step` launches. Capturing alone computes nothing."""
 
 
-class CudaRecorder:
+class CudaGraphCapturer:
     """Its graphs share their scratch memory, so only one may run at a time.
 
     They also share their stream's cuBLAS workspace, which newer torch frees with any graph of that stream. So a
-    recorder has a stream to itself, and its graphs, failed ones too, live until the last of them is dropped.
+    capturer has a stream to itself, and its graphs, failed ones too, live until the last of them is dropped.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -47,12 +47,12 @@ class CudaRecorder:
         self._graphs: list[torch.cuda.CUDAGraph] = []
         with exclusive:
             self.stream = _unused_stream(device)
-            _recorders.add(self)
+            _capturers.add(self)
         # The last handler to be registered runs first, so this precedes the one that destroys a process group.
         atexit.unregister(reset_graphs)
         atexit.register(reset_graphs)
 
-    def record(self, step: Callable[[], object]) -> Callable[[], None]:
+    def capture(self, step: Callable[[], object]) -> Callable[[], None]:
         # A capture that fails does not itself go back to the caller's stream.
         with exclusive, _collector_paused(), torch.cuda.device(self.device), torch.cuda.stream(self.stream):
             _make_blas_handles(self.device)
@@ -83,26 +83,26 @@ class CudaRecorder:
                 self.pool_bytes += max(torch.cuda.memory_reserved(self.device) - before, 0)
 
     def _replay(self, graph: torch.cuda.CUDAGraph) -> None:
-        """A method, so that whoever may replay keeps the recorder alive."""
+        """A method, so that whoever may replay keeps the capturer alive."""
         graph.replay()
 
 
 def pool_bytes(device: torch.device) -> int:
     """The scratch memory of all graphs on `device`. torch counts it as reserved, but no other tensor can have it."""
     with exclusive:
-        return sum(recorder.pool_bytes for recorder in _recorders if recorder.device == device)
+        return sum(capturer.pool_bytes for capturer in _capturers if capturer.device == device)
 
 
 def reset_graphs() -> None:
     """NCCL does not let go of a communicator while a graph holds work of it."""
     with exclusive:
-        for recorder in list(_recorders):
-            recorder.reset()
+        for capturer in list(_capturers):
+            capturer.reset()
 
 
 def _unused_stream(device: torch.device) -> torch.cuda.Stream:
-    """A stream that no live recorder has, while torch has any. An earlier recorder's has its handles already."""
-    taken = [recorder.stream for recorder in _recorders]
+    """A stream that no live capturer has, while torch has any. An earlier capturer's has its handles already."""
+    taken = [capturer.stream for capturer in _capturers]
     known = _streams.setdefault(device, [])
     for stream in known:
         if stream not in taken:

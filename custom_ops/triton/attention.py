@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from accelerate_awq.custom_ops.chips import Chip
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.custom_ops.triton.attention_kernels import attend_kernel, combine_kernel, store_kernel
 from accelerate_awq.custom_ops.triton.launching import (
@@ -36,7 +36,7 @@ class Sizes(NamedTuple):
     block_size: int
 
     @staticmethod
-    def of(call: Call) -> "Sizes":
+    def of(call: OpCall) -> "Sizes":
         kv_heads, _, block_size, head_dim = call.key_cache.shape
         heads, rotary_dim = call.query.shape[-1] // head_dim, 0 if call.cos is None else call.cos.shape[-1]
         return Sizes(len(call.query), len(call.seq_lens), heads, kv_heads, head_dim, rotary_dim, block_size)
@@ -72,7 +72,7 @@ class Tiling:
         )
 
 
-def tilings(call: Call, chip: Chip) -> list[Tiling]:
+def tilings(call: OpCall, chip: Chip) -> list[Tiling]:
     """The first is the default. None depends on the sequences' lengths, so a longer text builds nothing."""
     size = Sizes.of(call)
     group, slots = size.heads // size.kv_heads, 64 if size.head_dim <= 128 else 32
@@ -99,12 +99,12 @@ def tilings(call: Call, chip: Chip) -> list[Tiling]:
     return list(dict.fromkeys(found))
 
 
-def may_win(tiling: Tiling, call: Call) -> bool:
+def may_win(tiling: Tiling, call: OpCall) -> bool:
     """Without `tl.dot`, each token of a prompt reads the keys for itself."""
     return tiling.rows > 1 or Sizes.of(call).is_decode
 
 
-def check_shapes(call: Call) -> None:
+def check_shapes(call: OpCall) -> None:
     """The kernels trust these, and a wrong one would reach outside a tensor."""
     tokens, seqs, heads, kv_heads, head_dim, rotary_dim, _ = Sizes.of(call)
     expected = {
@@ -127,7 +127,7 @@ def check_shapes(call: Call) -> None:
         raise RuntimeError(f"{heads} heads do not fit a cache of shape {list(call.key_cache.shape)}")
 
 
-def attend(call: Call, tiling: Tiling, chip: Chip) -> Tensor:
+def attend(call: OpCall, tiling: Tiling, chip: Chip) -> Tensor:
     """When decoding, attention itself writes the new key and value. Otherwise a launch before it does."""
     check_shapes(call)
     size = Sizes.of(call)

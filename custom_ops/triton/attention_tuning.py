@@ -7,26 +7,26 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments, Heads, Samples
 from accelerate_awq.custom_ops.triton import attention
 from accelerate_awq.custom_ops.tuning.probes import Shape, all_floats, dtypes_of
-from accelerate_awq.custom_ops.tuning.tuner import Family
+from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
 
 _WIDEST_HEAD = 256
 _MAX_PROBED_SLOTS = 1 << 17  # of all rows and heads together
 
 
-class Attentions(Family):
+class Attentions(TunableKernel):
     def accepts(self, args: Arguments) -> bool:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         alike = len(set(dtypes_of(call.query, call.key, call.value, call.key_cache, call.value_cache))) == 1
         in_place = call.key_cache.is_contiguous() and call.value_cache.is_contiguous()
         are_floats = all_floats(call.query, call.query_norm, call.key_norm, call.cos, call.sinks)
         return bool(alike and in_place and are_floats and call.key_cache.shape[3] <= _WIDEST_HEAD)
 
     def shape(self, args: Arguments) -> Shape:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         size = attention.Sizes.of(call)
         options = {name: getattr(call, name) for name in ("softcap", "sliding_window", "chunk_size")}
         wording = "{}/{} heads of {}, " + ("batch to {}" if size.is_decode else "prompts of {} tokens or so")
@@ -35,11 +35,11 @@ class Attentions(Family):
         return Shape(wording, sizes, dtypes_of(call.query, call.query_norm, call.key_norm, call.cos, call.sinks))
 
     def validate(self, args: Arguments) -> None:
-        attention.check_shapes(Call(self.op, args))
+        attention.check_shapes(OpCall(self.op, args))
 
     def probe(self, args: Arguments) -> Arguments:
         """A cache of its own, with sequences of uneven lengths."""
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         size, device = attention.Sizes.of(call), call.query.device
         tokens = min(size.bucket, 64) if device.type == "cpu" else size.bucket
         query_lens = [1] * tokens if size.is_decode else [1, tokens - 1] if tokens <= 64 else [tokens]
@@ -61,7 +61,7 @@ class Attentions(Family):
         return tuple(new.to(old.dtype) if isinstance(old, Tensor) else old and new for old, new in pairs)
 
     def other_sizes(self, args: Arguments, tokens: int, seqs: int) -> Iterator[Arguments]:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         for count, rows in attention.buckets(tokens, seqs):
             lengths = dict.fromkeys(("query", "key", "value", "cos", "sin", "slot_mapping"), count)
             lengths |= {"block_table": rows, "seq_lens": rows, "query_start_loc": rows + 1}
@@ -69,13 +69,13 @@ class Attentions(Family):
             yield call.replace(**{name: x.new_empty((lengths[name], *x.shape[1:])) for name, x in given.items()})
 
     def candidates(self, args: Arguments, chip: Chip) -> Sequence[attention.Tiling]:
-        return attention.tilings(Call(self.op, args), chip)
+        return attention.tilings(OpCall(self.op, args), chip)
 
     def may_win(self, config: Any, chip: Chip, args: Arguments) -> bool:
-        return attention.may_win(config, Call(self.op, args))
+        return attention.may_win(config, OpCall(self.op, args))
 
     def run(self, config: Any, chip: Chip, args: Arguments) -> Tensor:
-        return attention.attend(Call(self.op, args), config, chip)
+        return attention.attend(OpCall(self.op, args), config, chip)
 
 
 KERNELS = [Attentions("paged_attention")]

@@ -13,7 +13,7 @@ from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.triton.launching import launch, warp_options
 from accelerate_awq.custom_ops.triton.sampling_weights import split_mix
 from accelerate_awq.custom_ops.tuning.probes import Shape
-from accelerate_awq.custom_ops.tuning.tuner import Family
+from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
 
 _TILE = tl.constexpr(2048)  # words
 _MAX_PARTS = 128  # blocks that share a tensor
@@ -55,7 +55,7 @@ def _readable(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-class Checksums(Family):
+class Checksums(TunableKernel):
     def accepts(self, args: Arguments) -> bool:
         """A subclass may keep its values elsewhere than at its address."""
         sums, tensors = args

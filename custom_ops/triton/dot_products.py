@@ -83,13 +83,13 @@ def warp_group_tile(
     OUTPUTS: tl.constexpr = len(layers) * BLOCK_N
     WARPS: tl.constexpr = OUTPUTS // 32
     place, four = tl.arange(0, OUTPUTS)[:, None], tl.arange(0, 4)[None, :]
-    words, scales, zeros = gate_or_up(layers, place >= BLOCK_N)
+    qweight, scales, zeros = gate_or_up(layers, place >= BLOCK_N)
     stride, column = layers[0][3], first_column + place % BLOCK_N
     total = tl.zeros((OUTPUTS, x.shape[0]), tl.float32)
     for first in range(start, stop, BLOCK_K):
         values = tl.trans(tl.load(x[:, None] + (first + tl.arange(0, BLOCK_K))[None, :]))
         word = (first // 8 + tl.arange(0, BLOCK_K // 8))[None, :]
-        packed = tl.load(words + column + word * stride)
+        packed = tl.load(qweight + column + word * stride)
         at = first // GROUP * stride + column // 4 * 4 + four
         zero = _by_output(tl.load(zeros + at))
         scale = _by_output(tl.load(scales + at))

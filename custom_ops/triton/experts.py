@@ -12,7 +12,7 @@ from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, overlap_options
 from accelerate_awq.custom_ops.triton.overlap import await_inputs
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, all_floats, dtypes_of
-from accelerate_awq.custom_ops.tuning.tuner import Family
+from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
 
 _PAIRS_IN_STEP = 1024
 _MOST_EXPERTS = 1024
@@ -105,7 +105,7 @@ def group_by_expert(chosen: Tensor, experts: int, block_rows: int, chip: Chip) -
     return grouped
 
 
-class Routers(Family):
+class Routers(TunableKernel):
     def accepts(self, args: Arguments) -> bool:
         return all_floats(args[0]) and bool(args[0].shape[-1] <= _MOST_EXPERTS)
 

@@ -8,12 +8,12 @@ import triton.language as tl
 
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 from accelerate_awq.custom_ops.triton.launching import launch
 from accelerate_awq.custom_ops.tuning.probes import Shape
-from accelerate_awq.custom_ops.tuning.tuner import Family
+from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
 
 _BLOCK = tl.constexpr(128)
 
@@ -47,16 +47,16 @@ def feed_kernel(
     tl.store(history + index.to(tl.int64) * width + column, latest, is_row & (column < width))
 
 
-class Feeds(Family):
+class Feeds(TunableKernel):
     def accepts(self, args: Arguments) -> bool:
         are_plain = all(x.dtype == torch.int64 and x.is_contiguous() for x in tensors_in(args))
-        return are_plain and Call(self.op, args).last_tokens is not None
+        return are_plain and OpCall(self.op, args).last_tokens is not None
 
     def shape(self, args: Arguments) -> Shape:
         return Shape("any size", (), (torch.int64,))
 
     def validate(self, args: Arguments) -> None:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         if call.history is not None and not len(call.history) == len(call.logits_indices) == len(call.seq_lens):
             raise RuntimeError(f"a history of {len(call.history)} rows needs an index and a length for each")
 

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.packing import ceil_div, round_up
 from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors, tensors_in
 from accelerate_awq.custom_ops.triton.launching import aligned, launch
 from accelerate_awq.custom_ops.triton.projection_kernels import activate, locate, pick
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
-from accelerate_awq.custom_ops.tuning.tuner import Family
+from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
 
 _SIDE = tl.constexpr(16)  # rows and ranks in a block: the least that `tl.dot` takes
 _STEP = tl.constexpr(32)  # inputs
@@ -115,20 +115,20 @@ def expand_kernel(
     tl.store(pick(outs, slot, len(outs)) + at, total, inside)
 
 
-class Adapters(Family):
+class Adapters(TunableKernel):
     def accepts(self, args: Arguments) -> bool:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         alike = all(len(set(dtypes_of(*each))) == 1 for each in ([call.x, *call.bases], call.lora_a, call.lora_b))
         return alike and all(tensor.dtype in FLOAT_TYPES for tensor in tensors_in(args))
 
     def shape(self, args: Arguments) -> Shape:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         sizes = (*call.lora_a[0].shape, "+".join(str(len(b)) for b in call.lora_b), call.activation)
         return Shape("rank {}, {} to {}", sizes, dtypes_of(call.x, call.norm_weight, call.lora_a[0], call.lora_b[0]))
 
     def validate(self, args: Arguments) -> None:
         """The kernels trust these, and a wrong one would reach outside a tensor."""
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         (*leading, inputs), rank = call.x.shape, len(call.lora_a[0])
         expected: list[tuple[Tensor | None, Sequence[int]]] = [(call.norm_weight, [inputs])]
         for base, a, b, _ in zip(call.bases, call.lora_a, call.lora_b, call.scalings, strict=True):
@@ -143,7 +143,7 @@ class Adapters(Family):
 
     def probe(self, args: Arguments) -> Arguments:
         """An adapter that has not been trained is all zeros, so the weights are made up too."""
-        call, noise = Call(self.op, args), Noise(args[0].device)
+        call, noise = OpCall(self.op, args), Noise(args[0].device)
         rows = map_tensors(lambda x: noise.like(x, _PROBED_ROWS, x.shape[-1]), {"x": call.x, "bases": call.bases})
         weights = {"lora_a": call.lora_a, "lora_b": call.lora_b}
         weights = map_tensors(lambda weight: noise.like(weight) / weight.shape[1] ** 0.5, weights)
@@ -152,7 +152,7 @@ class Adapters(Family):
 
     def run(self, config: object, chip: Chip, args: Arguments) -> list[Tensor]:
         self.validate(args)
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         x, (rank, inputs), count = aligned(call.x), call.lora_a[0].shape, len(call.bases)
         rows, widths = x.numel() // inputs, tuple(len(b) for b in call.lora_b)
         outs = tuple(base.new_empty(base.shape) for base in call.bases[: 1 if call.activation else None])

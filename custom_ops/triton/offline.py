@@ -32,7 +32,7 @@ class Binary:
     leaves_products_running: bool = False  # on operands in registers, which the compiler may then overwrite
 
 
-def stand_in_driver(chip: Chip) -> Any:
+def offline_driver(chip: Chip) -> Any:
     """All that Triton asks of a driver in order to compile. The "device" is its cache key, so it is the target."""
     architecture = int(chip.target.removeprefix("sm_")) if chip.backend == "cuda" else chip.target
     target = GPUTarget(chip.backend, architecture, chip.lanes)
@@ -48,7 +48,7 @@ def compiling_for(chip: Chip) -> Iterator[list[Any]]:
         raise ValueError("Triton is in its interpreter, where it compiles nothing. Unset TRITON_INTERPRET.")
     compiled: list[Any] = []
     before = torch_compat.active_triton_driver()
-    triton.runtime.driver.set_active(stand_in_driver(chip))
+    triton.runtime.driver.set_active(offline_driver(chip))
     try:
         with diverting(lambda kernel, grid, args, options: compiled.append(kernel.warmup(*args, grid=grid, **options))):
             yield compiled

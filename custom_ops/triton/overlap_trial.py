@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from accelerate_awq.custom_ops.chips import Chip, chip_of
-from accelerate_awq.custom_ops.device_registry import Journal
+from accelerate_awq.custom_ops.device_registry import TuningLog
 from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.runtime.disk_cache import read_entry, write_entry
@@ -25,7 +25,7 @@ _LABEL = "overlapping launches"
 _WIDTH, _LINKS = 2048, 16
 
 
-def chip_after_trial(device: torch.device, journal: Journal, version: str) -> Chip:
+def chip_after_trial(device: torch.device, tuning_log: TuningLog, version: str) -> Chip:
     chip = chip_of(device)
     if not chip.can_overlap_launches:
         return chip
@@ -35,8 +35,8 @@ def chip_after_trial(device: torch.device, journal: Journal, version: str) -> Ch
         raise
     except Exception as error:
         raise_if_broken(device, _LABEL, f"{SWITCH}=0")
-        objection = journal.fell_back(f"launches do not overlap, because the trial failed with {first_line(error)}")
-    journal.choices[_LABEL] = f"off: {objection}" if objection else "on"
+        objection = tuning_log.fell_back(f"launches do not overlap, because the trial failed with {first_line(error)}")
+    tuning_log.choices[_LABEL] = f"off: {objection}" if objection else "on"
     return replace(chip, overlaps_launches=objection is None)
 
 
@@ -61,7 +61,7 @@ def _is_faster(device: torch.device, chip: Chip) -> bool:
         overlapped(*args)
     # Only in a replay does a kernel follow another closely enough to read its input too soon.
     expected, result = plain(*args), overlapped(*args)
-    replay = timing.recorded(lambda: result.copy_(overlapped(*args)), device)
+    replay = timing.captured(lambda: result.copy_(overlapped(*args)), device)
     result.zero_()
     replay()
     if not torch.equal(result, expected):

@@ -8,11 +8,11 @@ import triton.language as tl
 
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, warp_options
 from accelerate_awq.custom_ops.tuning.probes import Shape
-from accelerate_awq.custom_ops.tuning.tuner import Family
+from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
 
 _TOKENS = tl.constexpr(1024)  # of the history, at a time
 _PAIRED = tl.constexpr(64)  # ids that are compared with each other at a time
@@ -92,7 +92,7 @@ def penalize_kernel(
         tl.store(logits + ids, tl.where(scores < 0, scores * repetition, tl.div_rn(scores, repetition)), at < length)
 
 
-class Penalties(Family):
+class Penalties(TunableKernel):
     def accepts(self, args: Arguments) -> bool:
         return tuple(x.dtype for x in args) == _DTYPES and bool(args[0].is_contiguous())
 
@@ -100,7 +100,7 @@ class Penalties(Family):
         return Shape("any size", (), (torch.float32,))
 
     def validate(self, args: Arguments) -> None:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         has_all_rows = all(len(x) == len(call.logits) for x in args)
         if not (has_all_rows and call.bias_ids.shape == call.bias.shape == call.bias_until.shape):
             raise RuntimeError(f"logits of shape {list(call.logits.shape)} do not fit the penalties or the biases")
@@ -108,7 +108,7 @@ class Penalties(Family):
     def probe(self, args: Arguments) -> Arguments:
         """Long histories over few tokens, so that these repeat within and between a block's steps."""
         length = 2500
-        call = Call(self.op, Samples(args[0].device, torch.float32, ROWS.name).penalize(4, 700, length))
+        call = OpCall(self.op, Samples(args[0].device, torch.float32, ROWS.name).penalize(4, 700, length))
         call.seq_lens[0] = length
         call.prompt_lens[0] = length - 300
         call.presence_penalty[1] = 0
@@ -117,7 +117,7 @@ class Penalties(Family):
         return call.args
 
     def run(self, config: Any, chip: Chip, args: Arguments) -> None:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         rows, vocab_size = call.logits.shape
         tensors = call.logits, *map(aligned, args[1:])
         scratch = call.logits.new_empty(call.token_ids.shape), torch.empty_like(call.logits)

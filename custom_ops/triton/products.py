@@ -1,6 +1,6 @@
 """Unpacking a weight in the "rows" layout, and the inner loop that needs no matrix units.
 
-A `layer` is its words, scales, zeros, row stride and width. `start` and `stop` bound the inputs that are summed.
+A `layer` is its qweight, scales, zeros, row stride and width. `start` and `stop` bound the inputs that are summed.
 """
 
 import triton
@@ -19,7 +19,7 @@ def prefetch(pointers: tl.tensor, CACHE: tl.constexpr) -> None:
 
 @triton.jit
 def gate_or_up(layers: tl.tuple, is_up: tl.tensor) -> tl.tuple:
-    """The words, scales and zeros of one or the other, for each place in `is_up`, which is `[places, 1]`.
+    """The qweight, scales and zeros of one or the other, for each place in `is_up`, which is `[places, 1]`.
 
     Both must start at a multiple of 16 bytes. Unless it is told so again, Triton loads 32 bits at a time.
     """
@@ -86,7 +86,7 @@ def gemv_tile(
     PTX: tl.constexpr,
 ) -> tl.tensor:
     """One row, times `norm_weight + OFFSET` if there is one. Threads share nothing until the final sum."""
-    words, scales, zeros, stride, width = layer
+    qweight, scales, zeros, stride, width = layer
     column = column[None, :]
     total = tl.zeros((BLOCK_K // RUN, column.shape[1]), tl.float32)
     for first in range(start, stop, BLOCK_K):
@@ -96,7 +96,7 @@ def gemv_tile(
         zero, scale = tl.load(zeros + at, inside, other=0), tl.load(scales + at, inside, other=0)
         packed: tl.tuple = ()
         for word in tl.static_range(RUN // 8):
-            packed += (tl.load(words + (k // 8 + word) * stride + column, inside, other=0),)
+            packed += (tl.load(qweight + (k // 8 + word) * stride + column, inside, other=0),)
         x_bits = _load_run(x + k, k < stop)
         if norm_weight is not None:
             gain_bits = _load_run(norm_weight + k, k < stop)
@@ -151,10 +151,10 @@ def load_steps(
 
     The first is in `TYPE`, or in float32 where that is cheaper: AMD has no bfloat16 subtraction.
     """
-    words, scales, zeros, stride, width = layer
+    qweight, scales, zeros, stride, width = layer
     at, inside = first // GROUP * stride + column, column < width
     word = (first // 8 + tl.arange(0, BLOCK_K // 8))[None, :]
-    packed = tl.load(words + word * stride + column[:, None], inside[:, None], other=0)
+    packed = tl.load(qweight + word * stride + column[:, None], inside[:, None], other=0)
     zero = tl.load(zeros + at, inside, other=0).to(tl.float32)  # as `[outputs, 1]` every thread would load all of it
     pairs = packed[:, :, None] >> (tl.arange(0, 4) * 4)[None, None, :]
     if tl.float32 == TYPE or (tl.bfloat16 == TYPE and not PTX):

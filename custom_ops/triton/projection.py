@@ -13,7 +13,7 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.packing import ceil_div, round_up
 from accelerate_awq.custom_ops.triton.experts import group_by_expert
 from accelerate_awq.custom_ops.triton.launching import (
@@ -40,7 +40,7 @@ class Projection(NamedTuple):
     norm_weight: Tensor | None
     eps: float
     offset: float
-    words: Sequence[Tensor]
+    qweight: Sequence[Tensor]
     scales: Sequence[Tensor]
     zeros: Sequence[Tensor]
     biases: Sequence[Tensor | None]
@@ -56,13 +56,13 @@ class Projection(NamedTuple):
         if op in ("norm_linears", "norm_gated"):
             return Projection(*args)
         if op in ("expert_matmul", "expert_gated"):
-            x, chosen, words, scales, zeros, layout, group_size, width, *activation = args
-            layer = [words], [scales], [zeros], [None], layout, group_size, [width]
+            x, chosen, qweight, scales, zeros, layout, group_size, width, *activation = args
+            layer = [qweight], [scales], [zeros], [None], layout, group_size, [width]
             return Projection(x, None, 0.0, 0.0, *layer, activation[0] if activation else None, chosen=chosen)
-        call, adds = Call(op, args), op == "linear_residual"
+        call, adds = OpCall(op, args), op == "linear_residual"
         return Projection(
             *(call.x, None, 0.0, 0.0),
-            *([call.weight if adds else call.words], [call.scales], [call.zeros], [call.bias]),
+            *([call.weight if adds else call.qweight], [call.scales], [call.zeros], [call.bias]),
             *(call.layout, call.group_size, [call.out_features]),
             residual=call.residual if adds else None,
         )
@@ -77,7 +77,7 @@ class Projection(NamedTuple):
 
     @property
     def experts(self) -> int:
-        return 1 if self.chosen is None else len(self.words[0])
+        return 1 if self.chosen is None else len(self.qweight[0])
 
     @property
     def group(self) -> int:
@@ -136,7 +136,7 @@ def check_shapes(call: Projection) -> None:
     if call.chosen is not None:
         tokens, inputs_each, _ = call.x.shape
         expected.append((call.chosen, (tokens, call.chosen.shape[-1] if inputs_each == 1 else inputs_each)))
-    for *tensors, width in zip(call.words, call.scales, call.zeros, call.biases, call.widths, strict=True):
+    for *tensors, width in zip(call.qweight, call.scales, call.zeros, call.biases, call.widths, strict=True):
         shapes = (*stack, call.inputs // 8, width), (*stack, groups, width), (*stack, groups, width), (width,)
         expected += zip(tensors, shapes, strict=True)
     for tensor, shape in expected:
@@ -158,9 +158,9 @@ def project(call: Projection, tiling: Tiling, chip: Chip) -> list[Tensor]:
         x = F.pad(x.unflatten(-1, (-1, call.group_size)), (0, call.group - call.group_size))
     x = aligned(x).view(-1, call.inputs)
 
-    words, scales, zeros = (_by_layer(call, tensors) for tensors in (call.words, call.scales, call.zeros))
+    qweight, scales, zeros = (_by_layer(call, tensors) for tensors in (call.qweight, call.scales, call.zeros))
     biases = None if call.biases[0] is None else _by_layer(call, call.biases)
-    widths = tuple(tensor.shape[-1] for tensor in words)
+    widths = tuple(tensor.shape[-1] for tensor in qweight)
     strides = tuple(call.widths) * (len(widths) // len(call.widths))
     starts = tuple(accumulate(widths, initial=0))
     ending = (biases, None if call.residual is None else aligned(call.residual), outs)
@@ -170,7 +170,7 @@ def project(call: Projection, tiling: Tiling, chip: Chip) -> list[Tensor]:
         launch(
             dequantize_kernel,
             (call.inputs // tiling.inputs, _tiles(widths, tiling.outputs)),
-            *(dense, words, scales, zeros, call.inputs, call.group, strides, widths, starts),
+            *(dense, qweight, scales, zeros, call.inputs, call.group, strides, widths, starts),
             *(dot_type(x.dtype), tiling.outputs, tiling.inputs),
             num_warps=tiling.warps,
         )
@@ -187,7 +187,7 @@ def project(call: Projection, tiling: Tiling, chip: Chip) -> list[Tensor]:
         launch(
             project_kernel,
             (blocks, _tiles(call.result_widths, tiling.outputs), splits),
-            *(x, None if norm_weight is None else aligned(norm_weight), words, scales, zeros),
+            *(x, None if norm_weight is None else aligned(norm_weight), qweight, scales, zeros),
             *(*ending, partials, chosen, grouped, rows, call.experts, call.inputs, span, call.eps, call.offset),
             *(rows // len(x), call.group, strides, widths, starts, call.activation, dot_type(x.dtype)),
             *(chip.backend == "cuda", tiling.kind, tiling.rows, tiling.outputs, tiling.inputs, tiling.warps),

@@ -1,7 +1,7 @@
 """Up to three 4-bit layers on one input, with a norm before and a bias, gate or residual after.
 
 No kernel uses atomics or reads what its own launch wrote: a split sum goes to `partials`, and `finish_kernel` adds it.
-`words`, `scales`, `zeros`, `biases`, `STRIDES` and `WIDTHS` have an entry for each layer, `outs` one for each result.
+`qweight`, `scales`, `zeros`, `biases`, `STRIDES` and `WIDTHS` have an entry for each layer, `outs` one for each result.
 """
 
 import triton
@@ -37,7 +37,7 @@ def pick(options: tl.tuple, slot: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _layer(
-    words: tl.tuple,
+    qweight: tl.tuple,
     scales: tl.tuple,
     zeros: tl.tuple,
     STRIDES: tl.tuple,
@@ -45,7 +45,7 @@ def _layer(
     slot: tl.tensor,
     COUNT: tl.constexpr,
 ) -> tl.tuple:
-    tensors = pick(words, slot, COUNT), pick(scales, slot, COUNT), pick(zeros, slot, COUNT)
+    tensors = pick(qweight, slot, COUNT), pick(scales, slot, COUNT), pick(zeros, slot, COUNT)
     return tensors[0], tensors[1], tensors[2], pick(STRIDES, slot, COUNT), pick(WIDTHS, slot, COUNT)
 
 
@@ -131,9 +131,9 @@ def _rows_at(within: tl.tensor, grouped: tl.tensor, BLOCK_M: tl.constexpr) -> tl
 def _of_expert(layers: tl.tuple, expert: tl.tensor, inputs: int, GROUP: tl.constexpr) -> tl.tuple:
     own: tl.tuple = ()
     for side in tl.static_range(len(layers)):
-        words, scales, zeros, stride, width = layers[side]
+        qweight, scales, zeros, stride, width = layers[side]
         groups = expert * (inputs // GROUP) * stride
-        own += ((words + groups * (GROUP // 8), scales + groups, zeros + groups, stride, width),)
+        own += ((qweight + groups * (GROUP // 8), scales + groups, zeros + groups, stride, width),)
     return own
 
 
@@ -141,7 +141,7 @@ def _of_expert(layers: tl.tuple, expert: tl.tensor, inputs: int, GROUP: tl.const
 def project_kernel(
     x: tl.tensor,
     norm_weight: tl.tensor,
-    words: tl.tuple,
+    qweight: tl.tuple,
     scales: tl.tuple,
     zeros: tl.tuple,
     biases: tl.tuple,
@@ -185,9 +185,9 @@ def project_kernel(
     column = first_column + tl.arange(0, BLOCK_N)
     start = tl.program_id(2) * span
     stop = tl.minimum(start + span, inputs)
-    layers: tl.tuple = (_layer(words, scales, zeros, STRIDES, WIDTHS, slot, len(outs)),)
+    layers: tl.tuple = (_layer(qweight, scales, zeros, STRIDES, WIDTHS, slot, len(outs)),)
     if ACTIVATION is not None:
-        layers = layers[0], (words[1], scales[1], zeros[1], STRIDES[1], WIDTHS[1])
+        layers = layers[0], (qweight[1], scales[1], zeros[1], STRIDES[1], WIDTHS[1])
 
     first_row, row = _rows_at(0, grouped, BLOCK_M), _rows_at(tl.arange(0, BLOCK_M), grouped, BLOCK_M)
     if chosen is not None:
@@ -278,7 +278,7 @@ def finish_kernel(
 @triton.jit
 def dequantize_kernel(
     dense: tl.tensor,
-    words: tl.tuple,
+    qweight: tl.tuple,
     scales: tl.tuple,
     zeros: tl.tuple,
     INPUTS: tl.constexpr,
@@ -291,10 +291,10 @@ def dequantize_kernel(
     BLOCK_K: tl.constexpr,
 ) -> None:
     """Write the layers' weights one under another, as `[all outputs, INPUTS]`."""
-    slot, first_column = locate(WIDTHS, len(words), BLOCK_N)
+    slot, first_column = locate(WIDTHS, len(qweight), BLOCK_N)
     column = first_column + tl.arange(0, BLOCK_N)
-    layer = _layer(words, scales, zeros, STRIDES, WIDTHS, slot, len(words))
+    layer = _layer(qweight, scales, zeros, STRIDES, WIDTHS, slot, len(qweight))
     first = tl.program_id(0) * BLOCK_K
     steps, scale = load_steps(layer, column, first, GROUP, BLOCK_K, TYPE, False)
-    dense += (pick(STARTS, slot, len(words)) + column[:, None]).to(tl.int64) * INPUTS
+    dense += (pick(STARTS, slot, len(qweight)) + column[:, None]).to(tl.int64) * INPUTS
     tl.store(dense + first + tl.arange(0, BLOCK_K)[None, :], scaled(steps, scale, TYPE), column[:, None] < layer[4])

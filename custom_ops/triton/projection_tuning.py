@@ -7,20 +7,20 @@ import torch
 
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.layouts import ROWS
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.custom_ops.triton import projection
 from accelerate_awq.custom_ops.triton.row_wise import WIDEST_ROW
 from accelerate_awq.custom_ops.triton.tilings import expert_tilings, may_win, row_counts, row_limit, tilings
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, all_floats, dtypes_of
-from accelerate_awq.custom_ops.tuning.tuner import Family
+from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
 
 _MAX_PROBED_ROWS = 2048
 _MAX_PROBED_PAIRS = 1024  # of a token and an expert
 
 
-class Projections(Family):
+class Projections(TunableKernel):
     def accepts(self, args: Arguments) -> bool:
         call = projection.Projection.of(self.op, args)
         if (
@@ -56,10 +56,10 @@ class Projections(Family):
             changes["residual"] = noise.like(call.residual, rows, call.widths[0])
         elif call.norm_weight is not None:
             changes["norm_weight"] = noise.like(call.norm_weight)
-        return Call(self.op, args).replace(**changes)
+        return OpCall(self.op, args).replace(**changes)
 
     def other_sizes(self, args: Arguments, tokens: int, seqs: int) -> Iterator[Arguments]:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         for rows in row_counts(tokens):
             names = ("x", "residual") if self.op == "linear_residual" else ("x",)
             yield call.replace(**{name: args[0].new_empty((rows, getattr(call, name).shape[-1])) for name in names})
@@ -77,28 +77,28 @@ class Projections(Family):
 
 class Experts(Projections):
     def accepts(self, args: Arguments) -> bool:
-        return super().accepts(args) and Call(self.op, args).chosen.dtype == torch.int64
+        return super().accepts(args) and OpCall(self.op, args).chosen.dtype == torch.int64
 
     def shape(self, args: Arguments) -> Shape:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         tokens, inputs_each, inputs = call.x.shape
         activation = projection.Projection.of(self.op, args).activation
-        sizes = (call.chosen.shape[1], len(call.words), inputs, call.out_features, call.group_size, row_limit(tokens))
+        sizes = (call.chosen.shape[1], len(call.qweight), inputs, call.out_features, call.group_size, row_limit(tokens))
         wording = "{} of {} experts, {} to {}, group {}, tokens to {}" + ", {}" * (activation is not None)
         return Shape(wording, (*sizes, activation, inputs_each), dtypes_of(call.x, call.scales))
 
     def probe(self, args: Arguments) -> Arguments:
         """Of a long prompt only a part, for as many fewer experts: the reference takes one pair at a time."""
-        call, noise = Call(self.op, args), Noise(args[0].device)
+        call, noise = OpCall(self.op, args), Noise(args[0].device)
         tokens, each = call.chosen.shape
         probed = min(tokens, ceil_div(_MAX_PROBED_PAIRS, each))
-        experts = max(len(call.words) * probed // tokens, 1)
+        experts = max(len(call.qweight) * probed // tokens, 1)
         chosen = noise.like(call.x, probed, max(experts, each)).argsort(stable=True)[:, :each] % experts
-        stacks = {name: getattr(call, name)[:experts] for name in ("words", "scales", "zeros")}
+        stacks = {name: getattr(call, name)[:experts] for name in ("qweight", "scales", "zeros")}
         return call.replace(x=noise.like(call.x, probed, *call.x.shape[1:]), chosen=chosen, **stacks)
 
     def other_sizes(self, args: Arguments, tokens: int, seqs: int) -> Iterator[Arguments]:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         for rows in row_counts(tokens):
             yield call.replace(x=call.x.new_empty((rows, *call.x.shape[1:])), chosen=call.chosen[:1].expand(rows, -1))
 

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.gated_delta_rule import L2_EPS
 from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, warp_options
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
-from accelerate_awq.custom_ops.tuning.tuner import Family
+from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
 
 _CHANNELS = 128  # of a program of the convolution
 _MAX_TAPS, _MAX_KEY_DIM = 16, 256
@@ -134,15 +134,15 @@ def gated_delta_rule_kernel(
         token += 1
 
 
-class _Recurrent(Family):
+class _Recurrent(TunableKernel):
     packed: tuple[str, ...]  # the arguments with a row for each token
 
     def accepts(self, args: Arguments) -> bool:
         floats = [x for x in tensors_in(args) if x.is_floating_point()]
-        return all(x.dtype in FLOAT_TYPES for x in floats) and Call(self.op, args).states.is_contiguous()
+        return all(x.dtype in FLOAT_TYPES for x in floats) and OpCall(self.op, args).states.is_contiguous()
 
     def validate(self, args: Arguments) -> None:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         seqs, tokens = len(call.read_slots), len(args[0])
         indices = {"read_slots": (seqs,), "write_slots": (tokens,), "query_start_loc": (seqs + 1,)}
         wanted = self.expected_shapes(call) | indices
@@ -150,12 +150,12 @@ class _Recurrent(Family):
             if (tensor := getattr(call, name)) is not None and tensor.shape != shape:
                 raise RuntimeError(f"{name} has the shape {list(tensor.shape)}, expected {list(shape)}")
 
-    def expected_shapes(self, call: Call) -> dict[str, tuple[int, ...]]:
+    def expected_shapes(self, call: OpCall) -> dict[str, tuple[int, ...]]:
         raise NotImplementedError
 
     def probe(self, args: Arguments) -> Arguments:
         """States of its own, for a new sequence and an old one."""
-        call, device = Call(self.op, args), args[0].device
+        call, device = OpCall(self.op, args), args[0].device
         noise = Noise(device)
         given = {name: x for name in self.packed if (x := getattr(call, name)) is not None}
         changes = {name: noise.like(x, 6, *x.shape[1:]) / 4 for name, x in given.items()}
@@ -165,7 +165,7 @@ class _Recurrent(Family):
         return call.replace(**changes, query_start_loc=torch.tensor([0, 5, 6], dtype=torch.int32, device=device))
 
     @staticmethod
-    def indices(call: Call) -> tuple[Tensor, ...]:
+    def indices(call: OpCall) -> tuple[Tensor, ...]:
         return aligned(call.read_slots), aligned(call.write_slots), aligned(call.query_start_loc)
 
 
@@ -173,19 +173,19 @@ class Convolutions(_Recurrent):
     packed = ("x",)
 
     def accepts(self, args: Arguments) -> bool:
-        return super().accepts(args) and Call(self.op, args).weight.shape[-1] <= _MAX_TAPS
+        return super().accepts(args) and OpCall(self.op, args).weight.shape[-1] <= _MAX_TAPS
 
     def shape(self, args: Arguments) -> Shape:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         dtypes = dtypes_of(call.x, call.weight, call.bias, call.states)
         return Shape("{} channels, {} taps", (*call.weight.shape, call.silu), dtypes)
 
-    def expected_shapes(self, call: Call) -> dict[str, tuple[int, ...]]:
+    def expected_shapes(self, call: OpCall) -> dict[str, tuple[int, ...]]:
         channels, taps = call.weight.shape
         return {"x": (len(call.x), channels), "bias": (channels,), "states": (len(call.states), taps, channels)}
 
     def run(self, config: object, chip: Chip, args: Arguments) -> Tensor:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         (channels, taps), out = call.weight.shape, call.x.new_empty(call.x.shape)
         inputs = (None if x is None else aligned(x) for x in (call.x, call.weight, call.bias))
         tensors = (*inputs, call.states, *self.indices(call), out)
@@ -198,14 +198,14 @@ class DeltaRules(_Recurrent):
     packed = ("query", "key", "value", "log_decay", "beta")
 
     def accepts(self, args: Arguments) -> bool:
-        return super().accepts(args) and Call(self.op, args).key.shape[-1] <= _MAX_KEY_DIM
+        return super().accepts(args) and OpCall(self.op, args).key.shape[-1] <= _MAX_KEY_DIM
 
     def shape(self, args: Arguments) -> Shape:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         sizes = (*self._sizes(call), call.l2_norm)
         return Shape("{}/{} heads of {} by {}", sizes, dtypes_of(*(getattr(call, name) for name in self.packed)))
 
-    def expected_shapes(self, call: Call) -> dict[str, tuple[int, ...]]:
+    def expected_shapes(self, call: OpCall) -> dict[str, tuple[int, ...]]:
         tokens, (heads, key_heads, key_dim, value_dim, rows, columns) = len(call.value), self._sizes(call)
         if heads % key_heads:
             raise RuntimeError(f"{heads} heads cannot share {key_heads} key heads")
@@ -216,11 +216,11 @@ class DeltaRules(_Recurrent):
         }
 
     def precision(self, args: Arguments) -> torch.dtype:
-        dtype: torch.dtype = Call(self.op, args).value.dtype
+        dtype: torch.dtype = OpCall(self.op, args).value.dtype
         return dtype
 
     def run(self, config: object, chip: Chip, args: Arguments) -> Tensor:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         heads, _, key_dim, value_dim, *_ = sizes = self._sizes(call)
         rows, out = triton.next_power_of_2(key_dim), call.value.new_empty(call.value.shape)
         columns = min(triton.next_power_of_2(value_dim), max(2048 // rows, 16))
@@ -232,7 +232,7 @@ class DeltaRules(_Recurrent):
         return out
 
     @staticmethod
-    def _sizes(call: Call) -> tuple[int, ...]:
+    def _sizes(call: OpCall) -> tuple[int, ...]:
         return call.value.shape[1], *call.key.shape[1:], call.value.shape[2], *call.log_decay.shape[2:]
 
 

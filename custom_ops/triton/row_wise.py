@@ -9,12 +9,12 @@ from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, all_floats, dtypes_of
-from accelerate_awq.custom_ops.tuning.tuner import Family
+from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
 
 WIDEST_ROW = 16384
 
 
-class Rowwise(Family):
+class Rowwise(TunableKernel):
     """A kernel with one configuration, which is only checked. `sizes` gives what its binary depends on."""
 
     def __init__(self, kernel: Callable[..., Any], wording: str, sizes: Callable[..., tuple[int, ...]]) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.ops import OPS
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, warp_options
@@ -18,7 +18,7 @@ from accelerate_awq.custom_ops.triton.sampling_kernels import choose_kernel, gre
 from accelerate_awq.custom_ops.triton.sampling_shortlist import SLOTS
 from accelerate_awq.custom_ops.triton.sampling_weights import CHUNK, COLUMNS
 from accelerate_awq.custom_ops.tuning.probes import Shape
-from accelerate_awq.custom_ops.tuning.tuner import Family
+from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
 
 _CHUNK_WARPS = 4
 _ROW_WARPS = 8
@@ -40,7 +40,7 @@ _PROBED_CUTS = (  # a row for each way to a token
 _PROBED_LIKELY = 600
 
 
-def sample_into(call: Call, tokens: Tensor, chip: Chip) -> None:
+def sample_into(call: OpCall, tokens: Tensor, chip: Chip) -> None:
     is_greedy = call.temperature is None
     logits = aligned(call.logits if is_greedy else call.logits.float())
     rows, vocab_size = logits.shape
@@ -63,12 +63,12 @@ def sample_into(call: Call, tokens: Tensor, chip: Chip) -> None:
     launch(choose_kernel, (rows,), *tensors, *settings, *sizes, **warp_options(chip, _ROW_WARPS))
 
 
-def _settings(call: Call) -> tuple[Any, ...]:
-    """The cuts, and which optional ones are given. Unread tensors stand for the others, so one binary serves all."""
+def _settings(call: OpCall) -> tuple[Any, ...]:
+    """The filters, and which optional ones are given. Unread tensors stand for the others, so one binary serves all."""
     optional = call.top_k, call.top_p, call.min_p
-    stand_ins = call.seeds, call.temperature, call.temperature
-    cuts = [spare if own is None else own for own, spare in zip(optional, stand_ins, strict=True)]
-    return tuple(map(aligned, (call.temperature, *cuts))), *(int(own is not None) for own in optional)
+    placeholders = call.seeds, call.temperature, call.temperature
+    filters = [unread if own is None else own for own, unread in zip(optional, placeholders, strict=True)]
+    return tuple(map(aligned, (call.temperature, *filters))), *(int(own is not None) for own in optional)
 
 
 def _probed_logits(rows: int, vocab_size: int) -> Tensor:
@@ -86,7 +86,7 @@ def _probed_logits(rows: int, vocab_size: int) -> Tensor:
     return (logits * 4).round() / 4
 
 
-class Samplers(Family):
+class Samplers(TunableKernel):
     def accepts(self, args: Arguments) -> bool:
         logits, *others = args
         fits = logits.dtype in FLOAT_TYPES and 0 < logits.shape[1] <= _MAX_VOCABULARY
@@ -94,7 +94,7 @@ class Samplers(Family):
         return fits and are_usual and all(x.is_contiguous() for x in OPS[self.op].written(args))
 
     def shape(self, args: Arguments) -> Shape:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         if call.temperature is None:
             return Shape("greedy among {}", (call.logits.shape[1],), (call.logits.dtype,))
         return Shape("among {}", (call.logits.shape[1],), (torch.float32,))
@@ -105,7 +105,7 @@ class Samplers(Family):
             raise RuntimeError(f"logits of shape {list(logits.shape)} need each setting once for each row")
 
     def probe(self, args: Arguments) -> Arguments:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         device, rows = call.logits.device, len(_PROBED_CUTS) + 1
         seeds = torch.arange(rows, device=device) * 0x0123456789ABCDEF
         changes = {"logits": _probed_logits(rows, call.logits.shape[1]).to(device, call.logits.dtype)}
@@ -121,13 +121,13 @@ class Samplers(Family):
 
     def other_sizes(self, args: Arguments, tokens: int, seqs: int) -> Iterator[Arguments]:
         """Greedy rows come as the head gives them, or in float32 after penalties."""
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         yield call.replace(temperature=None)
         yield call.replace(logits=torch.empty_like(call.logits, dtype=torch.float32), temperature=None)
         yield call.replace(temperature=torch.empty_like(call.seeds, dtype=torch.float32))
 
     def run(self, config: Any, chip: Chip, args: Arguments) -> Tensor | None:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         if self.op == "sample_into":
             sample_into(call, call.tokens, chip)
             return None

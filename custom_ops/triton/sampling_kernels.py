@@ -121,7 +121,7 @@ def choose_kernel(
     vocab_size: int,
     CHUNKS: tl.constexpr,
 ) -> None:
-    """From a shortlist where one holds all that the cuts leave, and otherwise by a search of the row."""
+    """From a shortlist where one holds all that the filters leave, and otherwise by a search of the row."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * vocab_size
     cell_maxima += row * CHUNKS * COLUMNS

@@ -1,4 +1,4 @@
-"""Sampling among any number of tokens, by searching for the lowest logit that survives the cuts."""
+"""Sampling among any number of tokens, by searching for the lowest logit that survives the filters."""
 
 import triton
 import triton.language as tl

@@ -9,13 +9,13 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.custom_ops.triton import screening_kernels as kernels
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, overlap_options, register_options
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
-from accelerate_awq.custom_ops.tuning.tuner import REFERENCE, Family
+from accelerate_awq.custom_ops.tuning.tuner import REFERENCE, TunableKernel
 
 _WIDEST = 16384
 _SQUARES = 8  # of outputs, in a tile
@@ -23,30 +23,30 @@ _TOKENS = 128  # among which a block looks for survivors
 _PROBED_K = 32
 
 
-class Screens(Family):
+class Screens(TunableKernel):
     def accepts(self, args: Arguments) -> bool:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         inputs = call.weight.shape[1]
         fits = inputs % kernels.SIDE.value == 0 and inputs <= _WIDEST and call.k <= kernels.GROUPS.value
         return bool(fits and call.x.dtype in FLOAT_TYPES and call.x.dtype == call.weight.dtype)
 
     def shape(self, args: Arguments) -> Shape:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         outputs, inputs = call.weight.shape
         sizes = inputs, outputs, call.x.shape[:-1].numel(), call.lowered is None
         return Shape("{} to {}, batch {}", sizes, dtypes_of(call.x, call.norm_weight, call.bias))
 
     def validate(self, args: Arguments) -> None:
-        _check_shapes(Call(self.op, args))
+        _check_shapes(OpCall(self.op, args))
 
     def probe(self, args: Arguments) -> Arguments:
         """Logits of noise have no clear best, so many tokens survive: it is the screen's hard case."""
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         lowered = None if call.lowered is None else torch.zeros_like(call.lowered)
         return call.replace(x=Noise(call.x.device).like(call.x), lowered=lowered, k=min(_PROBED_K, len(call.weight)))
 
     def other_sizes(self, args: Arguments, tokens: int, seqs: int) -> Iterator[Arguments]:
-        call = Call(self.op, args)
+        call = OpCall(self.op, args)
         yield call.replace(lowered=None)
         yield call.replace(lowered=call.x.new_empty((*call.x.shape[:-1], len(call.weight)), dtype=torch.bool))
 
@@ -54,10 +54,10 @@ class Screens(Family):
         return ["screened", REFERENCE]
 
     def run(self, config: Any, chip: Chip, args: Arguments) -> Tensor:
-        return screen(Call(self.op, args), chip)
+        return screen(OpCall(self.op, args), chip)
 
 
-def _check_shapes(call: Call) -> None:
+def _check_shapes(call: OpCall) -> None:
     """The kernels trust these, and a wrong one would read outside a tensor."""
     (outputs, inputs), rows, side = call.weight.shape, call.x.shape[:-1], kernels.SIDE.value
     expected = {
@@ -75,9 +75,9 @@ def _check_shapes(call: Call) -> None:
             raise RuntimeError(f"{name} has the shape {list(tensor.shape)} on {tensor.device}, expected {list(shape)}")
 
 
-def screen(call: Call, chip: Chip) -> Tensor:
+def screen(call: OpCall, chip: Chip) -> Tensor:
     _check_shapes(call)
-    call = Call(call.op, tuple(aligned(item) if isinstance(item, Tensor) else item for item in call.args))
+    call = OpCall(call.op, tuple(aligned(item) if isinstance(item, Tensor) else item for item in call.args))
     outputs, inputs = call.weight.shape
     x = call.x.view(-1, inputs)
     rows, tiles = len(x), ceil_div(outputs, _SQUARES * kernels.SIDE.value)

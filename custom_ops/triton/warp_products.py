@@ -34,24 +34,24 @@ def _thread_share(
     thread = tl.arange(0, WARPS * 32)[:, None]
     warp, quad = thread // 32, thread % 32 // 4
     ABREAST: tl.constexpr = BLOCK_N // OUTPUTS
-    words, scales, zeros = gate_or_up(layers, warp // ABREAST % 2 == 1)
+    qweight, scales, zeros = gate_or_up(layers, warp // ABREAST % 2 == 1)
     column = first_column + warp % ABREAST * OUTPUTS + quad * 4
-    return words + column, scales + column, zeros + column, layers[0][3], warp // (ABREAST * len(layers)) * STEP
+    return qweight + column, scales + column, zeros + column, layers[0][3], warp // (ABREAST * len(layers)) * STEP
 
 
 @triton.jit
 def _addresses(share: tl.tuple, at: tl.tensor, GROUP: tl.constexpr) -> tl.tuple:
     """Of each thread's first word, scale and zero, in the step that starts `at` an input."""
-    words, scales, zeros, stride, _ = share
+    qweight, scales, zeros, stride, _ = share
     member = tl.arange(0, at.shape[0])[:, None] % 4
-    return words + (at // 8 + member) * stride, scales + at // GROUP * stride, zeros + at // GROUP * stride
+    return qweight + (at // 8 + member) * stride, scales + at // GROUP * stride, zeros + at // GROUP * stride
 
 
 @triton.jit
 def _prefetch_step(share: tl.tuple, at: tl.tensor, GROUP: tl.constexpr, STEP: tl.constexpr) -> None:
-    words, scales, zeros = _addresses(share, at, GROUP)
+    qweight, scales, zeros = _addresses(share, at, GROUP)
     for run in tl.static_range(STEP // RUN):
-        prefetch(words + run * 4 * share[3], "L2")
+        prefetch(qweight + run * 4 * share[3], "L2")
     prefetch(scales, "L2")
     prefetch(zeros, "L2")
 
@@ -60,10 +60,10 @@ def _prefetch_step(share: tl.tuple, at: tl.tensor, GROUP: tl.constexpr, STEP: tl
 def _load_step(share: tl.tuple, first: int, stop: int, GROUP: tl.constexpr, STEP: tl.constexpr) -> tl.tuple:
     """The words of each run, the scales and the zeros. Past the end, the last step again with scales of zero."""
     at, four = first + share[4], tl.arange(0, 4)[None, :]
-    words, scales, zeros = _addresses(share, tl.minimum(at, stop - STEP), GROUP)
+    qweight, scales, zeros = _addresses(share, tl.minimum(at, stop - STEP), GROUP)
     runs: tl.tuple = ()
     for run in tl.static_range(STEP // RUN):
-        runs += (tl.load(words + run * 4 * share[3] + four, eviction_policy="evict_first"),)
+        runs += (tl.load(qweight + run * 4 * share[3] + four, eviction_policy="evict_first"),)
     return runs, tl.load(scales + four, at < stop, other=0), tl.load(zeros + four)
 
 

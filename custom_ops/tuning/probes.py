@@ -1,4 +1,4 @@
-"""What kernel families use to describe a call, and to make up one like it."""
+"""What tunable kernels use to describe a call, and to make up one like it."""
 
 from typing import Any, NamedTuple
 

@@ -43,7 +43,7 @@ def device_seconds(call: Callable[..., object], args: Arguments, repeats: int) -
         for own in copies:
             call(x, *own)
 
-    gpu, replay = torch.get_device_module(device), recorded(calls, device)
+    gpu, replay = torch.get_device_module(device), captured(calls, device)
     other = torch.empty(_CACHE_BYTES // 4, device=device)
     with gpu.device(device):
         marks = [(gpu.Event(enable_timing=True), gpu.Event(enable_timing=True)) for _ in range(repeats)]
@@ -56,10 +56,10 @@ def device_seconds(call: Callable[..., object], args: Arguments, repeats: int) -
     return statistics.median(start.elapsed_time(end) for start, end in marks) / 1000 / len(copies)
 
 
-def recorded(calls: Callable[[], object], device: torch.device) -> Callable[[], object]:
+def captured(calls: Callable[[], object], device: torch.device) -> Callable[[], object]:
     """A replay of `calls`, on a device that has graphs."""
     kind = device_for(device)
-    return kind.recorder(device).record(calls) if kind.captures_graphs else calls
+    return kind.graph_capturer(device).capture(calls) if kind.captures_graphs else calls
 
 
 def _wall_time(call: Callable[[], object], device: torch.device) -> float:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from accelerate_awq.custom_ops.chips import Chip, chip_of
-from accelerate_awq.custom_ops.device_registry import DISABLE_VARIABLE, Journal, references_only
+from accelerate_awq.custom_ops.device_registry import DISABLE_VARIABLE, TuningLog, references_only
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.runtime.disk_cache import read_entry, write_entry
@@ -51,7 +51,7 @@ def _setting(variable: ContextVar[Value], value: Value) -> Iterator[None]:
         variable.reset(token)
 
 
-class Family(ABC):
+class TunableKernel(ABC):
     """The configurations of one op's kernel. Every method takes the op's arguments as a tuple."""
 
     def __init__(self, op: str) -> None:
@@ -101,38 +101,40 @@ class Compiler:
     building_together: Callable[[], AbstractContextManager[None]] | None = None  # in which kernels are only built
 
 
-class Tuned:
-    """`family` as a plain kernel."""
+class TunedKernel:
+    """`tunable` as a plain kernel."""
 
-    def __init__(self, family: Family, journal: Journal, compiler: Compiler) -> None:
-        self.family, self.journal, self.compiler = family, journal, compiler
-        self.__name__ = family.op  # for `torch.fx`, in whose graphs this is called
-        self._op = OPS[family.op]
+    def __init__(self, tunable: TunableKernel, tuning_log: TuningLog, compiler: Compiler) -> None:
+        self.tunable, self.tuning_log, self.compiler = tunable, tuning_log, compiler
+        self.__name__ = tunable.op  # for `torch.fx`, in whose graphs this is called
+        self._op = OPS[tunable.op]
         self._chosen: dict[tuple[torch.device, Hashable], Any] = {}
 
     def __call__(self, *args: Any) -> Any:
-        device, shape = key = args[0].device, self.family.shape(args)
+        device, shape = key = args[0].device, self.tunable.shape(args)
         if key not in self._chosen and args[0].numel() and not _is_passing.get():
             if is_capturing(device):
-                cure = "Run the model once with these shapes before capturing it."
-                self.journal.fell_back(f"{self.family.op} ({shape}) was first called inside a graph capture. {cure}")
+                hint = "Run the model once with these shapes before capturing it."
+                self.tuning_log.fell_back(
+                    f"{self.tunable.op} ({shape}) was first called inside a graph capture. {hint}"
+                )
             else:
                 self._prepare(args)
         if (largest := _largest_step.get()) is not None and not is_capturing(device):
-            for other in self.family.other_sizes(args, *largest):
+            for other in self.tunable.other_sizes(args, *largest):
                 self._prepare(other)
         config = self._chosen.get(key)
         return self._op.reference(*args) if config is None else self._run(config, self.compiler.chip(device), *args)
 
     def pays(self, *args: Any) -> bool:
         self._prepare(args)
-        return self._chosen[args[0].device, self.family.shape(args)] not in (None, REFERENCE)
+        return self._chosen[args[0].device, self.tunable.shape(args)] not in (None, REFERENCE)
 
     def build(self, configs: Sequence[Any], args: Arguments) -> None:
         """Ahead of their use, and all at once. What goes wrong is for `problem_with` to find."""
         chip = self.compiler.chip(args[0].device)
         if self.compiler.building_together is not None and len(configs) > 1:
-            probe = self.family.probe(args)
+            probe = self.tunable.probe(args)
             with self.compiler.building_together():
                 for config in configs:
                     with suppress(Exception):
@@ -140,33 +142,33 @@ class Tuned:
 
     def problem_with(self, config: Any, args: Arguments, expected: Any) -> str | None:
         """Why `config` cannot be used, after running it on the probe of `args`."""
-        device, probe = args[0].device, self.family.probe(args)
+        device, probe = args[0].device, self.tunable.probe(args)
         try:
             results = self._op.compared(self._run(config, self.compiler.chip(device), *probe), probe)
-            return difference((results, self._op.written(probe)), expected, self.family.precision(args))
+            return difference((results, self._op.written(probe)), expected, self.tunable.precision(args))
         except torch.OutOfMemoryError:  # no fault of the kernel's, and the reference needs more
             raise
         except Exception as error:
-            raise_if_broken(device, f"the {self.family.op} kernel", f"{DISABLE_VARIABLE}={self.family.op}")
+            raise_if_broken(device, f"the {self.tunable.op} kernel", f"{DISABLE_VARIABLE}={self.tunable.op}")
             return f"failed with {first_line(error)}"
 
     def expected(self, args: Arguments) -> Any:
-        probe = self.family.probe(args)
+        probe = self.tunable.probe(args)
         with references_only():
             return self._op.compared(self._op.reference(*probe), probe), self._op.written(probe)
 
     def _prepare(self, args: Arguments) -> None:
-        device, shape = key = args[0].device, self.family.shape(args)
+        device, shape = key = args[0].device, self.tunable.shape(args)
         with exclusive, torch.no_grad(), torch.autocast(device.type, enabled=False):
             if key not in self._chosen:
                 self._chosen[key] = self._choose(args, shape)
 
     def _choose(self, args: Arguments, shape: Hashable) -> Any:
-        label = f"{self.family.op} ({shape})"
-        self.family.validate(args)
+        label = f"{self.tunable.op} ({shape})"
+        self.tunable.validate(args)
         synchronize(device := args[0].device)  # an earlier fault is not this kernel's
         chip = self.compiler.chip(device)
-        candidates = list(self.family.candidates(args, chip))
+        candidates = list(self.tunable.candidates(args, chip))
         entry = entry_for(self.compiler.version, chip, label, shape, candidates)
         remembered = [config for config in candidates if repr(config).encode() == read_entry(entry)]
         measures = not remembered and len(candidates) > 1 and may_measure(device)
@@ -174,10 +176,10 @@ class Tuned:
         sound, problems = list[Any](), list[str]()
         with long_step(f"{'Tuning' if measures else 'Checking'} {label}"):
             if measures:
-                self.build([config for config in candidates if self.family.may_win(config, chip, args)], args)
+                self.build([config for config in candidates if self.tunable.may_win(config, chip, args)], args)
             expected = self.expected(args)
             for config in dict.fromkeys([*remembered, *candidates]):
-                if sound and not self.family.may_win(config, chip, args):
+                if sound and not self.tunable.may_win(config, chip, args):
                     continue
                 if problem := self.problem_with(config, args, expected):
                     problems.append(f"{config} {problem}")
@@ -185,13 +187,15 @@ class Tuned:
                 sound.append(config)
                 if not measures:
                     break
-            if measures and sound and (fastest := self._fastest(sound, chip, self.family.probe(args))) is not None:
+            if measures and sound and (fastest := self._fastest(sound, chip, self.tunable.probe(args))) is not None:
                 sound = [fastest]
                 write_entry(entry, repr(fastest).encode())
 
         if problems:
-            self.journal.fell_back(f"{label} runs as {sound[0] if sound else 'its reference'}, because {problems[0]}")
-        self.journal.choices[label] = str(sound[0]) if sound else REFERENCE
+            self.tuning_log.fell_back(
+                f"{label} runs as {sound[0] if sound else 'its reference'}, because {problems[0]}"
+            )
+        self.tuning_log.choices[label] = str(sound[0]) if sound else REFERENCE
         return sound[0] if sound else None
 
     def _fastest(self, configs: Sequence[Any], chip: Chip, probe: Arguments) -> Any:
@@ -205,13 +209,15 @@ class Tuned:
         except torch.OutOfMemoryError:  # the default will do until a later process has room to measure
             return None
         except RuntimeError as error:
-            raise_if_broken(probe[0].device, f"the timing of {self.family.op}", "ACCELERATE_AWQ_TUNE=0")
-            self.journal.fell_back(f"{self.family.op} is not tuned, because timing it failed with {first_line(error)}")
+            raise_if_broken(probe[0].device, f"the timing of {self.tunable.op}", "ACCELERATE_AWQ_TUNE=0")
+            self.tuning_log.fell_back(
+                f"{self.tunable.op} is not tuned, because timing it failed with {first_line(error)}"
+            )
             return None
         return best
 
     def _run(self, config: Any, chip: Chip, *args: Any) -> Any:
-        return self._op.reference(*args) if config == REFERENCE else self.family.run(config, chip, args)
+        return self._op.reference(*args) if config == REFERENCE else self.tunable.run(config, chip, args)
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -43,7 +43,7 @@ class Gemm(Format):
         return QuantizedWeight(words, zeros.flatten(1), tensors["scales"], size.group_size)
 
     def write(self, weight: QuantizedWeight) -> dict[str, Tensor]:
-        by_output = weight.words.unflatten(1, (-1, 8))
+        by_output = weight.qweight.unflatten(1, (-1, 8))
         by_input = _transpose_nibbles([by_output[..., output] for output in _OUTPUT_IN_NIBBLE])
         zeros = weight.zeros.unflatten(1, (-1, 8))[..., _OUTPUT_IN_NIBBLE].flatten(1)
         return {

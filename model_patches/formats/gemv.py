@@ -42,7 +42,7 @@ class Gemv(Format):
 
     def write(self, weight: QuantizedWeight) -> dict[str, Tensor]:
         return {
-            "qweight": weight.words.T,
+            "qweight": weight.qweight.T,
             "qzeros": pack_nibbles(_pad_groups(weight.zeros, weight.group_size)).T,
             "scales": _pad_groups(weight.scales, weight.group_size).T,
         }

@@ -47,7 +47,7 @@ def as_rows(plain: Plain, size: Geometry) -> QuantizedWeight:
 
 def as_plain(weight: QuantizedWeight) -> Plain:
     if weight.order is None:
-        return Plain(weight.words, weight.zeros, weight.scales, None)
+        return Plain(weight.qweight, weight.zeros, weight.scales, None)
     size = Geometry.of(weight.num_inputs, weight.out_features, weight.group_size, weight.in_features)
     places, parts = weight.order[: size.inputs].argsort(), size.bits // 4
     codes = weight.codes().unflatten(0, (parts, -1))[:, places].transpose(0, 1)

@@ -75,9 +75,9 @@ class ExpertStack(PackedModule):
     def __init__(self, layers: Sequence[Layer]) -> None:
         weights, first = [weight for weight, _ in layers], layers[0][0]
         super().__init__(first.num_inputs, first.out_features, first.group_size)
-        layout = device_for(first.words.device).current_layout
+        layout = device_for(first.qweight.device).current_layout
         self.keep(_stacked(weights, layout), layout)
-        natural = torch.arange(first.in_features, dtype=torch.int32, device=first.words.device)
+        natural = torch.arange(first.in_features, dtype=torch.int32, device=first.qweight.device)
         self.register_buffer("order", _stacked_or_none([weight.order for weight in weights], natural))
         self.register_buffer("bias", _stacked_or_none([bias for _, bias in layers], first.scales[0] * 0))
 
@@ -159,16 +159,16 @@ class AwqExperts(torch_compat.Hooked):
 
     def _joined(self, layers: Sequence[Layer]) -> Layer:
         weights, biases = zip(*layers, strict=True)
-        words, scales, zeros = (self.stock.join([getattr(w, name) for w in weights], 1) for name in Packed._fields)
+        qweight, scales, zeros = (self.stock.join([getattr(w, name) for w in weights], 1) for name in Packed._fields)
         bias = None if biases[0] is None else self.stock.join(biases, 0)
-        return replace(weights[0], words=words, scales=scales, zeros=zeros), bias
+        return replace(weights[0], qweight=qweight, scales=scales, zeros=zeros), bias
 
     def _halves(self, layer: Layer) -> list[Layer]:
         weight, bias = layer
         parts = zip(*(self.stock.split(getattr(weight, name), 1) for name in Packed._fields), strict=True)
         return [
             (
-                replace(weight, words=w, scales=s, zeros=z),
+                replace(weight, qweight=w, scales=s, zeros=z),
                 None if bias is None else self.stock.split(bias, 0)[i].clone(),
             )
             for i, (w, s, z) in enumerate(parts)

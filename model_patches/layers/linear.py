@@ -73,7 +73,7 @@ class AwqLinear(PackedModule, nn.Linear):
         return layout.pack(self.unpack())
 
     def _pack(self, weight: QuantizedWeight) -> None:
-        layout = device_for(weight.words.device).current_layout
+        layout = device_for(weight.qweight.device).current_layout
         self.keep(layout.pack(weight), layout)
         self.register_buffer("order", weight.order)
 

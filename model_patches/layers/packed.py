@@ -41,8 +41,9 @@ class PackedModule(Hooked):
         raise NotImplementedError
 
     def keep(self, packed: Packed, layout: Layout) -> None:
-        for name, tensor in packed._asdict().items():
-            self.register_buffer(name, tensor)
+        self.register_buffer("words", packed.qweight)
+        self.register_buffer("scales", packed.scales)
+        self.register_buffer("zeros", packed.zeros)
         self.op_layout = self.layout = layout.name
 
     def _repack(self) -> None:

@@ -91,7 +91,7 @@ def _agree(ours: AwqLinear, theirs: Any, dtype: torch.dtype) -> bool:
     if hasattr(theirs, "weight_packed") and getattr(theirs, "weight", None) is None:  # it cannot run until unpacked
         weight = ours.unpack()
         same_scales = torch.allclose(theirs.weight_scale.T.float(), weight.scales.float(), rtol=2**-7)
-        return same_scales and torch.equal(theirs.weight_packed.T, weight.words)
+        return same_scales and torch.equal(theirs.weight_packed.T, weight.qweight)
     x = torch.randn((1, 2, ours.in_features), generator=torch.Generator().manual_seed(0)).to(ours.words.device, dtype)
     with torch.no_grad():
         expected = theirs(x).float()

@@ -101,7 +101,7 @@ class Shards:
 def _part(weight: QuantizedWeight, words: Any, groups: Any) -> QuantizedWeight:
     """Copies, so that the whole layer can be freed."""
     zeros, scales = (tensor[groups].clone() for tensor in (weight.zeros, weight.scales))
-    return replace(weight, words=weight.words[words].clone(), zeros=zeros, scales=scales)
+    return replace(weight, qweight=weight.qweight[words].clone(), zeros=zeros, scales=scales)
 
 
 def _refuse_gradient(_: Tensor) -> None:

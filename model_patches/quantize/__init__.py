@@ -181,7 +181,9 @@ def _layer(path: str, linear: nn.Linear, weight: QuantizedWeight, bias: Tensor |
     where = linear.weight.device
     bias = None if bias is None else bias.detach().to(where, torch.float16)
     _check_finite(path, weight.scales, bias)
-    weight = replace(weight, words=weight.words.to(where), zeros=weight.zeros.to(where), scales=weight.scales.to(where))
+    weight = replace(
+        weight, qweight=weight.qweight.to(where), zeros=weight.zeros.to(where), scales=weight.scales.to(where)
+    )
     return AwqLinear(weight, bias).train(linear.training)
 
 

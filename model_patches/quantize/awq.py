@@ -22,7 +22,7 @@ from accelerate_awq.model_patches.quantize.watching import Known, Rows, closing_
 Result = tuple[dict[str, QuantizedWeight], dict[str, Tensor]]  # the layers, and the parameters that folding changed
 
 _PROBE_TOKENS = 32
-_PARTS = ("words", "zeros", "scales")
+_PARTS = {"qweight": "words", "zeros": "zeros", "scales": "scales"}  # each field's name in the saved progress
 
 
 @torch.no_grad()
@@ -54,7 +54,7 @@ def calibrate(
                 raise ValueError(f"{path} cannot be calibrated: {error}. {cure}") from error
             progress.write(saved := search.tensors())
 
-        words, zeros, scales = ({name: saved.pop(f"{name}:{part}") for name in own} for part in _PARTS)
+        words, zeros, scales = ({name: saved.pop(f"{name}:{part}") for name in own} for part in _PARTS.values())
         found = {name: QuantizedWeight(words[name], zeros[name], scales[name], size) for name, size in own.items()}
         if not is_new:
             probe_call.on(block, probe.to(device))  # a later block may share its keys and values
@@ -136,7 +136,7 @@ class _BlockSearch:
         }
         for path, layer in self._layers.items():
             layer = replace(layer, scales=layer.scales.clamp(min=SMALLEST_SCALE).half())
-            tensors |= {f"{path}:{part}": getattr(layer, part) for part in _PARTS}
+            tensors |= {f"{path}:{part}": getattr(layer, field) for field, part in _PARTS.items()}
         return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
 
     def _weight(self, path: str) -> Tensor:

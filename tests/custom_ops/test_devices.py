@@ -21,7 +21,7 @@ class Bytes(Layout):
         return Packed(weight.codes().T.contiguous(), weight.scales.T.contiguous(), weight.zeros.T.contiguous())
 
     def unpack(self, packed, group_size, out_features):
-        return QuantizedWeight(pack_nibbles(packed.words.T), packed.zeros.T, packed.scales.T, group_size)
+        return QuantizedWeight(pack_nibbles(packed.qweight.T), packed.zeros.T, packed.scales.T, group_size)
 
 
 def layouts(model):

@@ -18,7 +18,7 @@ from accelerate_awq.custom_ops.devices.cpu import CPU, native_kernels
 from accelerate_awq.custom_ops.devices.gpu import triton_kernels
 from accelerate_awq.custom_ops.layouts import layout_named
 from accelerate_awq.custom_ops.ops import OPS
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Heads, Samples
 from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors, tensors_in
@@ -40,16 +40,16 @@ def variants(build, op, arguments, most_blocks=math.inf):
     if build != "triton":
         return [native_kernels(build).by_op[op].run]
     pytest.importorskip("triton")
-    from accelerate_awq.custom_ops.triton.families import FAMILIES
+    from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 
     here = chip_of(torch.device(TRITON_DEVICE))
     chips = [here] if TRITON_DEVICE != "cpu" else [replace(TARGETS[name], processors=4) for name in CHIPS]
-    configs = dict.fromkeys(config for chip in chips for config in FAMILIES[op].candidates(arguments, chip))
+    configs = dict.fromkeys(config for chip in chips for config in TUNABLE_KERNELS[op].candidates(arguments, chip))
     if op == "paged_attention" and TRITON_DEVICE == "cpu":  # the interpreter's time goes by the number of blocks
-        rows = arguments[0].numel() // Call(op, arguments).key_cache.shape[-1]
+        rows = arguments[0].numel() // OpCall(op, arguments).key_cache.shape[-1]
         blocks = {config: rows // config.rows * config.splits for config in configs}
         configs = [config for config in configs if blocks[config] <= max(most_blocks, min(blocks.values()))]
-    runs = [lambda *args, config=config: FAMILIES[op].run(config, here, args) for config in configs]
+    runs = [lambda *args, config=config: TUNABLE_KERNELS[op].run(config, here, args) for config in configs]
     return runs if op == "checksum" else list(map(bounds_checked, runs))  # it is given addresses, and no tensors
 
 
@@ -161,10 +161,10 @@ def test_every_16_bit_value_converts_as_in_torch(isa, dtype):
 @pytest.mark.parametrize("query_lens", [[1], [1, 1], [9], [3, 20]], ids=str)
 def test_attention_reads_no_slot_that_is_unwritten_or_out_of_the_window(build, query_lens):
     samples, seq_lens = Samples(place(build)[0], torch.float16, "rows"), [301, 70][: len(query_lens)]
-    call = Call(
+    call = OpCall(
         "paged_attention", samples.paged_attention(query_lens, seq_lens, Heads(4, 2, 32, 32), sliding_window=90)
     )
-    poisoned = Call(call.op, map_tensors(torch.clone, call.args))
+    poisoned = OpCall(call.op, map_tensors(torch.clone, call.args))
     for cache in (poisoned.key_cache, poisoned.value_cache):
         for blocks, count, length in zip(call.block_table.long(), query_lens, seq_lens, strict=True):
             position = torch.arange(16 * len(blocks), device=cache.device).view(-1, 16, 1)
@@ -190,7 +190,9 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_company(isa, dtype, group):
 @pytest.mark.parametrize("isa", NATIVE)
 @pytest.mark.parametrize(("activation", "rank"), [(None, 19), ("silu", 19), ("silu", 16)])
 def test_a_row_of_an_adapter_s_update_has_the_same_bits_in_any_company(isa, activation, rank):
-    call = Call("add_lora", Samples("cpu", torch.float32, "panels").add_lora(103, 200, [70, 70], rank, 0.0, activation))
+    call = OpCall(
+        "add_lora", Samples("cpu", torch.float32, "panels").add_lora(103, 200, [70, 70], rank, 0.0, activation)
+    )
     torch.testing.assert_close(
         kernel(isa, call.op)(*call.args), OPS["add_lora"].reference(*call.args), atol=1e-3, rtol=1e-3
     )
@@ -203,7 +205,7 @@ def test_a_row_of_an_adapter_s_update_has_the_same_bits_in_any_company(isa, acti
 @pytest.mark.parametrize("build", BUILDS)
 @pytest.mark.parametrize("name", ["bases", "lora_a", "lora_b"])
 def test_an_adapter_of_the_wrong_shape_is_refused(build, name):
-    call = Call("add_lora", example("add_lora", *place(build)))
+    call = OpCall("add_lora", example("add_lora", *place(build)))
     first, second = getattr(call, name)
     with pytest.raises(RuntimeError, match="shape"):
         kernel(build, call.op)(*call.replace(**{name: [first, second[:, 1:]]}))
@@ -215,7 +217,7 @@ def test_an_adapter_of_the_wrong_shape_is_refused(build, name):
     "options", [{}, {"sliding_window": 300, "softcap": 2.0, "sinks": True, "offset": 0.0}], ids=str
 )
 def test_a_token_attends_to_the_same_bits_in_a_prompt_as_alone(isa, heads, options):
-    call = Call(
+    call = OpCall(
         "paged_attention", Samples("cpu", torch.float32, "rows").paged_attention([600], [600], heads, **options)
     )
     whole = kernel(isa, call.op)(*call.args)
@@ -262,7 +264,7 @@ def test_native_results_do_not_depend_on_the_thread_count(op):
     ],
 )
 def test_an_index_outside_the_cache_is_refused(name, value, message):
-    call = Call("paged_attention", example("paged_attention", "cpu", "panels"))
+    call = OpCall("paged_attention", example("paged_attention", "cpu", "panels"))
     getattr(call, name).fill_(value)
     with pytest.raises(RuntimeError, match=message):
         ops.paged_attention(*call.args)

@@ -9,7 +9,7 @@ from accelerate_awq.custom_ops.devices import Device, Kernel, Kernels
 from accelerate_awq.custom_ops.devices.cpu import CPU
 from accelerate_awq.custom_ops.layouts import PANELS, ROWS
 from accelerate_awq.custom_ops.ops import OPS
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Heads, Samples
 from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles
 from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors, tensors_in
@@ -71,7 +71,7 @@ def test_references_read_no_value_on_the_host(op):
 
 @pytest.mark.parametrize("op", [op for op in OPS.values() if op.row_wise], ids=lambda op: op.name)
 def test_a_row_wise_op_can_be_given_some_of_its_rows(op):
-    call = Call(op.name, example(op.name, "cpu", "rows"))
+    call = OpCall(op.name, example(op.name, "cpu", "rows"))
     last_rows = {name: map_tensors(lambda x: x[1:], getattr(call, name)) for name in op.row_wise}
     expected = [result[1:] for result in tensors_in(op.reference(*call.args))]
     torch.testing.assert_close(tensors_in(op.reference(*call.replace(**last_rows))), expected)
@@ -79,7 +79,7 @@ def test_a_row_wise_op_can_be_given_some_of_its_rows(op):
 
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS)
 def test_a_reference_changes_the_arguments_that_it_declares_and_no_other(op):
-    before, after = (Call(op.name, example(op.name, "cpu", "rows")) for _ in range(2))
+    before, after = (OpCall(op.name, example(op.name, "cpu", "rows")) for _ in range(2))
     op.reference(*after.args)
     changed = set()
     for name in op.parameters:
@@ -101,7 +101,7 @@ def test_an_op_runs_on_the_native_kernel_though_no_device_was_imported():
 def test_the_reference_of_paged_attention_is_plain_attention(query_lens, local):
     samples, seq_lens = Samples("cpu", torch.float32, "rows"), [30, 12, 19][: len(query_lens)]
     arguments = samples.paged_attention(query_lens, seq_lens, Heads(4, 2, 8, 0), 2.0, sinks=True, **local)
-    call, result = Call("paged_attention", arguments), OPS["paged_attention"].reference(*arguments)
+    call, result = OpCall("paged_attention", arguments), OPS["paged_attention"].reference(*arguments)
     places = [(seq, position) for seq, n in enumerate(seq_lens) for position in range(n - query_lens[seq], n)]
     for token, (seq, position) in enumerate(places):
         first = max(position - 4, 0) if call.sliding_window else position // 8 * 8 if call.chunk_size else 0
@@ -119,7 +119,7 @@ def test_the_reference_of_paged_attention_is_plain_attention(query_lens, local):
 def test_a_worked_example():
     codes = torch.tensor([[1, 2, 3, 4, 5, 6, 7, 12]]).T
     weight = QuantizedWeight(pack_nibbles(codes), torch.tensor([[8]], dtype=torch.uint8), torch.tensor([[0.5]]), 8)
-    assert weight.words.item() == -949664991
+    assert weight.qweight.item() == -949664991
     assert weight.dequantize().tolist() == [[-3.5, -3, -2.5, -2, -1.5, -1, -0.5, 2]]
 
 

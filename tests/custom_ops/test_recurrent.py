@@ -13,7 +13,7 @@ from accelerate_awq.custom_ops.chips import chip_of
 from accelerate_awq.custom_ops.cpu.build import supported_isas
 from accelerate_awq.custom_ops.devices.cpu import native_kernels
 from accelerate_awq.custom_ops.ops import OPS
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Heads, Samples
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
 from support.devices import TRITON_DEVICE, bounds_checked
@@ -29,11 +29,11 @@ def kernel(build, op):
     pytest.importorskip("triton")
     from accelerate_awq.custom_ops.triton.recurrent import Convolutions, DeltaRules
 
-    family = (Convolutions if op == "causal_conv" else DeltaRules)(op)
+    tunable = (Convolutions if op == "causal_conv" else DeltaRules)(op)
 
     def run(*arguments):
-        family.validate(arguments)
-        return family.run("default", chip_of(torch.device(TRITON_DEVICE)), arguments)
+        tunable.validate(arguments)
+        return tunable.run("default", chip_of(torch.device(TRITON_DEVICE)), arguments)
 
     return bounds_checked(run)
 
@@ -68,7 +68,7 @@ def prefixes(call):
 
 @pytest.mark.parametrize("query_lens", [[1, 1], [2, 9, 1]], ids=str)
 def test_the_reference_of_the_convolution_is_torch_s(query_lens):
-    call = Call("causal_conv", Samples("cpu", torch.float32, "rows").causal_conv(query_lens, 6, 4))
+    call = OpCall("causal_conv", Samples("cpu", torch.float32, "rows").causal_conv(query_lens, 6, 4))
     parts, result = prefixes(call), OPS["causal_conv"].reference(*call.args)
     for tokens, state, target in parts:
         inputs = torch.cat((state, call.x[tokens]))
@@ -81,7 +81,7 @@ def test_the_reference_of_the_convolution_is_torch_s(query_lens):
 @pytest.mark.parametrize("query_lens", [[1, 1], [2, 9, 1]], ids=str)
 def test_the_reference_of_the_delta_rule_is_transformers(query_lens):
     arguments = Samples("cpu", torch.float32, "rows").gated_delta_rule(query_lens, Heads(4, 2, 8, 0), 6)
-    call = Call("gated_delta_rule", arguments)
+    call = OpCall("gated_delta_rule", arguments)
     parts, result = prefixes(call), OPS["gated_delta_rule"].reference(*arguments)
     inputs = (*(x.repeat_interleave(2, 1) for x in (call.query, call.key)), call.value, call.log_decay[..., 0, 0])
     for tokens, state, target in parts:
@@ -112,7 +112,7 @@ def test_a_kernel_matches_its_reference_and_can_run_twice(build, op, data):
 @pytest.mark.parametrize("op", RECURRENT_OPS)
 @pytest.mark.parametrize("build", [BUILDS[0], "triton"])
 def test_a_kernel_refuses_states_of_another_size(build, op):
-    call = Call(op, example(op, device_of(build), "rows"))
+    call = OpCall(op, example(op, device_of(build), "rows"))
     with pytest.raises(RuntimeError, match="states has the shape"):
         kernel(build, op)(*call.replace(states=call.states[:, 1:].contiguous()))
 
@@ -123,7 +123,7 @@ def test_a_stored_state_has_the_same_bits_however_the_tokens_are_split(build, op
     device = device_of(build)
     samples = Samples(device, torch.float32, "rows")
     sizes = (40, 4) if op == "causal_conv" else (Heads(2, 1, 16, 0), 24)
-    call = Call(op, getattr(samples, op)([7], *sizes))
+    call = OpCall(op, getattr(samples, op)([7], *sizes))
     packed = ("x",) if op == "causal_conv" else ("query", "key", "value", "log_decay", "beta")
 
     def run(cuts):
@@ -146,6 +146,6 @@ def test_a_stored_state_has_the_same_bits_however_the_tokens_are_split(build, op
 @pytest.mark.parametrize("op", RECURRENT_OPS)
 @pytest.mark.parametrize("slots", ["read_slots", "write_slots"])
 def test_a_native_kernel_refuses_a_slot_that_is_not_there(op, slots):
-    call = Call(op, example(op, "cpu", "rows"))
+    call = OpCall(op, example(op, "cpu", "rows"))
     with pytest.raises(RuntimeError, match="there is no slot"):
         kernel(BUILDS[0], op)(*call.replace(**{slots: getattr(call, slots) + len(call.states)}))

@@ -46,7 +46,7 @@ def test_the_layout_loses_nothing_and_the_kernel_is_right(kernels, group, groups
     precision = torch.float32 if dtype == torch.float32 else torch.bfloat16
     assert difference(result, x.float() @ weight.dequantize().T + bias, precision) is None
     assert result.dtype == dtype
-    assert not kernels.journal.fallbacks
+    assert not kernels.tuning_log.fallbacks
 
 
 @given(

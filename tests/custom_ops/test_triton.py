@@ -16,17 +16,19 @@ from accelerate_awq.custom_ops.ops.samples import Heads, Samples  # noqa: E402
 from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors, tensors_in  # noqa: E402
 from accelerate_awq.custom_ops.triton import launching  # noqa: E402
 from accelerate_awq.custom_ops.triton.attention import Tiling  # noqa: E402
-from accelerate_awq.custom_ops.triton.families import FAMILIES  # noqa: E402
 from accelerate_awq.custom_ops.triton.norm import norm_kernel  # noqa: E402
+from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS  # noqa: E402
 from support.devices import TRITON_DEVICE, checking_bounds  # noqa: E402
 from support.op_cases import example  # noqa: E402
 
 
 def test_every_op_of_a_decoder_layer_has_a_kernel():
-    assert set(FAMILIES) == set(ops.OPS) - {"rotary_angles"}  # which Inductor fuses
+    assert set(TUNABLE_KERNELS) == set(ops.OPS) - {"rotary_angles"}  # which Inductor fuses
 
 
-@pytest.mark.parametrize("op", [op for op in FAMILIES if op != "checksum"])  # it is in no step, and needs addresses
+@pytest.mark.parametrize(
+    "op", [op for op in TUNABLE_KERNELS if op != "checksum"]
+)  # it is in no step, and needs addresses
 def test_no_body_reads_a_value_on_the_host(op):
     """Fake tensors have no values, so a host read or a shape that depends on values raises."""
     arguments, launches = example(op, "cpu", "rows", torch.float16), []
@@ -34,8 +36,8 @@ def test_no_body_reads_a_value_on_the_host(op):
         fakes = map_tensors(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta"), arguments)
         promised = tensors_in(getattr(ops, op)(*fakes))
         for chip in TARGETS.values():
-            for config in FAMILIES[op].candidates(fakes, chip):
-                made = tensors_in(FAMILIES[op].run(config, chip, fakes))
+            for config in TUNABLE_KERNELS[op].candidates(fakes, chip):
+                made = tensors_in(TUNABLE_KERNELS[op].run(config, chip, fakes))
                 assert [(t.shape, t.stride(), t.dtype) for t in made] == [
                     (t.shape, t.stride(), t.dtype) for t in promised
                 ]
@@ -54,7 +56,7 @@ def test_no_body_reads_a_value_on_the_host(op):
 def test_the_default_kernel_follows_the_rows_and_the_chip(rows, kinds):
     arguments = Samples("meta", torch.float16, "rows").awq_matmul(rows, 4096, 4096, 128)
     defaults = [
-        FAMILIES["awq_matmul"].candidates(arguments, TARGETS[target])[0]
+        TUNABLE_KERNELS["awq_matmul"].candidates(arguments, TARGETS[target])[0]
         for target in ("sm_90", "sm_89", "sm_75", "gfx942")
     ]
     assert [tiling.kind for tiling in defaults] == kinds
@@ -82,7 +84,7 @@ def test_a_short_row_does_not_attend_for_as_long_as_the_longest():
     def tiles(*seq_lens):
         arguments = Samples("cpu", torch.float16, "rows").paged_attention([1, 1], seq_lens, Heads(2, 1, 16, 0))
         with mock.patch.object(InterpreterBuilder, "create_dot", autospec=True, side_effect=create_dot) as dots:
-            FAMILIES["paged_attention"].run(Tiling(16, 64), chip_of(torch.device("cpu")), arguments)
+            TUNABLE_KERNELS["paged_attention"].run(Tiling(16, 64), chip_of(torch.device("cpu")), arguments)
         return dots.call_count // 2
 
     create_dot = InterpreterBuilder.create_dot

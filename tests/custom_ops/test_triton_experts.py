@@ -12,7 +12,7 @@ from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Samples
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference
 from accelerate_awq.custom_ops.triton import experts
-from accelerate_awq.custom_ops.triton.families import FAMILIES
+from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 from support.devices import TRITON_DEVICE, bounds_checked
 
 CHIP = chip_of(torch.device(TRITON_DEVICE))
@@ -51,18 +51,18 @@ def test_each_pair_is_in_one_block_and_each_block_has_one_expert(pairs, count, b
 
 @pytest.mark.parametrize("tokens", [1, 6, 70])
 def test_every_tiling_of_a_gate_matches_its_reference(tokens):
-    family = FAMILIES["expert_gated"]
+    tunable = TUNABLE_KERNELS["expert_gated"]
     args = Samples(TRITON_DEVICE, torch.float16, "rows").expert_gated(tokens, 256, 128, 128)
     chip, expected = TARGETS["sm_90"] if TRITON_DEVICE == "cpu" else CHIP, OPS["expert_gated"].reference(*args)
-    for tiling in family.candidates(args, chip):
+    for tiling in tunable.candidates(args, chip):
         if tiling.rows > 1 or tokens == 1:
-            assert difference(bounds_checked(family.run)(tiling, CHIP, args), expected, torch.float16) is None, tiling
+            assert difference(bounds_checked(tunable.run)(tiling, CHIP, args), expected, torch.float16) is None, tiling
 
 
 def test_a_choice_that_names_no_expert_reads_nothing_outside_the_weights():
-    family = FAMILIES["expert_matmul"]
+    tunable = TUNABLE_KERNELS["expert_matmul"]
     x, chosen, *rest = Samples(TRITON_DEVICE, torch.float16, "rows").expert_matmul(20, 64, 32, 64)
     wild = torch.where(chosen == 0, -7, torch.where(chosen == 4, 2**40, chosen))
-    tiling = family.candidates((x, chosen, *rest), CHIP)[0]
-    ours, theirs = (bounds_checked(family.run)(tiling, CHIP, (x, each, *rest)) for each in (wild, chosen))
+    tiling = tunable.candidates((x, chosen, *rest), CHIP)[0]
+    ours, theirs = (bounds_checked(tunable.run)(tiling, CHIP, (x, each, *rest)) for each in (wild, chosen))
     assert torch.equal(ours, theirs)

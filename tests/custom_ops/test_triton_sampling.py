@@ -12,11 +12,11 @@ from accelerate_awq.custom_ops.chips import chip_of
 from accelerate_awq.custom_ops.device_registry import Device, references_only
 from accelerate_awq.custom_ops.devices.gpu import triton_kernels
 from accelerate_awq.custom_ops.ops import OPS
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Samples
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
 from accelerate_awq.custom_ops.triton import launching
-from accelerate_awq.custom_ops.triton.families import FAMILIES
+from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 from support.devices import TRITON_DEVICE, checking_bounds, registered
 from support.launches import launches_of
 from support.op_cases import DTYPES, among_nans, cases, example
@@ -41,9 +41,9 @@ def samples(dtype=torch.float32, seed=0):
 
 
 def run(op, *arguments):
-    assert FAMILIES[op].accepts(arguments)
+    assert TUNABLE_KERNELS[op].accepts(arguments)
     with checking_bounds():
-        return FAMILIES[op].run("default", chip_of(torch.device(TRITON_DEVICE)), arguments)
+        return TUNABLE_KERNELS[op].run("default", chip_of(torch.device(TRITON_DEVICE)), arguments)
 
 
 def assert_writes_as_the_reference(op, arguments):
@@ -113,7 +113,7 @@ def test_greedy_takes_the_first_of_equals_and_refuses_what_is_not_finite(dtype):
 @pytest.mark.parametrize("vocabulary", [512, 5008, 32_000, QWEN_VOCABULARY])
 @pytest.mark.parametrize("error", [1 - 1e-5, 1 + 1e-5])
 def test_the_self_check_s_tokens_do_not_hang_on_how_exp_rounds(vocabulary, error):
-    call = Call("sample", FAMILIES["sample"].probe(samples().sample(1, vocabulary)))
+    call = OpCall("sample", TUNABLE_KERNELS["sample"].probe(samples().sample(1, vocabulary)))
     blurred = call.replace(temperature=call.temperature * error)
     assert OPS["sample"].reference(*blurred).tolist() == OPS["sample"].reference(*call.args).tolist()
 
@@ -132,7 +132,7 @@ def test_penalties_match_the_reference(data):
 
 
 def test_a_repetition_penalty_has_the_reference_s_bits():
-    call = Call("penalize", samples().penalize(3, 700, 2500))
+    call = OpCall("penalize", samples().penalize(3, 700, 2500))
     for unused in (call.presence_penalty, call.frequency_penalty, call.bias_until):
         unused.zero_()
     expected = map_tensors(torch.clone, call.args)
@@ -143,7 +143,7 @@ def test_a_repetition_penalty_has_the_reference_s_bits():
 
 @given(tokens=st.integers(1, 300), rows=st.integers(1, 200), length=st.integers(1, 20), has_history=st.booleans())
 def test_feeding_matches_the_reference_and_may_be_done_twice(tokens, rows, length, has_history):
-    call = Call("feed", samples().feed(tokens, rows, length))
+    call = OpCall("feed", samples().feed(tokens, rows, length))
     arguments = call.args if has_history else call.replace(history=None)
     assert_writes_as_the_reference("feed", arguments)
     run("feed", *arguments)
@@ -158,7 +158,7 @@ def test_checksums_match_the_reference(size, monkeypatch):
     sums, tensors = samples(torch.float16).checksum(size)
     expected = sums.clone()
     OPS["checksum"].reference(expected, tensors)
-    FAMILIES["checksum"].run("default", chip_of(sums.device), (sums, tensors))
+    TUNABLE_KERNELS["checksum"].run("default", chip_of(sums.device), (sums, tensors))
     assert sums.tolist() == expected.tolist()
 
 
@@ -171,7 +171,7 @@ def test_all_weights_are_checksummed_in_two_launches():
 def test_a_kernel_is_checked_at_its_first_use(op):
     with registered(Device("Triton", lambda _: True, load_kernels=triton_kernels)) as device:
         getattr(ops, op)(*example(op, TRITON_DEVICE, "rows"))
-    assert list(device.kernels.journal.choices.values()) == ["default"]
+    assert list(device.kernels.tuning_log.choices.values()) == ["default"]
 
 
 @pytest.mark.parametrize("op", ["feed", "penalize", "sample_into"])

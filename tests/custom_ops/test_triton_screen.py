@@ -10,13 +10,13 @@ from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Samples
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference
 from accelerate_awq.custom_ops.screen import Screen
-from accelerate_awq.custom_ops.triton.families import FAMILIES
+from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 from support.devices import TRITON_DEVICE, bounds_checked
 
 
 def both_heads(x, weight, k, norm=(None, 0.0, 0.0), bias=None, lowered=None):
     args = x, *norm, weight, bias, *Screen.of(weight), lowered, k
-    screened = bounds_checked(FAMILIES["screened_head"].run)("screened", chip_of(x.device), args)
+    screened = bounds_checked(TUNABLE_KERNELS["screened_head"].run)("screened", chip_of(x.device), args)
     return OPS["screened_head"].reference(*args), screened
 
 

@@ -226,7 +226,7 @@ def test_a_model_generates_greedy_through_the_triton_kernels(tmp_path, monkeypat
         model = sample.load(dtype=torch.float16)
         assert sample.continues(model)
         report = explain(model)
-        checked = {call.split()[0] for call in device_for(model.device).kernels.journal.choices}
+        checked = {call.split()[0] for call in device_for(model.device).kernels.tuning_log.choices}
     assert graphs.replayed >= 12
     assert {"feed", "sample_into"} <= checked
     assert "kernels      Triton" in report

@@ -12,8 +12,8 @@ from accelerate_awq.custom_ops.chips import chip_of
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Samples
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference
-from accelerate_awq.custom_ops.triton.families import FAMILIES
 from accelerate_awq.custom_ops.triton.screening import Screens
+from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 from accelerate_awq.engine import lm_head
 from support.models import GREEDY, SAMPLES, Sample, assert_same_generation, engine_of, prompt, tally, tiny, twin_of
 from support.processes import run_python
@@ -117,9 +117,9 @@ def test_experts_for_prompts_batches_and_single_tokens():
 def test_large_products_are_right_and_repeat_in_every_tiling(rows):
     """A race inside a kernel shows only when the card is full."""
     args = Samples("cuda", torch.float16, "rows").awq_matmul(rows, 3584, 3584, 128)
-    family, chip, expected = FAMILIES["awq_matmul"], chip_of(args[0].device), OPS["awq_matmul"].reference(*args)
-    for tiling in family.candidates(args, chip):
-        first, *others = (family.run(tiling, chip, args) for _ in range(20))
+    tunable, chip, expected = TUNABLE_KERNELS["awq_matmul"], chip_of(args[0].device), OPS["awq_matmul"].reference(*args)
+    for tiling in tunable.candidates(args, chip):
+        first, *others = (tunable.run(tiling, chip, args) for _ in range(20))
         assert difference(first, expected, torch.float16) is None, tiling
         assert all(torch.equal(first, other) for other in others), tiling
 

@@ -8,7 +8,7 @@ import torch
 pytest.importorskip("triton")
 
 from accelerate_awq.custom_ops.chips import TARGETS
-from accelerate_awq.custom_ops.device_registry import Journal
+from accelerate_awq.custom_ops.device_registry import TuningLog
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.custom_ops.triton import overlap_trial
 from accelerate_awq.custom_ops.tuning import timing, tuner
@@ -29,8 +29,8 @@ def trial(tmp_path, monkeypatch):
             mock.patch.multiple(overlap_trial, chip_of=lambda _: TARGETS[target], _chain=chain),
             mock.patch.object(timing, "seconds", lambda call, _: share if call.args[0].overlaps_launches else 1),
         ):
-            chip = overlap_trial.chip_after_trial(torch.device("cpu"), journal := Journal(), "1")
-        return chip.overlaps_launches, journal.choices.get("overlapping launches")
+            chip = overlap_trial.chip_after_trial(torch.device("cpu"), tuning_log := TuningLog(), "1")
+        return chip.overlaps_launches, tuning_log.choices.get("overlapping launches")
 
     return decide
 

@@ -1,4 +1,4 @@
-"""The recorder's use of `torch.cuda`, over stand-ins for its classes."""
+"""The capturer's use of `torch.cuda`, over stand-ins for its classes."""
 
 import gc
 import threading
@@ -13,7 +13,7 @@ import torch
 
 from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.runtime import graph_capture
-from accelerate_awq.custom_ops.runtime.graph_capture import BrokenCapture, CudaRecorder
+from accelerate_awq.custom_ops.runtime.graph_capture import BrokenCapture, CudaGraphCapturer
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.engine.memory import free_bytes
 from support.processes import run_python
@@ -54,7 +54,7 @@ def cuda(monkeypatch):
                 raise torch.AcceleratorError("operation failed due to a previous error during capture")
         state.streams.pop()
 
-    monkeypatch.setattr(graph_capture, "_recorders", WeakSet())
+    monkeypatch.setattr(graph_capture, "_capturers", WeakSet())
     monkeypatch.setattr(graph_capture, "_streams", {})
     stand_ins = {"graph": graph, "stream": stream, "device": nullcontext, "graph_pool_handle": object}
     stand_ins |= {"Stream": lambda _: next(pool), "CUDAGraph": Graph, "memory_reserved": lambda _: state.reserved}
@@ -68,14 +68,14 @@ def refuse():
 
 def test_a_failed_capture_leaves_the_caller_on_its_own_stream(cuda):
     with pytest.raises(RuntimeError, match=r"not permitted$"):
-        CudaRecorder(CARD).record(refuse)
+        CudaGraphCapturer(CARD).capture(refuse)
     assert cuda.streams == ["the caller's"]
 
 
 def test_an_invalidated_capture_names_its_cause_and_advises_a_restart(cuda):
     cuda.is_invalid = True
     with pytest.raises(BrokenCapture, match=r"operation not permitted\. Restart the process"):
-        CudaRecorder(CARD).record(refuse)
+        CudaGraphCapturer(CARD).capture(refuse)
 
 
 def test_no_other_thread_tunes_or_records_during_a_capture(cuda):
@@ -86,7 +86,7 @@ def test_no_other_thread_tunes_or_records_during_a_capture(cuda):
         other.start()
         other.join()
 
-    CudaRecorder(CARD).record(step)
+    CudaGraphCapturer(CARD).capture(step)
     assert got == [False]
 
 
@@ -117,7 +117,7 @@ def test_garbage_is_not_collected_during_a_capture(cuda):
         DroppedModel()
         return [[] for _ in range(20 * gc.get_threshold()[0])]
 
-    CudaRecorder(CARD).record(step)
+    CudaGraphCapturer(CARD).capture(step)
     gc.collect()
     assert ended_in_capture == [False]
 
@@ -127,27 +127,27 @@ def test_the_collector_is_left_as_it_was_also_after_a_failure(cuda, was_enabled)
     (gc.enable if was_enabled else gc.disable)()
     try:
         with pytest.raises(RuntimeError, match="not permitted"):
-            CudaRecorder(CARD).record(refuse)
+            CudaGraphCapturer(CARD).capture(refuse)
         assert gc.isenabled() == was_enabled
     finally:
         gc.enable()
 
 
 def test_the_capture_s_stream_has_multiplied_before_it(cuda, monkeypatch):
-    seen, recorder = [], CudaRecorder(CARD)
+    seen, capturer = [], CudaGraphCapturer(CARD)
     for name in ("mm", "addmm"):
         monkeypatch.setattr(torch, name, lambda *_: seen.append((cuda.streams[-1], cuda.capturing)))
-    recorder.record(int)
-    assert seen == [(recorder.stream, False)] * 2
+    capturer.capture(int)
+    assert seen == [(capturer.stream, False)] * 2
 
 
 def test_timings_reuse_one_stream_and_never_that_of_a_live_graph(cuda):
     used = []
-    replay = CudaRecorder(CARD).record(lambda: used.append(cuda.streams[-1]))
+    replay = CudaGraphCapturer(CARD).capture(lambda: used.append(cuda.streams[-1]))
     for _ in range(31):  # the next that torch hands out is the first again
         torch.cuda.Stream(CARD)
     for _ in range(40):
-        CudaRecorder(CARD).record(lambda: used.append(cuda.streams[-1]))
+        CudaGraphCapturer(CARD).capture(lambda: used.append(cuda.streams[-1]))
     replay()
     of_the_model, *of_timings = used
     assert len(set(of_timings)) == 1
@@ -155,19 +155,19 @@ def test_timings_reuse_one_stream_and_never_that_of_a_live_graph(cuda):
 
 
 def test_more_models_than_streams_still_record(cuda):
-    recorders = [CudaRecorder(CARD) for _ in range(34)]
-    assert len({recorder.stream for recorder in recorders[:32]}) == 32
-    recorders[-1].record(int)
+    capturers = [CudaGraphCapturer(CARD) for _ in range(34)]
+    assert len({capturer.stream for capturer in capturers[:32]}) == 32
+    capturers[-1].capture(int)
     assert len(cuda.graphs) == 1
 
 
-def test_a_recorder_s_graphs_end_together(cuda):
-    recorder = CudaRecorder(CARD)
-    replay = recorder.record(int)
-    recorder.record(int)
+def test_a_capturer_s_graphs_end_together(cuda):
+    capturer = CudaGraphCapturer(CARD)
+    replay = capturer.capture(int)
+    capturer.capture(int)
     with pytest.raises(RuntimeError, match="not permitted"):
-        recorder.record(refuse)
-    del recorder
+        capturer.capture(refuse)
+    del capturer
     gc.collect()
     assert [graph() is not None for graph in cuda.graphs] == [True] * 3
     del replay
@@ -180,7 +180,7 @@ def test_a_graph_s_scratch_memory_is_not_counted_as_free(cuda, monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (1000 - cuda.reserved, 1000))
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda _: 100)
     cuda.reserved = 150
-    replay = CudaRecorder(card).record(lambda: setattr(cuda, "reserved", 450))
+    replay = CudaGraphCapturer(card).capture(lambda: setattr(cuda, "reserved", 450))
     assert free_bytes(card) == 600
     del replay
     assert free_bytes(card) == 900
@@ -194,7 +194,7 @@ def test_on_rocm_the_watchdog_is_done_before_a_capture(cuda, monkeypatch, hip, b
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(graph_capture, "dist", mock.Mock(get_backend=lambda: backend))
     monkeypatch.setattr(torch_compat, "wait_for_collectives", lambda: seen.append(len(cuda.graphs)))
-    CudaRecorder(CARD).record(int)
+    CudaGraphCapturer(CARD).capture(int)
     assert seen == [0] * waits
 
 
@@ -212,7 +212,7 @@ import os
 from unittest import mock
 import torch
 from accelerate_awq import release_graphs
-from accelerate_awq.custom_ops.runtime.graph_capture import CudaRecorder
+from accelerate_awq.custom_ops.runtime.graph_capture import CudaGraphCapturer
 from accelerate_awq.model_patches.parallel import ranks
 
 class Graph:
@@ -223,8 +223,8 @@ vars(torch.cuda).update(dict.fromkeys(("graph_pool_handle", "Stream", "graph", "
 torch.cuda.memory_reserved = lambda _: 0
 torch.cuda.CUDAGraph, ranks.dist = Graph, mock.Mock(destroy_process_group=lambda: print("destroyed"))
 ranks.dist.is_initialized.side_effect = [False, True]
-CudaRecorder("of an earlier model")
+CudaGraphCapturer("of an earlier model")
 ranks.join(torch.device("cpu"))
-replay = CudaRecorder("cpu").record(int)
+replay = CudaGraphCapturer("cpu").capture(int)
 """
     assert run_python("-uc", script + ending, RANK=0).stdout.split() == ["released", "destroyed"]

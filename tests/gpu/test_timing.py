@@ -38,7 +38,7 @@ class Card(TorchDispatchMode):
         else:
             self.recording.append(run)
 
-    def record(self, step):
+    def capture(self, step):
         self.recording = launches = []
         step()
         self.recording = None
@@ -56,6 +56,6 @@ def test_a_short_kernel_is_timed_to_two_percent_on_cold_weights(monkeypatch, mic
     monkeypatch.setattr(timing, "_CACHE_BYTES", CACHE_BYTES)
     module = SimpleNamespace(Event=card.event, device=nullcontext)
     monkeypatch.setattr(torch, "get_device_module", lambda device: module)
-    with registered(replace(CPU, captures_graphs=True, recorder=lambda _: card)), card:
+    with registered(replace(CPU, captures_graphs=True, graph_capturer=lambda _: card)), card:
         found = timing.device_seconds(lambda x, w: card.launch(microseconds, w), (torch.ones(8), torch.ones(1000)), 9)
     assert found * 1e6 == pytest.approx(microseconds, rel=0.02)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from accelerate_awq import explain
-from accelerate_awq.custom_ops.device_registry import Journal
+from accelerate_awq.custom_ops.device_registry import TuningLog
 from accelerate_awq.custom_ops.devices import Device, Kernel, Kernels
 from accelerate_awq.custom_ops.devices.cpu import CPU
 from accelerate_awq.custom_ops.ops import OPS
@@ -22,7 +22,7 @@ COMPILER = tuner.Compiler("1")
 ARGUMENTS = example("awq_matmul", "cpu", "rows")
 
 
-class Matmuls(tuner.Family):
+class Matmuls(tuner.TunableKernel):
     def __init__(self, *configs):
         super().__init__("awq_matmul")
         self.configs, self.ran = configs, []
@@ -63,12 +63,12 @@ def timed(tmp_path, monkeypatch):
 
 def used(*configs, version="1"):
     """What a new process would run."""
-    family, journal = Matmuls(*configs), Journal()
-    kernel = tuner.Tuned(family, journal, tuner.Compiler(version))
+    tunable, tuning_log = Matmuls(*configs), TuningLog()
+    kernel = tuner.TunedKernel(tunable, tuning_log, tuner.Compiler(version))
     for _ in range(2):
         assert torch.equal(kernel(*ARGUMENTS), OPS["awq_matmul"].reference(*ARGUMENTS))
-    [choice] = journal.choices.values()
-    return choice, family.ran
+    [choice] = tuning_log.choices.values()
+    return choice, tunable.ran
 
 
 def test_the_clearly_fastest_is_chosen_and_a_later_process_only_checks_it(timed):
@@ -78,23 +78,23 @@ def test_the_clearly_fastest_is_chosen_and_a_later_process_only_checks_it(timed)
 
 
 def test_all_that_may_win_are_built_together_before_any_is_checked():
-    family = Matmuls("slow", "quick", "spare")
+    tunable = Matmuls("slow", "quick", "spare")
 
     @contextmanager
     def building_together():
         yield
-        family.ran.append("built")
+        tunable.ran.append("built")
 
-    tuner.Tuned(family, Journal(), replace(COMPILER, building_together=building_together))(*ARGUMENTS)
-    assert family.ran[:5] == ["slow", "quick", "built", "slow", "quick"]
+    tuner.TunedKernel(tunable, TuningLog(), replace(COMPILER, building_together=building_together))(*ARGUMENTS)
+    assert tunable.ran[:5] == ["slow", "quick", "built", "slow", "quick"]
 
 
 @pytest.mark.parametrize(("config", "pays"), [("quick", True), ("slow", False)])
 def test_a_kernel_that_may_lose_to_its_reference_says_whether_it_has(config, pays):
-    kernel = tuner.Tuned(Matmuls(config, tuner.REFERENCE), journal := Journal(), COMPILER)
+    kernel = tuner.TunedKernel(Matmuls(config, tuner.REFERENCE), tuning_log := TuningLog(), COMPILER)
     assert kernel.pays(*ARGUMENTS) == pays
     assert torch.equal(kernel(*ARGUMENTS), OPS["awq_matmul"].reference(*ARGUMENTS))
-    assert journal.fallbacks == {}
+    assert tuning_log.fallbacks == {}
 
 
 def test_a_stale_or_damaged_entry_is_measured_again(timed, tmp_path):
@@ -126,21 +126,21 @@ def test_a_configuration_that_cannot_win_is_built_only_as_a_last_resort(timed):
 
 
 def test_shapes_that_only_pass_build_nothing():
-    kernel = tuner.Tuned(family := Matmuls("slow", "quick"), Journal(), COMPILER)
+    kernel = tuner.TunedKernel(tunable := Matmuls("slow", "quick"), TuningLog(), COMPILER)
     with tuner.passing_shapes():
         assert torch.equal(kernel(*ARGUMENTS), OPS["awq_matmul"].reference(*ARGUMENTS))
-    assert family.ran == []
+    assert tunable.ran == []
     kernel(*ARGUMENTS)
-    assert family.ran[-1] == "quick"
+    assert tunable.ran[-1] == "quick"
 
 
 def test_a_lack_of_memory_is_not_held_against_a_kernel():
-    kernel = tuner.Tuned(family := Matmuls("hungry"), journal := Journal(), COMPILER)
+    kernel = tuner.TunedKernel(tunable := Matmuls("hungry"), tuning_log := TuningLog(), COMPILER)
     with pytest.raises(torch.OutOfMemoryError):
         kernel(*ARGUMENTS)
-    family.configs = ["quick"]
+    tunable.configs = ["quick"]
     kernel(*ARGUMENTS)
-    assert ([*journal.choices.values()], journal.fallbacks) == (["quick"], {})
+    assert ([*tuning_log.choices.values()], tuning_log.fallbacks) == (["quick"], {})
 
 
 def test_a_timing_that_fails_leaves_the_default(monkeypatch):
@@ -150,7 +150,7 @@ def test_a_timing_that_fails_leaves_the_default(monkeypatch):
 
 
 def test_float32_is_checked_as_coarsely_as_torch_is_allowed_to_multiply():
-    kernel = tuner.Tuned(Matmuls(), Journal(), COMPILER)
+    kernel = tuner.TunedKernel(Matmuls(), TuningLog(), COMPILER)
     expected = kernel.expected(ARGUMENTS)
     assert "off by" in kernel.problem_with("in TF32", ARGUMENTS, expected)
     torch.set_float32_matmul_precision("high")
@@ -162,8 +162,10 @@ def test_float32_is_checked_as_coarsely_as_torch_is_allowed_to_multiply():
 
 
 def test_a_wrong_kernel_warns_once_and_the_answer_is_still_right(qwen):
-    journal = Journal()
-    kernels = Kernels("wrong", {"awq_matmul": Kernel(tuner.Tuned(Matmuls("wrong"), journal, COMPILER))}, journal)
+    tuning_log = TuningLog()
+    kernels = Kernels(
+        "wrong", {"awq_matmul": Kernel(tuner.TunedKernel(Matmuls("wrong"), tuning_log, COMPILER))}, tuning_log
+    )
     with registered(Device("faulty", CPU.claims, load_kernels=lambda: kernels)):
         model = qwen.load()
         with pytest.warns(FallbackWarning) as warnings:
@@ -174,13 +176,13 @@ def test_a_wrong_kernel_warns_once_and_the_answer_is_still_right(qwen):
 
 
 def test_nothing_is_built_inside_a_capture(monkeypatch):
-    family = Matmuls("quick")
+    tunable = Matmuls("quick")
     monkeypatch.setattr(tuner, "is_capturing", lambda device: True)
     with pytest.warns(FallbackWarning, match="inside a graph capture"):
         assert torch.equal(
-            tuner.Tuned(family, Journal(), COMPILER)(*ARGUMENTS), OPS["awq_matmul"].reference(*ARGUMENTS)
+            tuner.TunedKernel(tunable, TuningLog(), COMPILER)(*ARGUMENTS), OPS["awq_matmul"].reference(*ARGUMENTS)
         )
-    assert family.ran == []
+    assert tunable.ran == []
 
 
 def test_a_device_fault_raises_and_names_the_switch(monkeypatch):

@@ -43,18 +43,18 @@ def note(*, key, fn, **_):
     return True  # Triton then builds nothing
 
 
-def only_launching(family):
+def only_launching(tunable):
     """Its launches reach Triton, and its results are the reference's. Probes, which nobody reads, take no memory."""
-    run, probe = family.run, family.probe
+    run, probe = tunable.run, tunable.probe
 
     def stand_in(config, chip, args):
         results = run(config, chip, on_meta(args))
         if args[0].is_meta:
             return results
         with tuner.references_only():
-            return OPS[family.op].reference(*args)
+            return OPS[tunable.op].reference(*args)
 
-    return mock.patch.multiple(family, run=stand_in, probe=lambda args: probe(on_meta(args)))
+    return mock.patch.multiple(tunable, run=stand_in, probe=lambda args: probe(on_meta(args)))
 
 
 def giving_zeros(op, shape):
@@ -70,7 +70,7 @@ def made_up_seconds(call, args):
 @contextmanager
 def new_process():
     """Only the tuner's files are left of an earlier one."""
-    from accelerate_awq.custom_ops.triton import experts, families, overlap_trial, projection_tuning, row_wise
+    from accelerate_awq.custom_ops.triton import experts, overlap_trial, projection_tuning, row_wise, tunable_kernels
 
     noise = mock.Mock(like=lambda x, *shape: None if x is None else x.new_empty(shape or x.shape))
     with ExitStack() as stack:
@@ -79,11 +79,11 @@ def new_process():
             mock.patch.multiple(tuner, seconds=made_up_seconds, may_measure=lambda _: True),
             mock.patch.multiple(overlap_trial, chip_of=lambda _: CHIP, _is_faster=lambda *_: True),
             mock.patch.object(tuner, "difference", return_value=None),
-            mock.patch.object(tuner.Tuned, "expected", return_value=None),
+            mock.patch.object(tuner.TunedKernel, "expected", return_value=None),
             *(mock.patch.object(user, "Noise", return_value=noise) for user in (experts, projection_tuning, row_wise)),
             giving_zeros("awq_matmul", lambda x, *rest: (*x.shape[:-1], rest[-1])),
             giving_zeros("paged_attention", lambda query, *_: query.shape),
-            *map(only_launching, families.FAMILIES.values()),
+            *map(only_launching, tunable_kernels.TUNABLE_KERNELS.values()),
             simulated_graphs(device=replace(CUDA)),
         ):
             stack.enter_context(context)

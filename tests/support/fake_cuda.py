@@ -24,9 +24,9 @@ from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.chips import chip_named
 from accelerate_awq.custom_ops.ops.samples import Samples
 from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors
-from accelerate_awq.custom_ops.triton.families import FAMILIES
 from accelerate_awq.custom_ops.triton.launching import diverting
-from accelerate_awq.custom_ops.triton.offline import stand_in_driver
+from accelerate_awq.custom_ops.triton.offline import offline_driver
+from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 from accelerate_awq.model_patches.layers.experts import pack_experts, separate_experts
 from accelerate_awq.model_patches.layers.linear import AwqLinear
 from accelerate_awq.model_patches.layers.stock_experts import stock_experts
@@ -75,7 +75,7 @@ def install():
         owner.get_device_properties = lambda device=None: card
     torch.cuda.current_device = CudaInterface.current_device = lambda: 0
     CudaInterface.is_available = lambda: True
-    triton.runtime.driver.set_active(stand_in_driver(CHIP))
+    triton.runtime.driver.set_active(offline_driver(CHIP))
     triton_helpers.set_driver_to_gpu = lambda: None
     triton_heuristics.CachingAutotuner.precompile = lambda self, *_, **__: self._precompile_worker()
     graph.GraphLowering.save_output_code = wrappers.append
@@ -191,7 +191,7 @@ class _Work(TorchDispatchMode):
 
 def most_launches_inside(node, batch):
     """What an op launches with the configuration, among all but dequantising, that launches most."""
-    family = FAMILIES[ops.BY_TARGET[node.target].name]
+    tunable = TUNABLE_KERNELS[ops.BY_TARGET[node.target].name]
 
     def concrete(tensor):
         sizes = [size if isinstance(size, int) else size.node.hint for size in tensor.shape]
@@ -200,10 +200,10 @@ def most_launches_inside(node, batch):
 
     args = map_tensors(concrete, torch.fx.node.map_arg(node.args, lambda source: source.meta["example_value"]))
     options = []
-    for config in family.candidates(args, CHIP):
+    for config in tunable.candidates(args, CHIP):
         launches = []
         with diverting(lambda kernel, *_, noted=launches: noted.append(kernel.fn.__name__)), _Work(launches):
-            family.run(config, CHIP, args)
+            tunable.run(config, CHIP, args)
         options += [launches] * (str(config) != "dequantize")
     return max(options, key=len)
 
@@ -257,7 +257,7 @@ def describe(family, tokens=TRACED_ROWS, seqs=TRACED_ROWS):
     ):  # from one layer's attention to the next is exactly one layer
         first, second = (index for index, call in enumerate(calls) if "paged_attention" in call)
         ours = iter(nodes[[node.target for node in nodes].index(ops.paged_attention) :])
-        layer = [(call, next(ours) if call in FAMILIES else None) for call in calls[first:second]]
+        layer = [(call, next(ours) if call in TUNABLE_KERNELS else None) for call in calls[first:second]]
         for batch in (1, 4):
             inside = ([call] if node is None else most_launches_inside(node, batch) for call, node in layer)
             found[f"layer at batch {batch}"] = [launch for launches in inside for launch in launches]

@@ -95,7 +95,7 @@ class Graphs:
         self.options.append(options)
         return graph.forward
 
-    def record(self, step):
+    def capture(self, step):
         capture = _Capture(self.damage)
         as_ops = mock.patch.object(ops, "dispatch", _call_op)
         with mock.patch.object(self, "capturing", True), as_ops, _Reads(_refuse), capture, _NativeCalls(capture):
@@ -141,7 +141,7 @@ class Graphs:
 @contextmanager
 def simulated_graphs(damage=None, device=CPU, overlaps=True):
     graphs = Graphs(damage)
-    traits = {"uses_inductor": True, "captures_graphs": True, "recorder": lambda _: graphs}
+    traits = {"uses_inductor": True, "captures_graphs": True, "graph_capturer": lambda _: graphs}
     traits["transfers"] = (lambda _: graphs) if overlaps else None
     with (
         registered(replace(device, name="simulated", claims=CPU.claims, **traits)),

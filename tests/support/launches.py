@@ -5,8 +5,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from accelerate_awq.custom_ops.chips import chip_named
 from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors
-from accelerate_awq.custom_ops.triton.families import FAMILIES
 from accelerate_awq.custom_ops.triton.launching import diverting
+from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 
 
 def torch_launches(op):
@@ -26,9 +26,9 @@ class _TorchLaunches(TorchDispatchMode):
 
 def launches_of(op, arguments):
     """The names of our kernels and of torch's, in the default configuration."""
-    family, chip, launches = FAMILIES[op], chip_named("sm_90"), []
+    tunable, chip, launches = TUNABLE_KERNELS[op], chip_named("sm_90"), []
     arguments = map_tensors(lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"), arguments)
-    assert family.accepts(arguments)
+    assert tunable.accepts(arguments)
     with diverting(lambda kernel, *_: launches.append(kernel.fn.__name__)), _TorchLaunches(launches):
-        family.run(family.candidates(arguments, chip)[0], chip, arguments)
+        tunable.run(tunable.candidates(arguments, chip)[0], chip, arguments)
     return launches

@@ -13,7 +13,7 @@ from accelerate_awq.compiler.passes.projections import activation_of, linear_of
 from accelerate_awq.compiler.passes.rewriting import can_fuse, fuse_many, insert, needs_gradient, replace_many
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 
 _MAX_RANK = 256  # beyond it, two plain matrix products are the better kernel
 
@@ -81,7 +81,7 @@ def _update(node: Any) -> tuple[Node, Node, Node, float] | None:
     return None
 
 
-def _single(node: Any) -> Call | None:
+def _single(node: Any) -> OpCall | None:
     """The `add_lora` of one layer whose result `node` is."""
     if m.name_of(node) != "getitem" or not m.calls(node.args[0], ops.add_lora):
         return None
@@ -89,12 +89,12 @@ def _single(node: Any) -> Call | None:
     return call if len(call.bases) == 1 else None
 
 
-def _kind(call: Call) -> tuple[Any, ...]:
+def _kind(call: OpCall) -> tuple[Any, ...]:
     """What updates must have in common to share an op."""
     weight = m.value(call.lora_a[0])
     return call.x, call.norm_weight, call.eps, call.offset, len(weight), weight.dtype
 
 
-def _joined(calls: Sequence[Call], activation: str | None) -> tuple[Any, ...]:
+def _joined(calls: Sequence[OpCall], activation: str | None) -> tuple[Any, ...]:
     lists = {name: [getattr(call, name)[0] for call in calls] for name in ("bases", "lora_a", "lora_b", "scalings")}
     return calls[0].replace(**lists, activation=activation)

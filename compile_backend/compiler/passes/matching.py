@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from accelerate_awq.custom_ops import ops, torch_compat
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 
 _CASTS = ("to", "float", "type_as", "half", "bfloat16")
 
@@ -29,9 +29,9 @@ def calls(node: Any, op: Any) -> bool:
     return isinstance(node, Node) and node.op == "call_function" and node.target is op
 
 
-def call(node: Node) -> Call:
+def call(node: Node) -> OpCall:
     """The arguments of one of our ops, by name."""
-    return Call(ops.BY_TARGET[node.target].name, node.args)
+    return OpCall(ops.BY_TARGET[node.target].name, node.args)
 
 
 def value(node: Any) -> Any:

@@ -12,7 +12,7 @@ from accelerate_awq.compiler.passes.norm import is_plain_norm
 from accelerate_awq.compiler.passes.rewriting import fuse, fuse_many, needs_gradient
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.layouts import DENSE
-from accelerate_awq.custom_ops.ops.arguments import Call
+from accelerate_awq.custom_ops.ops.arguments import OpCall
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def fuse_shared_inputs(graph: Graph) -> None:
         groups[layer.kind].append(layer.node)
     for nodes in groups.values():
         layers = list(filter(None, map(linear_of, nodes)))  # afresh: fusing another group may have changed the input
-        call = Call("norm_linears", _arguments(layers))
+        call = OpCall("norm_linears", _arguments(layers))
         gains_nothing = len(layers) == 1 and call.norm_weight is None and call.layout != DENSE
         if not gains_nothing and not any(map(needs_gradient, nodes)):
             fuse_many(nodes, ops.norm_linears, call.args, at=nodes[0])

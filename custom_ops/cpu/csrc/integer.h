@@ -142,7 +142,7 @@ void integer_panels(const Linear& layer, int64_t first, int64_t apart, const Rou
     const int64_t group = in.group_spans == 1 ? span : span / in.group_spans;
     for (int column = 0; column < kTile; column += V * kLanes) {
       const uint32_t* panels[V];
-      AWQ_UNROLL for (int v = 0; v < V; ++v) panels[v] = layer.words + start(column + v * kLanes, depth);
+      AWQ_UNROLL for (int v = 0; v < V; ++v) panels[v] = layer.qweight + start(column + v * kLanes, depth);
       for (int64_t block = span * in.span_blocks; block < (span + 1) * in.span_blocks; ++block) {
         const int64_t at = block * kBlockWords;
         const int64_t skipped = apart > 1 || at + kStreamAhead / (4 * kPanel) < depth ? 0 : 3 * depth * kPanel;  // to the next tile
@@ -185,7 +185,7 @@ inline void start_streams(const Linear& layer, int64_t tile, int64_t tiles, int6
   constexpr int kPanels = kTile / kPanel;
   for (int64_t row = 0; row < 16; ++row)
     for (int64_t panel = tile * kPanels; panel < (tile + tiles) * kPanels; panel += tiles) {
-      __builtin_prefetch(layer.words + (panel * depth + row) * kPanel, 0, 2);
+      __builtin_prefetch(layer.qweight + (panel * depth + row) * kPanel, 0, 2);
       if (row >= groups || row % 2) continue;
       __builtin_prefetch((layer.scales + (panel * groups + row) * kPanel).data, 0, 2);
       __builtin_prefetch(layer.zeros + (panel * groups + row) * kPanel, 0, 2);

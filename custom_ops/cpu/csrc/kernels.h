@@ -32,7 +32,7 @@ constexpr int kTile = 64;   // outputs that one task computes
 // A linear layer: either `dense` [N, K], or the three arrays of the "panels" layout.
 struct Linear {
   Floats dense;
-  const uint32_t* words = nullptr;
+  const uint32_t* qweight = nullptr;
   Floats scales;
   const uint8_t* zeros = nullptr;
   Floats bias;

@@ -51,7 +51,7 @@ struct Columns {
   float* out[kTileVectors];                           // in the first row
   int64_t span, group, word, next_panel;
 
-  AWQ_INLINE const uint32_t* words_of(int v) const { return layer.words + words[v] + word * kPanel; }
+  AWQ_INLINE const uint32_t* words_of(int v) const { return layer.qweight + words[v] + word * kPanel; }
   AWQ_INLINE Words zeros(int v) const {
     __builtin_prefetch(layer.zeros + groups[v] + group * kPanel + next_panel);
     return extend_bytes(layer.zeros + groups[v] + group * kPanel);

@@ -132,8 +132,8 @@ void project_in_floats(const Projection& job) {
       }
     });
     project_slab(job, first, in.rows, 1, few ? 0 : kStripFloats, [&](const Linear& layer, int64_t tile, int64_t, float* room, float* out) {
-      if (layer.words && few) packed_few_rows(layer, tile, in, out);
-      else if (layer.words) packed_many_rows(layer, tile, in, room, out);
+      if (layer.qweight && few) packed_few_rows(layer, tile, in, out);
+      else if (layer.qweight) packed_many_rows(layer, tile, in, room, out);
       else if (layer.dense.type == Type::f16) dense_rows<Type::f16>(layer, job.inputs, tile, in, out);
       else if (layer.dense.type == Type::bf16) dense_rows<Type::bf16>(layer, job.inputs, tile, in, out);
       else dense_rows<Type::f32>(layer, job.inputs, tile, in, out);

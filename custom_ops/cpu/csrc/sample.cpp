@@ -1,4 +1,4 @@
-// Penalties and the choice of a token, for one row of logits. Only the tokens that survive the cuts are ever sorted.
+// Penalties and the choice of a token, for one row of logits. Only the tokens that survive the filters are ever sorted.
 #include <cmath>
 #include <queue>
 

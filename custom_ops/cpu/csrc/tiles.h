@@ -39,7 +39,7 @@ constexpr int kPrefetchRows = 16;
 template <int R, int V>
 void packed_block(const Linear& layer, int64_t tile, int column, const Staged& in, int64_t row, float* out) {
   const int64_t depth = in.spans() * in.span_words;
-  const uint32_t* words = layer.words + panel_offset(tile, column, depth);
+  const uint32_t* words = layer.qweight + panel_offset(tile, column, depth);
   const float* x = in.x + row * in.stride;
   Vec total[R][V] = {};
   for (int64_t span = 0, at = 0; span < in.spans(); ++span) {
@@ -109,7 +109,7 @@ inline void packed_many_rows(const Linear& layer, int64_t tile, const Staged& in
       const int64_t index = panel_offset(tile, column, in.groups) + span / in.group_spans * kPanel;
       write(strip + column, to_float(extend_bytes(layer.zeros + index)));
       write(strip + kTile + column, load(layer.scales, index));
-      const uint32_t* words = layer.words + panel_offset(tile, column, depth) + span * count * kPanel;
+      const uint32_t* words = layer.qweight + panel_offset(tile, column, depth) + span * count * kPanel;
       float* to = strip + 2 * kTile + column / kBand * kBand * count * 8 + column % kBand;
       for (int64_t word = 0; word < count; ++word, words += kPanel) {
         __builtin_prefetch(words + (count + (span + 1 < in.spans() ? 0 : 3 * depth)) * kPanel, 0, 2);

@@ -155,14 +155,14 @@ def test_int8_activations_are_asked_for_and_reach_only_many_rows(qwen, isa):
 def test_a_second_thread_decodes_with_the_only_team():
     code = """
 import os, queue, threading, torch
-from accelerate_awq.custom_ops.cpu.threads import sole_team
+from accelerate_awq.custom_ops.cpu.threads import sole_thread_pool
 torch.set_num_threads(4)
 count = lambda: len(os.listdir("/proc/self/task"))
 alone, events = count(), queue.Queue()
 torch.ones(1 << 20).sum()
 def work():
     torch.set_num_threads(4)
-    with sole_team():
+    with sole_thread_pool():
         events.put("a token")
         events.join()
         threading.Event().wait(0.3)

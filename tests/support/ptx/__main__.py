@@ -15,7 +15,7 @@ from accelerate_awq.custom_ops.device_registry import references_only
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Heads, Samples
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
-from accelerate_awq.custom_ops.triton.families import FAMILIES
+from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 from accelerate_awq.custom_ops.tuning.tuner import REFERENCE
 from support.op_cases import among_nans
 from support.ptx.launch import emulating
@@ -34,7 +34,7 @@ def calls(samples):
     """An op that has no chosen call runs its example."""
     chosen = list(chosen_calls(samples))
     yield from chosen
-    for op in sorted(FAMILIES.keys() - {op for _, op, _ in chosen}):
+    for op in sorted(TUNABLE_KERNELS.keys() - {op for _, op, _ in chosen}):
         yield op, op, OPS[op].example_inputs(samples)
 
 
@@ -67,9 +67,9 @@ def chosen_calls(samples):
     yield "drafts", "paged_attention", samples.paged_attention([1, 0, 5], [70, 0, 21], heads, chunk_size=32)
     yield "prompts", "paged_attention", samples.paged_attention([3, 70], [3, 99], Heads(4, 1, 128, 128), offset=0.0)
     yield "feeding", "feed", samples.feed(150, 5, 9)
-    yield "penalties", "penalize", FAMILIES["penalize"].probe(samples.penalize(1, 1, 1))
-    yield "greedy", "sample_into", FAMILIES["sample_into"].probe(samples.sample_into(1, 8208, is_greedy=True))
-    yield "sampling", "sample", FAMILIES["sample"].probe(samples.sample(1, 8208))
+    yield "penalties", "penalize", TUNABLE_KERNELS["penalize"].probe(samples.penalize(1, 1, 1))
+    yield "greedy", "sample_into", TUNABLE_KERNELS["sample_into"].probe(samples.sample_into(1, 8208, is_greedy=True))
+    yield "sampling", "sample", TUNABLE_KERNELS["sample"].probe(samples.sample(1, 8208))
     sums, tensors = samples.checksum(4200)
     yield "checksums", "checksum", (sums[-2:], tensors[-2:])  # the emulator is not told of copies, which others need
 
@@ -81,8 +81,8 @@ def outcome(chip, op, arguments, config, **options):
         expected = OPS[op].compared(OPS[op].reference(*theirs), theirs), theirs[compared]
     with emulating(chip, by_address=ours if op == "checksum" else (), **options) as ran:
         try:
-            results = OPS[op].compared(FAMILIES[op].run(config, chip, ours), ours), ours[compared]
-            problem = difference(results, expected, FAMILIES[op].precision(ours))
+            results = OPS[op].compared(TUNABLE_KERNELS[op].run(config, chip, ours), ours), ours[compared]
+            problem = difference(results, expected, TUNABLE_KERNELS[op].precision(ours))
         except Fault as fault:
             problem = str(fault)
     matrix = {name for kernel in ran for name in re.findall(r"\b(mma|wgmma)\.", kernel.asm["ptx"])}
@@ -94,7 +94,7 @@ def main(target, dtype, *flags):
     chip = replace(chip, overlaps_launches=chip.can_overlap_launches)
     report = {"runs": {}, "damaged": {}}
     for index, (name, op, arguments) in enumerate(calls(Samples("cpu", getattr(torch, dtype), "rows"))):
-        default, *others = (config for config in FAMILIES[op].candidates(arguments, chip) if config != REFERENCE)
+        default, *others = (config for config in TUNABLE_KERNELS[op].candidates(arguments, chip) if config != REFERENCE)
         turn = index + (dtype == "bfloat16")
         if "--all" not in flags:
             others = [others[turn // 3 % len(others)]] if others and turn % 3 == 0 else []

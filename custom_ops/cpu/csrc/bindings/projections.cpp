@@ -36,7 +36,7 @@ class Projector : public Arguments {
     TORCH_CHECK(scales && zeros, "a packed weight needs scales and zeros");
     const int64_t panels = (outputs + kTile - 1) / kTile * (kTile / kPanel), groups = job.inputs / job.group;
     const int64_t depth = groups * ((job.group + kGroupMultiple - 1) / kGroupMultiple * kGroupMultiple / 8);
-    layer.words = reinterpret_cast<const uint32_t*>(
+    layer.qweight = reinterpret_cast<const uint32_t*>(
         dense(weight, {panels, depth, kPanel}, "the packed weight").const_data_ptr<int32_t>());
     layer.scales = floats(*scales, {panels, groups, kPanel}, "scales");
     layer.zeros = dense(*zeros, {panels, groups, kPanel}, "zeros").const_data_ptr<uint8_t>();
@@ -64,22 +64,22 @@ class Projector : public Arguments {
   const Tensor& x_;
 };
 
-Tensor awq_matmul(const Tensor& x, const Tensor& words, const Tensor& scales, const Tensor& zeros, const Optional& bias,
+Tensor awq_matmul(const Tensor& x, const Tensor& qweight, const Tensor& scales, const Tensor& zeros, const Optional& bias,
                   std::string_view layout, int64_t group, int64_t outputs) {
   Projector call(x, layout, group);
-  call.layer(words, scales, zeros, bias, outputs);
+  call.layer(qweight, scales, zeros, bias, outputs);
   Tensor out = call.result(outputs);
   project(call.job);
   return out;
 }
 
 // The rows that chose an expert are gathered, so that it is read once for all of them.
-Tensor expert_matmul(const Tensor& x, const Tensor& chosen, const Tensor& words, const Tensor& scales, const Tensor& zeros,
+Tensor expert_matmul(const Tensor& x, const Tensor& chosen, const Tensor& qweight, const Tensor& scales, const Tensor& zeros,
                      std::string_view layout, int64_t group, int64_t outputs) {
   TORCH_CHECK(x.dim() == 3 && chosen.dim() == 2 && (x.size(1) == 1 || x.size(1) == chosen.size(1)), "an input of shape ",
               x.sizes(), " does not fit choices of shape ", chosen.sizes());
   Arguments args;
-  const int64_t each = chosen.size(1), inputs = x.size(2), experts = words.size(0), size = x.element_size();
+  const int64_t each = chosen.size(1), inputs = x.size(2), experts = qweight.size(0), size = x.element_size();
   const int64_t* picks = args.dense(chosen, {x.size(0), each}, "the choice of experts").const_data_ptr<int64_t>();
   std::vector<std::vector<int64_t>> pairs(experts);
   for (int64_t pair = 0; pair < chosen.numel(); ++pair) {
@@ -95,7 +95,7 @@ Tensor expert_matmul(const Tensor& x, const Tensor& chosen, const Tensor& words,
     const Tensor rows = empty({count, inputs}, x);
     for (int64_t i = 0; i < count; ++i)
       std::memcpy((strided(rows) + i * inputs).data, (from + (x.size(1) == 1 ? own[i] / each : own[i]) * inputs).data, inputs * size);
-    const Tensor part = awq_matmul(rows, words[expert], scales[expert], zeros[expert], {}, layout, group, outputs);
+    const Tensor part = awq_matmul(rows, qweight[expert], scales[expert], zeros[expert], {}, layout, group, outputs);
     for (int64_t i = 0; i < count; ++i)
       std::memcpy((to + own[i] * outputs).data, (strided(part) + i * outputs).data, outputs * size);
   }

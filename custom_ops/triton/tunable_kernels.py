@@ -4,16 +4,16 @@ import pkgutil
 from importlib import import_module
 from pathlib import Path
 
-from accelerate_awq.custom_ops.tuning.tuner import Family
+from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
 
 
-def _gather() -> dict[str, Family]:
+def _gather() -> dict[str, TunableKernel]:
     found = {}
     for listed in pkgutil.iter_modules([str(Path(__file__).parent)]):
         module = import_module(f"{__package__}.{listed.name}")
-        for family in getattr(module, "KERNELS", ()):
-            found[family.op] = family
+        for tunable in getattr(module, "KERNELS", ()):
+            found[tunable.op] = tunable
     return dict(sorted(found.items()))
 
 
-FAMILIES = _gather()
+TUNABLE_KERNELS = _gather()
