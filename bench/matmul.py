@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from accelerate_awq.custom_ops import ops
-from accelerate_awq.custom_ops.chips import has_bfloat16_matmul
-from accelerate_awq.custom_ops.layouts import PANELS
 from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime.chips import has_bfloat16_matmul
+from accelerate_awq.custom_ops.weights.layouts import PANELS
 
 GROUP = 128
 

@@ -15,7 +15,7 @@ import torch
 from peers import IkLlamaCpp, LlamaCpp, Transformers, Worker, write_gguf, write_unquantised
 
 from accelerate_awq.benchmark.shapes import SHAPES, shape_config, write_checkpoint
-from accelerate_awq.custom_ops.chips import processor_name
+from accelerate_awq.custom_ops.runtime.chips import processor_name
 
 SCENARIOS = {
     "decode": {"batch": 1, "prompt": 4, "new": 128},

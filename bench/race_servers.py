@@ -20,7 +20,7 @@ from transformers import AutoTokenizer
 from accelerate_awq import load
 from accelerate_awq.benchmark.client import Client
 from accelerate_awq.benchmark.workloads import Prompt, synthetic
-from accelerate_awq.custom_ops.chips import processor_name
+from accelerate_awq.custom_ops.runtime.chips import processor_name
 
 
 def parse() -> argparse.Namespace:

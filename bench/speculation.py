@@ -18,7 +18,7 @@ from transformers import AutoTokenizer
 
 from accelerate_awq import accelerate_awq, load
 from accelerate_awq.benchmark.measuring import Clock
-from accelerate_awq.custom_ops.chips import processor_name
+from accelerate_awq.custom_ops.runtime.chips import processor_name
 
 Contender = Callable[[list[int]], tuple[list[int], float]]  # from a prompt to its answer, and tokens/s after the first
 

@@ -14,7 +14,7 @@ from race_servers import start
 
 from accelerate_awq.benchmark.client import Client
 from accelerate_awq.benchmark.workloads import synthetic
-from accelerate_awq.custom_ops.chips import processor_name
+from accelerate_awq.custom_ops.runtime.chips import processor_name
 
 FIELDS = {
     "name": {"type": "string"},

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.screen import BITS
+from accelerate_awq.custom_ops.weights.screen import BITS
 from accelerate_awq.engine.runner import Runner
 from accelerate_awq.engine.session import Session
 from accelerate_awq.generation.generate import Generate, warm_up

@@ -14,11 +14,11 @@ from typing import Any
 
 import torch
 
-from accelerate_awq.custom_ops.checksums import checksums
-from accelerate_awq.custom_ops.layouts import ROWS, Layout, register_layout
 from accelerate_awq.custom_ops.runtime.graph_capture import CudaGraphCapturer, GraphCapturer
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.custom_ops.runtime.transfers import Transfers
+from accelerate_awq.custom_ops.weights.checksums import checksums
+from accelerate_awq.custom_ops.weights.layouts import ROWS, Layout, register_layout
 
 FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 ANY_ROWS = sys.maxsize

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
 from accelerate_awq.model_patches.errors import CheckpointError, MissingWeights
 from accelerate_awq.model_patches.formats import GEMM
 from accelerate_awq.model_patches.loading import configs

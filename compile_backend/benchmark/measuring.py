@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers.generation.streamers import BaseStreamer
 
-from accelerate_awq.custom_ops.screen import BITS
 from accelerate_awq.custom_ops.tuning.timing import seconds
+from accelerate_awq.custom_ops.weights.screen import BITS
 from accelerate_awq.engine.probe import Probe, Unsupported
 from accelerate_awq.generation.generate import Generate
 from accelerate_awq.model_patches.paged.decoder import Decoder

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from accelerate_awq.benchmark.measuring import peak_bytes, rates, read_bandwidth, step_bytes
-from accelerate_awq.custom_ops.chips import chip_of, has_bfloat16_matmul, processor_name
 from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.runtime.chips import chip_of, has_bfloat16_matmul, processor_name
 from accelerate_awq.custom_ops.runtime.notices import long_step
 from accelerate_awq.engine.memory import free_bytes
 from accelerate_awq.model_patches.layers.linear import awq_layers

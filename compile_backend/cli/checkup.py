@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import typer
 
-from accelerate_awq.custom_ops.chips import Chip, chip_of, processor_name
 from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.runtime.chips import Chip, chip_of, processor_name
 from accelerate_awq.doctor.device import check_kernels, check_models
 from accelerate_awq.doctor.findings import Check, versions
 from accelerate_awq.doctor.speed import matmul_shape, time_matmuls

@@ -16,7 +16,7 @@ def doctor(
 ) -> None:
     """Check the kernels and graphs on this machine and time the matmul. Exits with 1 if a check fails."""
     from accelerate_awq.cli.checkup import for_device, for_target
-    from accelerate_awq.custom_ops.chips import chip_named
+    from accelerate_awq.custom_ops.runtime.chips import chip_named
     from accelerate_awq.model_patches.loading.pretrained import usable_device
 
     if target is not None and device is not None:

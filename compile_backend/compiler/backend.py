@@ -21,8 +21,8 @@ from accelerate_awq.compiler.passes.selection import select_after_attention
 from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.device_registry import ANY_ROWS
 from accelerate_awq.custom_ops.devices import Device, device_for
-from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.custom_ops.runtime.notices import first_line
+from accelerate_awq.custom_ops.weights.layouts import DENSE
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.fallback.torch_int4 import scale_pairs
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
-from accelerate_awq.custom_ops.torch_int4 import scale_pairs
 from accelerate_awq.custom_ops.tuning.timing import seconds
 
 ROW_COUNTS = (1, 4, 16, 64, 256, 1024, 4096)

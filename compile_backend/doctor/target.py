@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from accelerate_awq.custom_ops.chips import Chip
-from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.custom_ops.triton import offline
 from accelerate_awq.custom_ops.triton.projection import Projection
 from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
+from accelerate_awq.custom_ops.weights.layouts import ROWS
 from accelerate_awq.doctor.cases import QWEN_7B, SMOL_360M, UNUSUAL, Case, layer_cases
 from accelerate_awq.doctor.findings import Check
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from accelerate_awq.custom_ops.packing import ceil_div, round_up
+from accelerate_awq.custom_ops.weights.packing import ceil_div, round_up
 from accelerate_awq.engine.buffers import Buffers
 from accelerate_awq.engine.sequence import Scheduled
 from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 
-from accelerate_awq.custom_ops.packing import ceil_div
+from accelerate_awq.custom_ops.weights.packing import ceil_div
 from accelerate_awq.engine.allocator import Allocator
 from accelerate_awq.engine.sequence import FOREVER, Sequence
 from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE, MAX_ROLL_BACK, NULL_BLOCK, KVCache, Pool

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.packing import round_up
+from accelerate_awq.custom_ops.weights.packing import round_up
 
 Parts = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
 

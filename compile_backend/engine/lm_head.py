@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.ops.arguments import OpCall
-from accelerate_awq.custom_ops.screen import Screen
+from accelerate_awq.custom_ops.weights.screen import Screen
 from accelerate_awq.engine.memory import free_bytes
 from accelerate_awq.engine.sequence import Row, Sequence
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.custom_ops.runtime.graph_capture import pool_bytes
+from accelerate_awq.custom_ops.weights.packing import ceil_div
 from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE, KVCache, Pool
 from accelerate_awq.model_patches.parallel import ranks
 

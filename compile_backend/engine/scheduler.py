@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from accelerate_awq.custom_ops.packing import ceil_div
+from accelerate_awq.custom_ops.weights.packing import ceil_div
 from accelerate_awq.engine.blocks import BlockManager, block_hash
 from accelerate_awq.engine.sequence import Scheduled, Sequence
 from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE

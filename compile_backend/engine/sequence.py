@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from transformers import MaxTimeCriteria, StoppingCriteria
 
-from accelerate_awq.custom_ops.screen import Screen
+from accelerate_awq.custom_ops.weights.screen import Screen
 from accelerate_awq.engine.drafter import Drafter
 
 FOREVER = sys.maxsize // 2

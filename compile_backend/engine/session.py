@@ -19,8 +19,8 @@ from accelerate_awq.custom_ops.cpu.threads import sole_thread_pool
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime import interrupts
 from accelerate_awq.custom_ops.runtime.streams import made_current
-from accelerate_awq.custom_ops.screen import Screen
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
+from accelerate_awq.custom_ops.weights.screen import Screen
 from accelerate_awq.engine import lm_head
 from accelerate_awq.engine.cuda_graphs import CURE
 from accelerate_awq.engine.drafter import Drafter

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from accelerate_awq.custom_ops.packing import ceil_div
 from accelerate_awq.custom_ops.runtime.notices import long_step
 from accelerate_awq.custom_ops.tuning.tuner import tuning_ahead
+from accelerate_awq.custom_ops.weights.packing import ceil_div
 from accelerate_awq.engine.batch import MAX_PADDED_TOKENS, BatchShape, bucket
 from accelerate_awq.engine.lm_head import MAX_ROWS, MIN_NEW_TOKENS
 from accelerate_awq.engine.sampler import NonFiniteLogits

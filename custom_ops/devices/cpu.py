@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.chips import has_bfloat16_matmul
 from accelerate_awq.custom_ops.cpu.build import BuildError, chosen_isa, load_library
 from accelerate_awq.custom_ops.device_registry import (
     ANY_ROWS,
@@ -17,9 +16,10 @@ from accelerate_awq.custom_ops.device_registry import (
     KernelsUnavailable,
     RowCost,
 )
-from accelerate_awq.custom_ops.layouts import DENSE, PANELS, PANELS_INT8
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.registry import OPS, Op
+from accelerate_awq.custom_ops.runtime.chips import has_bfloat16_matmul
+from accelerate_awq.custom_ops.weights.layouts import DENSE, PANELS, PANELS_INT8
 
 _MAX_DENSE_ROWS = 16  # above this torch's own matmul wins, in the types that it has instructions for
 _MIN_INT8_ROWS = 8
@@ -105,7 +105,7 @@ def native_kernels(isa: str | None = None) -> Kernels:
 
 
 def _builtin_kernels() -> Kernels:
-    from accelerate_awq.custom_ops.torch_int4 import builtin_kernels
+    from accelerate_awq.custom_ops.fallback.torch_int4 import builtin_kernels
 
     return builtin_kernels("cpu")
 

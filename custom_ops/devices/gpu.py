@@ -7,10 +7,10 @@ from pathlib import Path
 
 import torch
 
-from accelerate_awq.custom_ops.checksums import checksums_at_once
 from accelerate_awq.custom_ops.device_registry import Device, Kernel, Kernels, KernelsUnavailable, RowCost, TuningLog
-from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.runtime.transfers import Transfers
+from accelerate_awq.custom_ops.weights.checksums import checksums_at_once
+from accelerate_awq.custom_ops.weights.layouts import ROWS
 
 # An estimate. A second row turns the step into one of 8 tokens, with more launches. Further rows fill that step.
 _ROW_COST = RowCost(first=0.15, later=0.01, knee=2)

@@ -4,7 +4,7 @@ from accelerate_awq.custom_ops.device_registry import Device, Kernels
 
 
 def _kernels() -> Kernels:
-    from accelerate_awq.custom_ops.torch_int4 import builtin_kernels
+    from accelerate_awq.custom_ops.fallback.torch_int4 import builtin_kernels
 
     return builtin_kernels("mps")
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelerate_awq.custom_ops.layouts import Packed, layout_named
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.registry import Gradient, Op, register_op
 from accelerate_awq.custom_ops.ops.samples import Arguments, LayerShape, Samples
+from accelerate_awq.custom_ops.weights.layouts import Packed, layout_named
 
 
 def reference(

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.checksums import bytes_of
 from accelerate_awq.custom_ops.ops.registry import Op, register_op
 from accelerate_awq.custom_ops.ops.sample import split_mix
 from accelerate_awq.custom_ops.ops.samples import Arguments, LayerShape, Samples
+from accelerate_awq.custom_ops.weights.checksums import bytes_of
 
 _SLAB = 1 << 22  # words at a time, which bounds the memory
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.custom_ops.ops.awq_matmul import make_inputs as awq_matmul_inputs
 from accelerate_awq.custom_ops.ops.registry import Op, register_op, run_part
 from accelerate_awq.custom_ops.ops.samples import Arguments, LayerShape, Samples
+from accelerate_awq.custom_ops.weights.layouts import DENSE
 
 
 def reference(

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.custom_ops.ops.registry import Op, register_op, run_part
 from accelerate_awq.custom_ops.ops.samples import Arguments, LayerShape, Samples
+from accelerate_awq.custom_ops.weights.layouts import DENSE
 
 
 def reference(

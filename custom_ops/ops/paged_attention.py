@@ -8,7 +8,7 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops.ops.registry import Op, register_op, run_part
 from accelerate_awq.custom_ops.ops.samples import Arguments, Heads, LayerShape, Samples
-from accelerate_awq.custom_ops.packing import ceil_div
+from accelerate_awq.custom_ops.weights.packing import ceil_div
 
 
 def reference(

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.layouts import DENSE, layout_named
 from accelerate_awq.custom_ops.ops.registry import OPS
-from accelerate_awq.custom_ops.packing import QuantizedWeight, ceil_div
+from accelerate_awq.custom_ops.weights.layouts import DENSE, layout_named
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight, ceil_div
 
 Arguments = tuple[Any, ...]
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.norm_linears import norm_linears
 from accelerate_awq.custom_ops.ops.registry import Op, register_op
 from accelerate_awq.custom_ops.ops.samples import Arguments, LayerShape, Samples
-from accelerate_awq.custom_ops.screen import Screen
+from accelerate_awq.custom_ops.weights.layouts import DENSE
+from accelerate_awq.custom_ops.weights.screen import Screen
 
 
 def reference(

@@ -7,9 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.ops.arguments import OpCall
-from accelerate_awq.custom_ops.packing import ceil_div
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.triton.attention_kernels import attend_kernel, combine_kernel, store_kernel
 from accelerate_awq.custom_ops.triton.launching import (
     aligned,
@@ -19,6 +18,7 @@ from accelerate_awq.custom_ops.triton.launching import (
     overlap_options,
     overlapping_if,
 )
+from accelerate_awq.custom_ops.weights.packing import ceil_div
 
 _FEW_SPLITS, _MAX_SPLITS = 4, 32
 _SHORT, _LONG = 16, 512  # tokens in a step: about as many as drafts have, and as many as prompts have

@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from accelerate_awq.custom_ops.chips import Chip
-from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments, Heads, Samples
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.triton import attention
 from accelerate_awq.custom_ops.tuning.probes import Shape, all_floats, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
+from accelerate_awq.custom_ops.weights.layouts import ROWS
 
 _WIDEST_HEAD = 256
 _MAX_PROBED_SLOTS = 1 << 17  # of all rows and heads together

@@ -7,13 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accelerate_awq.custom_ops.chips import Chip
-from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.triton.launching import launch, warp_options
 from accelerate_awq.custom_ops.triton.sampling_weights import split_mix
 from accelerate_awq.custom_ops.tuning.probes import Shape
 from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
+from accelerate_awq.custom_ops.weights.layouts import ROWS
 
 _TILE = tl.constexpr(2048)  # words
 _MAX_PARTS = 128  # blocks that share a tensor

@@ -6,14 +6,14 @@ import torch
 import triton
 import triton.language as tl
 
-from accelerate_awq.custom_ops.chips import Chip
-from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 from accelerate_awq.custom_ops.triton.launching import launch
 from accelerate_awq.custom_ops.tuning.probes import Shape
 from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
+from accelerate_awq.custom_ops.weights.layouts import ROWS
 
 _BLOCK = tl.constexpr(128)
 

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accelerate_awq.custom_ops.chips import Chip
+from accelerate_awq.custom_ops.runtime.chips import Chip
 
 Launcher = Callable[[Any, tuple[int, ...], tuple[Any, ...], dict[str, Any]], None]
 

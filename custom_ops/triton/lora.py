@@ -7,16 +7,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments
-from accelerate_awq.custom_ops.packing import ceil_div, round_up
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors, tensors_in
 from accelerate_awq.custom_ops.triton.launching import aligned, launch
 from accelerate_awq.custom_ops.triton.projection_kernels import activate, locate, pick
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
+from accelerate_awq.custom_ops.weights.packing import ceil_div, round_up
 
 _SIDE = tl.constexpr(16)  # rows and ranks in a block: the least that `tl.dot` takes
 _STEP = tl.constexpr(32)  # inputs

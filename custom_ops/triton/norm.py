@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accelerate_awq.custom_ops.chips import Chip
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, overlap_options
 from accelerate_awq.custom_ops.triton.overlap import await_inputs
 from accelerate_awq.custom_ops.triton.row_wise import Rowwise

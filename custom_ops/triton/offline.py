@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from accelerate_awq.custom_ops import torch_compat
-from accelerate_awq.custom_ops.chips import Chip
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.triton.launching import diverting
 from accelerate_awq.custom_ops.triton.loops import Loop, amd_loop, nvidia_loop
 

@@ -7,10 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.chips import Chip, chip_of
 from accelerate_awq.custom_ops.device_registry import TuningLog
-from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
+from accelerate_awq.custom_ops.runtime.chips import Chip, chip_of
 from accelerate_awq.custom_ops.runtime.disk_cache import read_entry, write_entry
 from accelerate_awq.custom_ops.runtime.notices import first_line, long_step
 from accelerate_awq.custom_ops.triton.launching import building_together
@@ -18,6 +17,7 @@ from accelerate_awq.custom_ops.triton.projection import Projection, project
 from accelerate_awq.custom_ops.triton.tilings import tilings
 from accelerate_awq.custom_ops.tuning import timing, tuner
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
+from accelerate_awq.custom_ops.weights.layouts import ROWS
 
 SWITCH = "ACCELERATE_AWQ_OVERLAP"
 

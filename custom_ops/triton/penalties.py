@@ -6,13 +6,13 @@ import torch
 import triton
 import triton.language as tl
 
-from accelerate_awq.custom_ops.chips import Chip
-from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, warp_options
 from accelerate_awq.custom_ops.tuning.probes import Shape
 from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
+from accelerate_awq.custom_ops.weights.layouts import ROWS
 
 _TOKENS = tl.constexpr(1024)  # of the history, at a time
 _PAIRED = tl.constexpr(64)  # ids that are compared with each other at a time

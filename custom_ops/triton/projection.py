@@ -11,10 +11,8 @@ import torch.nn.functional as F
 import triton
 from torch import Tensor
 
-from accelerate_awq.custom_ops.chips import Chip
-from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.ops.arguments import OpCall
-from accelerate_awq.custom_ops.packing import ceil_div, round_up
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.triton.experts import group_by_expert
 from accelerate_awq.custom_ops.triton.launching import (
     aligned,
@@ -27,6 +25,8 @@ from accelerate_awq.custom_ops.triton.launching import (
 )
 from accelerate_awq.custom_ops.triton.norm import rms_norm
 from accelerate_awq.custom_ops.triton.projection_kernels import dequantize_kernel, finish_kernel, project_kernel
+from accelerate_awq.custom_ops.weights.layouts import ROWS
+from accelerate_awq.custom_ops.weights.packing import ceil_div, round_up
 
 MAX_SPLITS = 8
 _FINISH_COLUMNS = 512

@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
-from accelerate_awq.custom_ops.chips import Chip
-from accelerate_awq.custom_ops.layouts import ROWS
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments
-from accelerate_awq.custom_ops.packing import ceil_div
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.triton import projection
 from accelerate_awq.custom_ops.triton.row_wise import WIDEST_ROW
 from accelerate_awq.custom_ops.triton.tilings import expert_tilings, may_win, row_counts, row_limit, tilings
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, all_floats, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
+from accelerate_awq.custom_ops.weights.layouts import ROWS
+from accelerate_awq.custom_ops.weights.packing import ceil_div
 
 _MAX_PROBED_ROWS = 2048
 _MAX_PROBED_PAIRS = 1024  # of a token and an expert

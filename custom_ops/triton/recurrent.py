@@ -5,11 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.gated_delta_rule import L2_EPS
 from accelerate_awq.custom_ops.ops.samples import Arguments
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, warp_options
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.ops.samples import Arguments
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, all_floats, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import TunableKernel

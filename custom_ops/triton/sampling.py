@@ -7,11 +7,11 @@ import torch
 import triton
 from torch import Tensor
 
-from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, warp_options
 from accelerate_awq.custom_ops.triton.sampling_kernels import choose_kernel, greedy_kernel, maxima_kernel, weigh_kernel

@@ -7,15 +7,15 @@ import torch
 import triton
 from torch import Tensor
 
-from accelerate_awq.custom_ops.chips import Chip
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments
-from accelerate_awq.custom_ops.packing import ceil_div
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.triton import screening_kernels as kernels
 from accelerate_awq.custom_ops.triton.launching import aligned, launch, overlap_options, register_options
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import REFERENCE, TunableKernel
+from accelerate_awq.custom_ops.weights.packing import ceil_div
 
 _WIDEST = 16384
 _SQUARES = 8  # of outputs, in a tile

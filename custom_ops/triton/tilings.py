@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import torch
 
-from accelerate_awq.custom_ops.chips import Chip
-from accelerate_awq.custom_ops.packing import ceil_div
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.triton.projection import MAX_SPLITS, Projection, Tiling
+from accelerate_awq.custom_ops.weights.packing import ceil_div
 
 ROW_LIMITS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048)
 

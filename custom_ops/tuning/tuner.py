@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from accelerate_awq.custom_ops.chips import Chip, chip_of
 from accelerate_awq.custom_ops.device_registry import DISABLE_VARIABLE, TuningLog, references_only
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Arguments
+from accelerate_awq.custom_ops.runtime.chips import Chip, chip_of
 from accelerate_awq.custom_ops.runtime.disk_cache import read_entry, write_entry
 from accelerate_awq.custom_ops.runtime.graph_capture import exclusive
 from accelerate_awq.custom_ops.runtime.notices import first_line, long_step

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight, ceil_div, round_up
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight, ceil_div, round_up
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 WORDS = (torch.int32,)

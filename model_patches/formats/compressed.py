@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles, unpack_nibbles
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight, pack_nibbles, unpack_nibbles
 from accelerate_awq.model_patches.formats.base import FLOATS, WORDS, Expected, Format, Geometry, checked_zeros
 from accelerate_awq.model_patches.formats.rows import Plain, as_plain, as_rows
 

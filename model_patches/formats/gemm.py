@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles, unpack_nibbles
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight, pack_nibbles, unpack_nibbles
 from accelerate_awq.model_patches.formats.base import FLOATS, WORDS, Expected, Format, Geometry
 
 _OUTPUT_IN_NIBBLE = [0, 2, 4, 6, 1, 3, 5, 7]

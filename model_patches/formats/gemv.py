@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles, round_up, unpack_nibbles
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight, pack_nibbles, round_up, unpack_nibbles
 from accelerate_awq.model_patches.formats.base import FLOATS, WORDS, Expected, Format, Geometry, checked_zeros
 
 

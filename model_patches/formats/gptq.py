@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles, unpack_nibbles
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight, pack_nibbles, unpack_nibbles
 from accelerate_awq.model_patches.formats.base import FLOATS, WORDS, Expected, Format, Geometry
 from accelerate_awq.model_patches.formats.rows import Plain, as_plain, as_rows
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles, unpack_nibbles
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight, pack_nibbles, unpack_nibbles
 from accelerate_awq.model_patches.formats.base import Geometry
 
 

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.layouts import Layout, Packed, layout_named
-from accelerate_awq.custom_ops.packing import QuantizedWeight
+from accelerate_awq.custom_ops.weights.layouts import Layout, Packed, layout_named
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.layers.linear import AwqLinear
 from accelerate_awq.model_patches.layers.packed import PackedModule

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.layouts import Layout, Packed, layout_named
-from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.custom_ops.torch_compat import PARAMETERS
+from accelerate_awq.custom_ops.weights.layouts import Layout, Packed, layout_named
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
 from accelerate_awq.model_patches.formats import GEMM, Format, Geometry
 from accelerate_awq.model_patches.layers.frozen import FrozenWeight
 from accelerate_awq.model_patches.layers.packed import PackedModule

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.layouts import Layout, Packed
 from accelerate_awq.custom_ops.torch_compat import Hooked
+from accelerate_awq.custom_ops.weights.layouts import Layout, Packed
 
 _repacking = threading.Lock()
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.errors import CheckpointError, MissingWeights
 from accelerate_awq.model_patches.formats import FORMATS, Format, Geometry

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.custom_ops.torch_compat import PARAMETERS
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
 from accelerate_awq.model_patches.layers.linear import AwqLinear
 from accelerate_awq.model_patches.loading.files import Stored
 from accelerate_awq.model_patches.loading.plan import LayerPlan

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import cache_utils as stock
 
-from accelerate_awq.custom_ops.packing import ceil_div
+from accelerate_awq.custom_ops.weights.packing import ceil_div
 
 BLOCK_SIZE = 16  # tokens
 NULL_BLOCK = 0  # belongs to no sequence: padding writes to it, and masked columns read it

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
 from accelerate_awq.model_patches.layers.linear import AwqLinear, ScaledActivation
 from accelerate_awq.model_patches.loading.stored import StoredLinear
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight
 from accelerate_awq.custom_ops.runtime.notices import long_step
 from accelerate_awq.custom_ops.torch_compat import PARAMETERS
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.layers.experts import SeparateExperts, pack_experts, separate_experts
 from accelerate_awq.model_patches.layers.linear import AwqLinear, dense_layers, is_plain_linear

@@ -10,7 +10,7 @@ from huggingface_hub.utils.tqdm import tqdm
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
 from accelerate_awq.model_patches.quantize.blocks import Call, decoder_blocks, record_calls, wide_copy
 from accelerate_awq.model_patches.quantize.folds import Fold, Stage, find_stages
 from accelerate_awq.model_patches.quantize.hessian import Aim, Hessian

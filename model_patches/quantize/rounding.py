@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight, pack_nibbles
 from accelerate_awq.model_patches.quantize.hessian import Hessian
 
 SMALLEST_SCALE = 2.0**-24  # the smallest float16 above zero

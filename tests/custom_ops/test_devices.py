@@ -3,9 +3,9 @@ import torch
 
 from accelerate_awq import explain
 from accelerate_awq.custom_ops.devices import Device, Kernel, Kernels, device_for, register_device
-from accelerate_awq.custom_ops.layouts import Layout, Packed
 from accelerate_awq.custom_ops.ops import OPS
-from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles
+from accelerate_awq.custom_ops.weights.layouts import Layout, Packed
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight, pack_nibbles
 from accelerate_awq.model_patches.layers.linear import awq_layers
 from support.devices import registered
 from support.models import summary, tally

@@ -9,19 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accelerate_awq.custom_ops import ops
-from accelerate_awq.custom_ops.checksums import checksums, checksums_at_once
-from accelerate_awq.custom_ops.chips import TARGETS, chip_of
 from accelerate_awq.custom_ops.cpu.build import supported_isas
 from accelerate_awq.custom_ops.device_registry import references_only
 from accelerate_awq.custom_ops.devices import Device
 from accelerate_awq.custom_ops.devices.cpu import CPU, native_kernels
 from accelerate_awq.custom_ops.devices.gpu import triton_kernels
-from accelerate_awq.custom_ops.layouts import layout_named
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Heads, Samples
-from accelerate_awq.custom_ops.packing import QuantizedWeight
+from accelerate_awq.custom_ops.runtime.chips import TARGETS, chip_of
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors, tensors_in
+from accelerate_awq.custom_ops.weights.checksums import checksums, checksums_at_once
+from accelerate_awq.custom_ops.weights.layouts import layout_named
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
 from support.devices import TRITON_DEVICE, bounds_checked, registered
 from support.op_cases import DTYPES, among_nans, cases, example
 

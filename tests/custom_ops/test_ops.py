@@ -7,12 +7,12 @@ from torch._subclasses import FakeTensorMode
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices import Device, Kernel, Kernels
 from accelerate_awq.custom_ops.devices.cpu import CPU
-from accelerate_awq.custom_ops.layouts import PANELS, ROWS
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Heads, Samples
-from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles
 from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors, tensors_in
+from accelerate_awq.custom_ops.weights.layouts import PANELS, ROWS
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight, pack_nibbles
 from support.devices import registered
 from support.op_cases import example
 from support.processes import run_python

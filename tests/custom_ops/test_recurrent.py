@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.models.qwen3_next.modeling_qwen3_next import torch_chunk_gated_delta_rule
 
-from accelerate_awq.custom_ops.chips import chip_of
 from accelerate_awq.custom_ops.cpu.build import supported_isas
 from accelerate_awq.custom_ops.devices.cpu import native_kernels
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Heads, Samples
+from accelerate_awq.custom_ops.runtime.chips import chip_of
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
 from support.devices import TRITON_DEVICE, bounds_checked
 from support.op_cases import DTYPES, among_nans, example

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from accelerate_awq.custom_ops.cpu.build import supported_isas
 from accelerate_awq.custom_ops.devices.cpu import native_kernels
 from accelerate_awq.custom_ops.ops.samples import Samples
-from accelerate_awq.custom_ops.screen import Screen
+from accelerate_awq.custom_ops.weights.screen import Screen
 from support.op_cases import DTYPES, OFFSETS
 
 pytestmark = pytest.mark.parametrize("isa", supported_isas())

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from accelerate_awq import explain
 from accelerate_awq.custom_ops.devices import Device, device_for
+from accelerate_awq.custom_ops.fallback.torch_int4 import builtin_kernels
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Samples
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference
-from accelerate_awq.custom_ops.torch_int4 import builtin_kernels
 from accelerate_awq.model_patches.layers.linear import awq_layers
 from support.devices import registered
 from support.models import Sample

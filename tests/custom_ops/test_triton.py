@@ -11,8 +11,8 @@ from torch._subclasses import FakeTensorMode
 triton = pytest.importorskip("triton")
 
 from accelerate_awq.custom_ops import ops  # noqa: E402
-from accelerate_awq.custom_ops.chips import TARGETS, chip_of  # noqa: E402
 from accelerate_awq.custom_ops.ops.samples import Heads, Samples  # noqa: E402
+from accelerate_awq.custom_ops.runtime.chips import TARGETS, chip_of  # noqa: E402
 from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors, tensors_in  # noqa: E402
 from accelerate_awq.custom_ops.triton import launching  # noqa: E402
 from accelerate_awq.custom_ops.triton.attention import Tiling  # noqa: E402

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 pytest.importorskip("triton")
 
-from accelerate_awq.custom_ops.chips import TARGETS, chip_of
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime.chips import TARGETS, chip_of
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference
 from accelerate_awq.custom_ops.triton import experts
 from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS

@@ -8,12 +8,12 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from accelerate_awq.custom_ops import ops
-from accelerate_awq.custom_ops.chips import chip_of
 from accelerate_awq.custom_ops.device_registry import Device, references_only
 from accelerate_awq.custom_ops.devices.gpu import triton_kernels
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime.chips import chip_of
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
 from accelerate_awq.custom_ops.triton import launching
 from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS

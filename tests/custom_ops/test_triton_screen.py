@@ -5,12 +5,12 @@ import torch
 
 pytest.importorskip("triton")
 
-from accelerate_awq.custom_ops.chips import chip_of
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime.chips import chip_of
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference
-from accelerate_awq.custom_ops.screen import Screen
 from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
+from accelerate_awq.custom_ops.weights.screen import Screen
 from support.devices import TRITON_DEVICE, bounds_checked
 
 

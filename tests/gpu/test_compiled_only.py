@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from accelerate_awq.custom_ops.chips import TARGETS, chip_named
+from accelerate_awq.custom_ops.runtime.chips import TARGETS, chip_named
 from support.kernel_names import kernel_names
 from support.processes import TESTS, run_command, run_python
 
@@ -91,7 +91,7 @@ def test_the_kernels_compile_well(target):
 def test_the_inspection_rejects_a_bad_kernel(tmp_path):
     (tmp_path / "bad.py").write_text("""
 import torch, triton, triton.language as tl
-from accelerate_awq.custom_ops.chips import chip_named
+from accelerate_awq.custom_ops.runtime.chips import chip_named
 from accelerate_awq.custom_ops.triton import offline
 from accelerate_awq.custom_ops.triton.launching import launch
 

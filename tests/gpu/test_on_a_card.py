@@ -8,9 +8,9 @@ import torch
 pytest.importorskip("triton")
 
 from accelerate_awq import accelerate_awq, explain, quantize
-from accelerate_awq.custom_ops.chips import chip_of
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime.chips import chip_of
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference
 from accelerate_awq.custom_ops.triton.screening import Screens
 from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS

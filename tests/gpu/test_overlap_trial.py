@@ -7,8 +7,8 @@ import torch
 
 pytest.importorskip("triton")
 
-from accelerate_awq.custom_ops.chips import TARGETS
 from accelerate_awq.custom_ops.device_registry import TuningLog
+from accelerate_awq.custom_ops.runtime.chips import TARGETS
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.custom_ops.triton import overlap_trial
 from accelerate_awq.custom_ops.tuning import timing, tuner

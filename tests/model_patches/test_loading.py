@@ -10,8 +10,8 @@ from transformers import AutoModel, AutoModelForCausalLM, AwqConfig
 from transformers.quantizers import AutoHfQuantizer, AutoQuantizationConfig
 
 from accelerate_awq import explain, load, quantize
-from accelerate_awq.custom_ops.packing import unpack_nibbles
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
+from accelerate_awq.custom_ops.weights.packing import unpack_nibbles
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.layers.linear import awq_layers
 from accelerate_awq.model_patches.loading.quantizer import Quantizer

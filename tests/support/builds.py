@@ -18,10 +18,10 @@ from transformers import AutoModelForCausalLM
 
 from accelerate_awq import accelerate_awq
 from accelerate_awq.benchmark.shapes import shape_config
-from accelerate_awq.custom_ops.chips import chip_named
 from accelerate_awq.custom_ops.devices.gpu import CUDA
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime.chips import chip_named
 from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors
 from accelerate_awq.custom_ops.triton.offline import compiling_for
 from accelerate_awq.custom_ops.tuning import tuner

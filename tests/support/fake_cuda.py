@@ -21,8 +21,8 @@ from accelerate_awq import accelerate_awq
 from accelerate_awq.benchmark.shapes import SHAPES, shape_config
 from accelerate_awq.compiler.backend import compile_graph
 from accelerate_awq.custom_ops import ops, torch_compat
-from accelerate_awq.custom_ops.chips import chip_named
 from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime.chips import chip_named
 from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors
 from accelerate_awq.custom_ops.triton.launching import diverting
 from accelerate_awq.custom_ops.triton.offline import offline_driver

@@ -3,7 +3,7 @@
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from accelerate_awq.custom_ops.chips import chip_named
+from accelerate_awq.custom_ops.runtime.chips import chip_named
 from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors
 from accelerate_awq.custom_ops.triton.launching import diverting
 from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS

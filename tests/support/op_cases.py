@@ -3,10 +3,10 @@
 import torch
 from hypothesis import strategies as st
 
-from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.activations import ACTIVATIONS
 from accelerate_awq.custom_ops.ops.samples import Heads, Samples
+from accelerate_awq.custom_ops.weights.layouts import DENSE
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 OFFSETS = st.sampled_from([None, 0.0, 1.0])

@@ -10,7 +10,7 @@ from torch.fx.node import map_arg
 from accelerate_awq.compiler.passes import matching as m
 from accelerate_awq.compiler.passes.rewriting import erase
 from accelerate_awq.custom_ops import ops
-from accelerate_awq.custom_ops.layouts import DENSE
+from accelerate_awq.custom_ops.weights.layouts import DENSE
 
 
 def find_head(graph: Graph) -> Node | None:

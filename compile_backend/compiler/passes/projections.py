@@ -11,8 +11,8 @@ from accelerate_awq.compiler.passes import matching as m
 from accelerate_awq.compiler.passes.norm import is_plain_norm
 from accelerate_awq.compiler.passes.rewriting import fuse, fuse_many, needs_gradient
 from accelerate_awq.custom_ops import ops
-from accelerate_awq.custom_ops.layouts import DENSE
 from accelerate_awq.custom_ops.ops.arguments import OpCall
+from accelerate_awq.custom_ops.weights.layouts import DENSE
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from accelerate_awq.compiler.passes import matching as m
 from accelerate_awq.compiler.passes.norm import is_plain_norm
 from accelerate_awq.compiler.passes.rewriting import can_fuse, insert, needs_gradient, replace
 from accelerate_awq.custom_ops import ops
-from accelerate_awq.custom_ops.layouts import DENSE
+from accelerate_awq.custom_ops.weights.layouts import DENSE
 
 
 def selections(graph: Graph) -> list[Node]:

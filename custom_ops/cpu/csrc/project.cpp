@@ -3,9 +3,9 @@
 #include <cmath>
 #include <numeric>
 
-#include "integer.h"
-#include "pairs.h"
-#include "planes.h"
+#include "matmul_int8.h"
+#include "matmul_int16.h"
+#include "matmul_amx.h"
 
 namespace awq {
 namespace {

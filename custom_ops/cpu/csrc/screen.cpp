@@ -6,8 +6,8 @@
 #include <queue>
 
 #include "amx.h"
-#include "dots.h"
-#include "tiles.h"
+#include "dot_int16.h"
+#include "matmul_float.h"
 
 namespace awq {
 namespace {

@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import torch
 
-from accelerate_awq.custom_ops.chips import chip_named
 from accelerate_awq.custom_ops.device_registry import references_only
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Heads, Samples
+from accelerate_awq.custom_ops.runtime.chips import chip_named
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
 from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 from accelerate_awq.custom_ops.tuning.tuner import REFERENCE

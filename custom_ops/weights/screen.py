@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelerate_awq.custom_ops.packing import round_up
+from accelerate_awq.custom_ops.weights.packing import round_up
 
 BITS = 6
 _MIDDLE = (2**BITS - 1) / 2

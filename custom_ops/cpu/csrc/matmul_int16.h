@@ -1,10 +1,10 @@
 // The integer product for several rows, which share the cost of unpacking the weights to 16 bits.
 //
-// Inputs are rounded to 16 bits as in integer.h, so that the inner loop is nothing but multiplications.
+// Inputs are rounded to 16 bits as in matmul_int8.h, so that the inner loop is nothing but multiplications.
 #pragma once
 
-#include "dots.h"
-#include "integer.h"
+#include "dot_int16.h"
+#include "matmul_int8.h"
 
 #if defined(__AVX2__)
 

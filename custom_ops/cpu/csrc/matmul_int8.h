@@ -1,12 +1,12 @@
 // The 4-bit product in bytes, for 16-bit models on x86. It takes half the instructions of the one in floats, or less.
 //
 // Each span of inputs is rounded to 16 bits under a scale of its own, and kept as two planes of signed bytes. A span's
-// sum is exact in integers, so it equals that of pairs.h. The "int8" mode has one plane, and a scale for each block of 32.
+// sum is exact in integers, so it equals that of matmul_int16.h. The "int8" mode has one plane, and a scale for each block of 32.
 #pragma once
 
 #include <type_traits>
 
-#include "tiles.h"
+#include "matmul_float.h"
 
 #if defined(__AVX2__)
 #define AWQ_HAS_INTEGER_PRODUCT 1

@@ -1,11 +1,11 @@
-// The integer product for several rows on AMX. Its spans and their sums are those of integer.h.
+// The integer product for several rows on AMX. Its spans and their sums are those of matmul_int8.h.
 #pragma once
 
 #include <array>
 #include <tuple>
 
 #include "amx.h"
-#include "pairs.h"
+#include "matmul_int16.h"
 
 #if defined(AWQ_AMX)
 

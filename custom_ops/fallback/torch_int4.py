@@ -8,17 +8,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelerate_awq.custom_ops import shortlist, torch_compat
-from accelerate_awq.custom_ops.chips import Chip
+from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES, Kernel, Kernels, KernelsUnavailable, TuningLog
-from accelerate_awq.custom_ops.layouts import Layout, Packed, register_layout
+from accelerate_awq.custom_ops.fallback import sampling
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.registry import OPS
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
-from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles, round_up
+from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import Compiler, TunableKernel, TunedKernel
+from accelerate_awq.custom_ops.weights.layouts import Layout, Packed, register_layout
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight, pack_nibbles, round_up
 
 _BLOCK = 64  # outputs: PyTorch rearranges codes only within such a block, and each block alike
 _MAX_FLOAT32_ROWS = 8  # on a CPU only bfloat16 is vectorised, so beyond this the reference is faster
@@ -143,5 +144,5 @@ def builtin_kernels(device_type: str) -> Kernels:
     tunable = _Matmul(layout)
     kernel = Kernel(TunedKernel(tunable, tuning_log, Compiler(torch.__version__)), tunable.takes)
     arithmetic = ", in bfloat16 for 16-bit models" if device_type == "cpu" else ""
-    by_op = {"awq_matmul": kernel} | ({"sample": shortlist.SAMPLE} if device_type == "cpu" else {})
+    by_op = {"awq_matmul": kernel} | ({"sample": sampling.SAMPLE} if device_type == "cpu" else {})
     return Kernels(f"PyTorch's built-in int4 matmul{arithmetic}", by_op, tuning_log, layout)

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from accelerate_awq.custom_ops.packing import QuantizedWeight, pack_nibbles, round_up, unpack_nibbles
+from accelerate_awq.custom_ops.weights.packing import QuantizedWeight, pack_nibbles, round_up, unpack_nibbles
 
 DENSE = "dense"
 """The layout name under which fused ops take an unquantised `[N, K]` weight."""
