@@ -85,7 +85,11 @@ def command_for(stage: str, out: Path, scratch: Path, rehearses: bool) -> list[s
     pytest = ["-m", "pytest", "-v", "-p", "no:cacheprovider"]
     if not rehearses and find_spec("xdist") is not None and stage != "tokens":
         pytest += ["-n", str(min((os.cpu_count() or 1) // 2, 6))]
-    kernel_tests = [f"tests/custom_ops/test_{name}.py" for name in ("kernels", "triton", "recurrent")]
+    kernel_tests = [
+        "tests/custom_ops/ops/test_kernels.py",
+        "tests/custom_ops/ops/test_recurrent.py",
+        "tests/custom_ops/triton/test_tunable_kernels.py",
+    ]
     commands = {
         "tokens": [*pytest, "tests/gpu/test_on_a_card.py::test_samples_in_float16[qwen2-gemm]"],
         "tests": [*pytest, "tests/gpu/test_on_a_card.py"],
