@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import safe_open
 from transformers import PreTrainedConfig
+from transformers.modeling_utils import str_to_torch_dtype
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 from transformers.utils.hub import get_checkpoint_shard_files
 
@@ -33,18 +34,6 @@ _MODEL_FILES = (
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
     *PROCESSOR_FILES,
 )
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
 
 
 class Stored(NamedTuple):
@@ -120,11 +109,12 @@ def model_files(folder: Path) -> set[Path]:
 
 def _safetensors_header(file: Path) -> dict[str, Stored]:
     with safe_open(file, framework="pt") as opened:  # this also checks the header against the file's length
-        slices = {name: opened.get_slice(name) for name in opened.keys()}  # noqa: SIM118 (not a dict)
-        return {
-            name: Stored(tuple(part.get_shape()), _DTYPES.get(part.get_dtype(), part.get_dtype()), file, name)
-            for name, part in slices.items()
-        }
+        tensors = {}
+        for name in opened.keys():  # noqa: SIM118 (not a dict)
+            part = opened.get_slice(name)
+            dtype = str_to_torch_dtype.get(part.get_dtype(), part.get_dtype())
+            tensors[name] = Stored(tuple(part.get_shape()), dtype, file, name)
+        return tensors
 
 
 def _pickle_header(file: Path) -> dict[str, Stored]:
