@@ -119,7 +119,10 @@ def refuse_random_weights(model: PreTrainedModel) -> None:
 
 def _is_fresh_draw(weight: torch.Tensor, deviation: float) -> bool:
     """Unlike a trained weight that the user has put there, all its rows and columns have the initialiser's variance."""
-    squares = (weight.detach().flatten(0, -2).float() / deviation).square()
+    values = weight.detach().flatten(0, -2).float() / deviation
+    if values.mean().abs() * values.numel() ** 0.5 >= _STANDARD_ERRORS:  # such as a quantiser's scales
+        return False
+    squares = values.square()
     errors = ((squares.mean(dim) - 1).abs().max() * (squares.shape[dim] / 2) ** 0.5 for dim in (0, 1))
     return all(error < _STANDARD_ERRORS for error in errors)
 

@@ -3,10 +3,13 @@
 import copy
 import json
 import shutil
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch import nn
 from transformers import AutoModelForCausalLM, pipeline
 from transformers.quantizers import AutoQuantizationConfig
 
@@ -15,7 +18,17 @@ from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.model_patches.errors import CheckpointError
 from accelerate_awq.model_patches.layers.linear import awq_layers
 from accelerate_awq.model_patches.loading import configs
-from support.models import GPTQ_SAMPLES, GREEDY, Sample, edit_config, edit_tensors, number_tokenizer, tally, twin_of
+from support.models import (
+    GPTQ_SAMPLES,
+    GREEDY,
+    Sample,
+    edit_config,
+    edit_tensors,
+    number_tokenizer,
+    tally,
+    tiny,
+    twin_of,
+)
 from support.processes import run_command
 
 
@@ -70,7 +83,7 @@ def test_pipeline_opens_a_folder_and_its_model_is_accelerated_in_place(tmp_path,
 
 
 def loaded_by_another_package(sample):
-    """As compressed-tensors leaves a model after its first call: dense layers, under the checkpoint's config."""
+    """Layers that are not ours and compute the same, under the checkpoint's config."""
     model = twin_of(sample.model)
     model.config.quantization_config = copy.deepcopy(sample.model.config.quantization_config)
     model.is_quantized = True
@@ -84,12 +97,65 @@ def test_another_package_s_layers_are_taken_over(qwen):
     assert explain(model).endswith("fallbacks    none")
 
 
-def test_compressed_tensors_is_taken_over_after_it_has_unpacked_itself():
-    sample = Sample("llama-compressed-sym")
+def loaded_by_compressed_tensors(sample, status):
+    """As version 0.21 leaves a model: "compressed" until its first call, and then "decompressed"."""
     model = loaded_by_another_package(sample)
     stored = json.loads((sample.path / "config.json").read_text())["quantization_config"]
-    model.config.quantization_config = stored | {"quantization_status": "decompressed"}
+    model.config.quantization_config = stored | {"quantization_status": status}
+    if status == "compressed":
+        for key, tensor in load_file(sample.path / "model.safetensors").items():
+            path, _, name = key.rpartition(".")
+            if name.startswith("weight_"):
+                model.get_submodule(path).register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+            if name == "weight_packed":
+                del model.get_submodule(path).weight
+        model.ct_decompress_hook = model.register_forward_pre_hook(lambda *_: pytest.fail("It would unpack our layers"))
+    return model
+
+
+def test_compressed_tensors_is_taken_over_while_it_is_packed():
+    sample = Sample("llama-compressed-sym")
+    model = accelerate_awq(loaded_by_compressed_tensors(sample, "compressed"), mode="eager")
+    assert len(awq_layers(model)) == 14
+    assert sample.error(model) < 0.002
+
+
+@pytest.mark.parametrize("name", ["weight_packed", "weight_scale"])
+def test_packed_tensors_that_differ_from_the_files_are_left_alone(name):
+    model = loaded_by_compressed_tensors(Sample("llama-compressed-sym"), "compressed")
+    getattr(model.model.layers[1].mlp.up_proj, name)[3, 1] += 1
+    with pytest.warns(FallbackWarning, match="up_proj differs"):
+        accelerate_awq(model, mode="eager")
+    assert not awq_layers(model)
+    assert hasattr(model, "ct_decompress_hook")
+
+
+@pytest.mark.parametrize(("offload_device", "is_idle"), [("cpu", True), ("disk", False)])
+def test_after_it_has_unpacked_itself_it_is_taken_over_without_idle_offloading(monkeypatch, offload_device, is_idle):
+    class OffloadCache(dict):
+        onload_device = torch.device("cpu")
+
+    sample = Sample("llama-compressed-sym")
+    model = loaded_by_compressed_tensors(sample, "decompressed")
+    for module in model.modules():
+        module._parameters = OffloadCache(module._parameters)
+        module._parameters.offload_device = offload_device
+    undone = []
+    monkeypatch.setitem(sys.modules, "compressed_tensors.offload", SimpleNamespace(remove_dispatch=undone.append))
     assert len(awq_layers(accelerate_awq(model, mode="eager"))) == 14
+    assert undone == ([model] if is_idle else [])
+    assert sample.error(model) < 0.002
+
+
+def test_scales_that_another_package_has_set_are_not_taken_for_random_weights(tmp_path):
+    tiny("llama", initializer_range=0.02).save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path)
+    layer = model.model.layers[0].mlp.up_proj
+    layer.weight_scale = nn.Parameter(torch.full((192, 2), 0.02))
+    assert accelerate_awq(model, mode="eager") is model
+    layer.weight_scale = nn.Parameter(torch.randn(192, 2) * 0.02)
+    with pytest.raises(CheckpointError, match=r"weight_scale .* left them random"):
+        accelerate_awq(model, mode="eager")
 
 
 @pytest.mark.parametrize("change", ["a layer", "the folder"])
