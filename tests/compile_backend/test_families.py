@@ -1,11 +1,10 @@
 """A family is a row: it must decode as its twin does, in one graph, with these fusions in each layer."""
 
-import inspect
-
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from accelerate_awq import accelerate_awq, explain, load, quantize
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
@@ -69,10 +68,16 @@ def test_phi3_switches_to_its_long_rotary_in_mid_answer():
     assert tally(model) == (15 - restarts, {"the model starts its cache afresh": restarts})
 
 
-@pytest.mark.skipif("softcap" in inspect.getsource(sdpa_attention_forward), reason="this transformers refuses it")
-def test_a_soft_cap_that_the_twin_s_attention_leaves_out_is_left_out():
+def test_a_soft_cap_that_the_twin_s_attention_leaves_out_is_left_out(monkeypatch):
+    def without_soft_cap(*arguments, softcap=None, **options):
+        """As in older transformers, where sdpa is also the default. Newer ones refuse a soft cap."""
+        return sdpa_attention_forward(*arguments, **options)
+
+    monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS, "sdpa", without_soft_cap)
     model = tiny_of("gemma2")
-    model.config._attn_implementation = "sdpa"  # the default in older transformers
+    capped = model(prompt(9)).logits
+    model.config._attn_implementation = "sdpa"
+    assert not torch.allclose(model(prompt(9)).logits, capped, atol=0.01)
     assert_same_generation(accelerate_awq(model), twin_of(model), prompt(9))
     assert tally(model) == (15, {})
 

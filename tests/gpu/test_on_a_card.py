@@ -23,12 +23,6 @@ pytestmark = pytest.mark.gpu
 two_cards = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 
 
-@pytest.fixture(autouse=True)
-def skipped_graphs_raise():
-    with torch._inductor.config.patch({"triton.cudagraph_or_error": True}):
-        yield
-
-
 @pytest.fixture(scope="module")
 def model(qwen):
     return qwen.load(device_map="cuda")
@@ -132,7 +126,7 @@ def test_a_model_moves_to_the_card_and_back_after_generating(qwen):
 
 def test_the_backend_by_name(qwen, model, fresh_dynamo):
     compiled = torch.compile(model, backend="awq", mode="reduce-overhead", fullgraph=True)
-    with torch.no_grad():
+    with torch.no_grad(), torch._inductor.config.patch({"triton.cudagraph_or_error": True}):
         for _ in range(5):
             assert (compiled(qwen.input_ids.cuda(), use_cache=False).logits.cpu() - qwen.logits).abs().max() < 0.002
 

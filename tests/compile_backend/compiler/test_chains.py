@@ -17,12 +17,16 @@ from support.models import STEP_GRAPHS, last_request
 pytestmark = pytest.mark.usefixtures("fresh_dynamo")
 
 
-@pytest.fixture
-def calls(monkeypatch):
-    """The source of each chain that has run."""
-    sources, parsed = [], chains._parsed
-    monkeypatch.setattr(chains, "_parsed", lambda library, source: sources.append(source) or parsed(library, source))
-    return sources
+def chains_run_by(function, *arguments):
+    """For each chain that runs, the names of the ops that it calls, as the profiler sees them."""
+    with torch.autograd.profiler.profile() as profile:
+        function(*arguments)
+    events = [event for event in profile.function_events if event.name.endswith("::run_chain")]
+    return [[child.name for child in event.cpu_children] for event in events]
+
+
+def num_kernels(names):
+    return sum(not name.startswith("aten::") for name in names)
 
 
 def norms(x, gain, eps=1e-6, count=3):
@@ -31,40 +35,44 @@ def norms(x, gain, eps=1e-6, count=3):
     return x
 
 
-def assert_same(function, *arguments):
+def checked_chains(function, *arguments):
+    """The number of kernels in each chain of `function`, which must give the same bits when it is compiled."""
+    compiled = torch.compile(function, backend="awq", fullgraph=True, dynamic=False)
     with torch.no_grad():
-        actual = torch.compile(function, backend="awq", fullgraph=True, dynamic=False)(*arguments)
-        torch.testing.assert_close(actual, function(*arguments), atol=0, rtol=0)
+        torch.testing.assert_close(compiled(*arguments), function(*arguments), atol=0, rtol=0)
+        return list(map(num_kernels, chains_run_by(compiled, *arguments)))
 
 
-def test_all_layers_of_a_step_are_one_call(qwen, calls):
+def test_all_layers_of_a_step_are_one_call_that_selects_rows_before_its_last_matmuls(qwen):
     assert qwen.continues(qwen.model)
-    calls.clear()
-    assert qwen.continues(qwen.model)
-    assert [source.count("accelerate_awq_") for source in calls] == [10] * (1 + last_request(qwen.model).compiled)
+    steps = chains_run_by(qwen.continues, qwen.model)
+    assert list(map(num_kernels, steps)) == [10] * (1 + last_request(qwen.model).compiled)
     assert "called directly, with 10 kernels in chains" in explain(qwen.model)
+    assert num_kernels(steps[-1][steps[-1].index("aten::index_select") :]) == 3
 
 
-def test_results_from_the_middle_reach_their_users(calls):
+def test_results_from_the_middle_reach_their_users():
     def function(x, gain, angles):
         first = norms(x, gain, count=1)
         query, key = ops.rotary(first, x, angles, angles)
         last = norms(query, gain)
         return norms(last.sin() + key, gain), first, last
 
-    assert_same(function, torch.randn(1, 2, 3, 8), torch.randn(8), torch.randn(1, 3, 8))
-    assert [source.count("accelerate_awq_") for source in calls] == [5, 3]
+    assert checked_chains(function, torch.randn(1, 2, 3, 8), torch.randn(8), torch.randn(1, 3, 8)) == [5, 3]
 
 
-def test_chains_that_are_alike_are_compiled_once(calls):
-    assert_same(lambda x, gain: norms(norms(x.sin(), gain).sin(), gain), torch.randn(2, 8), torch.randn(8))
-    assert (len(calls), len(set(calls))) == (2, 1)
+def test_chains_that_are_alike_are_compiled_once():
+    def function(x, gain):
+        return norms(norms(x.sin(), gain).sin(), gain)
+
+    chains._parsed.cache_clear()
+    assert checked_chains(function, torch.randn(2, 8), torch.randn(8)) == [3, 3]
+    assert chains._parsed.cache_info().misses == 1
 
 
 @pytest.mark.parametrize("eps", [1, 1e-300, torch.inf])
-def test_any_number_reaches_its_kernel(calls, eps):
-    assert_same(lambda x, gain: norms(x, gain, eps), torch.randn(2, 8), torch.randn(8))
-    assert len(calls) == 1
+def test_any_number_reaches_its_kernel(eps):
+    assert checked_chains(lambda x, gain: norms(x, gain, eps), torch.randn(2, 8), torch.randn(8)) == [3]
 
 
 @pytest.mark.parametrize(
@@ -108,18 +116,17 @@ def test_the_angles_are_those_of_the_model_s_rotary(dtype):
         torch.testing.assert_close(torch.compile(rotary, backend=backend)(*arguments), rotary(*arguments))
 
 
-def test_a_step_hands_over_its_weights_once_and_selects_rows_before_its_last_matmuls(qwen, monkeypatch):
+def test_a_step_hands_over_its_weights_once(qwen, monkeypatch):
     calls, parsed = [], chains._parsed
 
     def spy(library, source):
         native, program = parsed(library, source)
-        run = SimpleNamespace(default=lambda *args: calls.append((source, *args)) or native.run_chain(*args))
+        run = SimpleNamespace(default=lambda *args: calls.append(args) or native.run_chain(*args))
         return SimpleNamespace(run_chain=run, hold_tensors=native.hold_tensors), program
 
     assert qwen.continues(qwen.model)
     monkeypatch.setattr(chains, "_parsed", spy)
     assert qwen.continues(qwen.model)
-    (source, _, held, computed), (_, _, held_next, _) = calls[-2:]
+    (_, held, computed), (_, held_next, _) = calls[-2:]
     assert held is held_next is not None
     assert len(computed) <= 3
-    assert source.partition("index_select")[2].count("accelerate_awq_") == 3

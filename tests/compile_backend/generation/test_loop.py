@@ -95,11 +95,17 @@ def test_a_seed_repeats_a_sample_with_or_without_the_screen(qwen):
     assert "screened by a 6-bit copy" in explain(qwen.model)
 
 
-@pytest.mark.parametrize("options", [{"output_scores": True}, {"do_sample": True, "top_k": 0, "top_p": 0.9}], ids=str)
-def test_the_full_head_runs_where_other_logits_count(qwen, options):
-    output = qwen.model.generate(prompt(9), return_dict_in_generate=True, **GREEDY | options)
+def test_the_full_head_runs_where_scores_are_asked_for(qwen):
+    options = {"return_dict_in_generate": True, "output_scores": True} | GREEDY
+    scores = qwen.model.generate(prompt(9), **options).scores
     assert screened(qwen.model) == 0
-    assert all(scores.isfinite().all() for scores in output.scores or ())
+    torch.testing.assert_close(scores, qwen.twin.generate(prompt(9), **options).scores, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("top_k", "is_screened"), [(0, False), (20, True)])
+def test_the_full_head_runs_where_any_token_can_be_sampled(qwen, top_k, is_screened):
+    qwen.model.generate(prompt(9), do_sample=True, top_k=top_k, top_p=0.9, max_new_tokens=16, eos_token_id=None)
+    assert (screened(qwen.model) > 0) == is_screened
 
 
 def test_a_head_that_is_changed_in_place_gets_a_new_screen():
