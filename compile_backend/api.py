@@ -15,7 +15,7 @@ from accelerate_awq.engine.session import EngineCache, Options
 from accelerate_awq.generation.batch import GenerateBatch
 from accelerate_awq.generation.generate import Generate
 from accelerate_awq.model_patches.layers.packed import packed_modules
-from accelerate_awq.model_patches.loading.adoption import adopt
+from accelerate_awq.model_patches.loading.layer_replacement import replace_foreign_layers
 from accelerate_awq.model_patches.loading.pretrained import load_pretrained, refuse_random_weights, usable_device
 from accelerate_awq.model_patches.loading.registry import register
 from accelerate_awq.model_patches.methods import install_methods
@@ -59,7 +59,7 @@ def accelerate_awq(
     if generate is None and "generate" in vars(inner):
         raise ValueError("This model's generate has been replaced. Accelerate it first, or `del model.generate`.")
     if generate is None or generate.model is not inner:
-        generate = Generate(EngineCache(inner, options), foreign_layers=adopt(inner))
+        generate = Generate(EngineCache(inner, options), foreign_layers=replace_foreign_layers(inner))
         vars(inner).update(generate=generate, generate_batch=GenerateBatch(generate))
         install_methods(inner)
     generate.engines.options = options

@@ -29,7 +29,7 @@ from accelerate_awq.model_patches.loading.settings import (
     read_json,
     readable,
 )
-from accelerate_awq.model_patches.loading.spare import CACHE_SCALE
+from accelerate_awq.model_patches.loading.unused_tensors import CACHE_SCALE
 
 _REWRITTEN = ("config.json", "quant_config.json", "quantize_config.json", "recipe.yaml")
 
@@ -109,7 +109,7 @@ def _plan(source: Path, trust_remote_code: bool | None) -> tuple[PreTrainedModel
 
 def _unconvertible(plan: Plan, result: Conversion) -> list[str]:
     """Scales for a rounded cache, which `gemm` cannot announce, and draft blocks that are packed in another way."""
-    keys = [plan.found[name].key for name in plan.spare]
+    keys = [plan.found[name].key for name in plan.unused]
     is_same = {(layer.format, layer.geometry.group_size) for layer in plan.layers.values()} == {
         (GEMM, result.group_size)
     }
@@ -124,9 +124,9 @@ def _settings(model: PreTrainedModel, plan: Plan, result: Conversion) -> configs
         return next((plan.found[name].key.rpartition(".")[0] for name in names if name in plan.found), path)
 
     dense = [path for path in float_layers(model) if path not in plan.layers]
-    spare = [part for name in plan.spare if (part := plan.found[name]).key not in result.dropped]
+    unused = [part for name in plan.unused if (part := plan.found[name]).key not in result.dropped]
     drafts = [
-        part.key.removesuffix(".weight") for part in spare if part.key.endswith(".weight") and len(part.shape) == 2
+        part.key.removesuffix(".weight") for part in unused if part.key.endswith(".weight") and len(part.shape) == 2
     ]
     packed = [part.key.rpartition(".")[0] for part in plan.found.values() if part.key.endswith(CODE_TENSORS)]
     has_packed_head = any(model.get_submodule(path) is model.get_output_embeddings() for path in plan.layers)

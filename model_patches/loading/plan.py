@@ -21,7 +21,7 @@ from accelerate_awq.model_patches.layers.stock_experts import stock_experts
 from accelerate_awq.model_patches.loading import configs
 from accelerate_awq.model_patches.loading.configs import Scheme
 from accelerate_awq.model_patches.loading.files import Stored
-from accelerate_awq.model_patches.loading.spare import spare_tensors
+from accelerate_awq.model_patches.loading.unused_tensors import unused_tensors
 
 CODE_TENSORS = ("qweight", "weight_packed")
 _OF_ONE_EXPERT = re.compile(r"\.experts\.\d+\.\w+\.(qweight|weight_packed|weight)$")
@@ -57,7 +57,7 @@ class Plan:
     unpacked: dict[str, LayerPlan] = field(default_factory=dict)  # routers and embeddings, which need float weights
     activation_scales: dict[str, Stored] = field(default_factory=dict)
     found: dict[str, Stored] = field(default_factory=dict)  # every tensor, by its name in the model
-    spare: list[str] = field(default_factory=list)  # those that nothing here uses
+    unused: list[str] = field(default_factory=list)  # those that nothing here uses
 
 
 def plan_loading(model: PreTrainedModel, stored: Mapping[str, Stored], config: configs.Config) -> Plan:
@@ -93,7 +93,7 @@ def plan_loading(model: PreTrainedModel, stored: Mapping[str, Stored], config: c
             siblings = modules[path.rpartition(".")[0]].children()
             shapes[f"{path}.scales"] = next(((s.out_features,) for s in siblings if isinstance(s, nn.Linear)), ())
 
-    plan.spare.extend(spare_tensors(model, [n for n in found if n not in shapes], configs.has_cache_scales(config)))
+    plan.unused.extend(unused_tensors(model, [n for n in found if n not in shapes], configs.has_cache_scales(config)))
     folder = next(iter(stored.values())).file.parent if stored else Path(str(model.name_or_path))
     _check_names(model, shapes, plan, folder)
     for name in sorted(shapes.keys() & found.keys() - reshaped):
@@ -177,7 +177,7 @@ def _faults(path: str, layout: Format, size: Geometry, tensors: Mapping[str, Sto
 
 
 def _check_names(model: PreTrainedModel, wanted: Mapping[str, object], plan: Plan, folder: Path) -> None:
-    present, spare = set(plan.found), set(plan.spare)
+    present, unused = set(plan.found), set(plan.unused)
     for pair in model.all_tied_weights_keys.items():  # either of a tied pair fills both
         if any(is_stored(name, plan.found) for name in pair):
             present.update(pair)
@@ -187,7 +187,7 @@ def _check_names(model: PreTrainedModel, wanted: Mapping[str, object], plan: Pla
         for name in wanted
         if name not in present and not name.endswith(from_splits) and not hf_compat.may_be_missing(model, name)
     ]
-    unexpected = [name for name in plan.found if name not in wanted and name not in spare]
+    unexpected = [name for name in plan.found if name not in wanted and name not in unused]
     experts = [name for name in unexpected if ".experts." in name and name.endswith(CODE_TENSORS)]
     if experts and not any(isinstance(module, SeparateExperts) for module in model.modules()):
         raise CheckpointError(

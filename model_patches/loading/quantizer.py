@@ -33,7 +33,7 @@ class Quantizer(hf_compat.HookedQuantizer):
         if not files:
             raise CheckpointError("A 4-bit model is read from files: pass a folder or a hub name, not a state_dict.")
         plan = plan_loading(model, read_headers(files), self.quantization_config)
-        hf_compat.pass_over(model, plan.spare)
+        hf_compat.pass_over(model, plan.unused)
         self._unpacking: Unpacking | None = Unpacking(model, plan)
         self.transposed = frozenset(path for path in plan.layers if isinstance(model.get_submodule(path), Conv1D))
         self._biasless = [path for path, layer in plan.layers.items() if layer.has_extra_bias]

@@ -14,7 +14,7 @@ _ONLY_IN_DRAFTS = re.compile(r"(.*\blayers\.\d+\.)(eh_proj|enorm)\.")
 _TOWER = re.compile(r"(model\.)?(vision_\w+|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
 
 
-def spare_tensors(model: PreTrainedModel, unplaced: Sequence[str], has_cache_scales: bool) -> list[str]:
+def unused_tensors(model: PreTrainedModel, unplaced: Sequence[str], has_cache_scales: bool) -> list[str]:
     """Of names that `model` has no place for: draft blocks, scales for a rounded cache, and a wrapper's towers."""
     drafts = tuple({match[1] for match in map(_ONLY_IN_DRAFTS.match, unplaced) if match})
     is_text_half = model.config.get_text_config(decoder=True) is model.config

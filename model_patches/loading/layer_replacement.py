@@ -1,4 +1,4 @@
-"""Taking over a 4-bit model that another package has loaded.
+"""Replacing the layers of a 4-bit model that another package has loaded.
 
 Those packages rearrange their tensors in private ways. So the checkpoint is read again, and each of our layers must
 compute what the layer that it replaces computes.
@@ -27,7 +27,7 @@ class _Refusal(Exception):
     pass
 
 
-def adopt(model: PreTrainedModel) -> str | None:
+def replace_foreign_layers(model: PreTrainedModel) -> str | None:
     """Replace another package's 4-bit layers by ours, all or none. Returns why not, if they could have been ours."""
     if isinstance(getattr(model, "hf_quantizer", None), Quantizer):
         return None
