@@ -15,6 +15,7 @@ from accelerate_awq.compiler.passes.angles import fuse_angles
 from accelerate_awq.compiler.passes.chains import Arguments, chain_kernels, gather_arguments
 from accelerate_awq.compiler.passes.head import cut_off, find_head, make_replaceable
 from accelerate_awq.compiler.passes.invariance import invariant_rows
+from accelerate_awq.compiler.passes.invariant_ops import use_invariant_ops
 from accelerate_awq.compiler.passes.matching import value
 from accelerate_awq.compiler.passes.rewriting import keep_first_output
 from accelerate_awq.compiler.passes.selection import select_after_attention
@@ -100,6 +101,8 @@ def compile_graph(
     run_passes(graph.graph)
     ours = [node for node in graph.graph.nodes if node.target in ops.BY_TARGET]
     fused, dense = Counter(map(_name, ours)), Counter(_name(node) for node in ours if DENSE in node.args)
+    if is_step and not inductor:
+        use_invariant_ops(graph.graph)
     same_bits = invariant_rows(graph.graph) if is_step and not inductor else 0
     if is_step:
         select_after_attention(graph.graph)

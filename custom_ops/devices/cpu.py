@@ -22,6 +22,7 @@ from accelerate_awq.custom_ops.runtime.chips import has_bfloat16_matmul
 from accelerate_awq.custom_ops.weights.layouts import DENSE, PANELS, PANELS_INT8
 
 _MAX_DENSE_ROWS = 16  # above this torch's own matmul wins, in the types that it has instructions for
+_MAX_NARROW_OUTPUTS = 512
 _MIN_INT8_ROWS = 8
 _LAYOUTS = (PANELS.name, PANELS_INT8.name)
 _ROW_COSTS = {"amx": RowCost(0.08, 0.1, 3), "avx512vnni": RowCost(0.08, 0.17, 3), "portable": RowCost(0.7, 0.7)}
@@ -36,17 +37,33 @@ def _is_emulated(x: Tensor) -> bool:
     return x.dtype == torch.float16 or (x.dtype == torch.bfloat16 and not has_bfloat16_matmul())
 
 
+def _is_narrow(weight: Tensor) -> bool:
+    """As a router or a gate is. It is so small a part of a step that equal bits are worth more than its speed."""
+    outputs = weight.shape[0]
+    return bool(outputs <= _MAX_NARROW_OUTPUTS and 4 * outputs <= weight.shape[-1])
+
+
+def _takes_any_dense_rows(x: Tensor, weights: Sequence[Tensor]) -> bool:
+    return _is_emulated(x) or all(map(_is_narrow, weights))
+
+
 def _invariant_rows(call: OpCall) -> int:
     """Many rows take other arithmetic in the 8-bit mode, and where they are left to torch."""
-    if (layout := getattr(call, "layout", PANELS.name)) == PANELS_INT8.name:
+    layout = getattr(call, "layout", None)
+    if layout == PANELS_INT8.name:
         return _MIN_INT8_ROWS - 1
-    return _MAX_DENSE_ROWS if layout == DENSE and not _is_emulated(call.x) else ANY_ROWS
+    if layout == DENSE:
+        weights = [call.weight] if call.op == "linear_residual" else call.weights
+        return ANY_ROWS if _takes_any_dense_rows(call.x, weights) else _MAX_DENSE_ROWS
+    if call.op == "causal_conv" and call.states.dtype not in (call.x.dtype, torch.float32):
+        return 0  # an input is rounded only if it comes from an earlier step
+    return ANY_ROWS
 
 
 def _can_project(x: Tensor, weights: Sequence[Tensor], layout: str) -> bool:
     if layout != DENSE:
         return x.dtype in FLOAT_TYPES and layout in _LAYOUTS
-    pays = _is_emulated(x) or x.numel() <= _MAX_DENSE_ROWS * x.shape[-1]
+    pays = _takes_any_dense_rows(x, weights) or x.numel() <= _MAX_DENSE_ROWS * x.shape[-1]
     return bool(_is_float(x) and pays and all(weight.is_contiguous() for weight in weights))
 
 

@@ -14,8 +14,10 @@ from accelerate_awq.custom_ops.ops.gated_delta_rule import gated_delta_rule
 from accelerate_awq.custom_ops.ops.linear_residual import linear_residual
 from accelerate_awq.custom_ops.ops.norm_gated import norm_gated
 from accelerate_awq.custom_ops.ops.norm_linears import norm_linears
+from accelerate_awq.custom_ops.ops.ordered_sum import ordered_sum
 from accelerate_awq.custom_ops.ops.paged_attention import paged_attention
 from accelerate_awq.custom_ops.ops.penalize import penalize
+from accelerate_awq.custom_ops.ops.pointwise import pointwise
 from accelerate_awq.custom_ops.ops.registry import BY_TARGET, OPS, dispatch
 from accelerate_awq.custom_ops.ops.rms_norm import rms_norm
 from accelerate_awq.custom_ops.ops.rotary import rotary

@@ -1,32 +1,56 @@
-"""Up to how many tokens a step gives each the same bits, whatever the others are."""
+"""Up to how many tokens a step gives each the same bits, whatever the others are.
 
-import math
+Our kernels answer for themselves. Of torch's functions, only those that are listed here count as batch-invariant.
+"""
 
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from accelerate_awq.compiler.passes import matching as m
-from accelerate_awq.compiler.passes.selection import selections
+from accelerate_awq.compiler.passes.selection import logits_selection
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.device_registry import ANY_ROWS
 from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
+from accelerate_awq.custom_ops.weights.layouts import DENSE
 
-# These move values, or round each once.
-_EXACT = {"embedding", "getitem", "index_select", "cat", "stack", "chunk", "split", "repeat_interleave", "clone"}
-_EXACT |= {"view", "reshape", "flatten", "unflatten", "expand", "unsqueeze", "squeeze", "transpose", "contiguous"}
-_EXACT |= {"to", "float", "type_as", "dropout", "neg", "add", "sub", "mul", "cos", "sin"}
-_EXACT |= {"imul", "iadd", "clamp", "new_ones"}
-# These round a vector and a loop's remainder differently. Whole vectors leave none, until threads split them.
-_VECTORISED, _VECTOR, _UNSPLIT = {"silu", "gelu", "sigmoid", "tanh"}, 64, 16384
+_MOVING = """
+    view view_as reshape reshape_as flatten unflatten expand expand_as unsqueeze squeeze transpose permute t numpy_T
+    contiguous clone detach cat concat concatenate stack chunk split unbind narrow pad repeat repeat_interleave dropout
+    embedding getitem setitem index_select gather scatter scatter_ masked_fill masked_fill_ where
+    tensor zeros ones full zeros_like ones_like full_like new_zeros new_ones new_full
+"""
+_COMPARING = "topk sort max min amax amin maximum minimum clamp clamp_ clip relu abs neg"
+_ROUNDED_ONCE = "to float type type_as add add_ iadd sub isub mul mul_ imul multiply div truediv itruediv"
+# These pad a loop's remainder to a whole vector.
+_VECTORISED = "cos sin exp expm1 log log1p sqrt"
+# These run one loop for each row.
+_BY_ROW = "layer_norm softmax"
+_INVARIANT = frozenset(f"{_MOVING} {_COMPARING} {_ROUNDED_ONCE} {_VECTORISED} {_BY_ROW}".split())
+_EXTRA_ARITHMETIC = {"alpha", "rounding_mode", "reduce"}  # arguments
 
 
 def invariant_rows(graph: Graph) -> int:
-    attentions = graph.find_nodes(op="call_function", target=ops.paged_attention)
-    if not attentions:
+    """An unquantised output head does not count: its rows are those that need logits, and the engine limits them."""
+    if _depends_on_chunking(graph):
         return 0
-    head = max(selections(graph), default=graph.output_node())
-    return min(_invariant_rows(node) for node in graph.nodes if node < max(head, *attentions))
+    selection = logits_selection(graph)
+    limit = ANY_ROWS
+    for node in graph.nodes:
+        is_head = selection is not None and selection < node and DENSE in node.args
+        if node.op.startswith("call") and not is_head:
+            limit = min(limit, _invariant_rows(node))
+    return limit
+
+
+def _depends_on_chunking(graph: Graph) -> bool:
+    """Whether anything but our ops reads how many of the step's tokens each sequence has."""
+    for node in graph.find_nodes(op="call_function", target=ops.gated_delta_rule):
+        for reader in m.call(node).query_start_loc.users:
+            if reader.target not in ops.BY_TARGET and m.is_tensor(reader):
+                return True
+    return False
 
 
 def _invariant_rows(node: Node) -> int:
@@ -34,10 +58,15 @@ def _invariant_rows(node: Node) -> int:
         args = map_arg(node.args, m.value)
         kernel = device_for(m.value(node.args[0]).device).kernels.by_op.get(m.call(node).op)
         return kernel.invariant_rows(*args) if kernel is not None and kernel.accepts(*args) else 0
-    if not node.op.startswith("call") or not (
-        isinstance(result := m.value(node), Tensor) and result.is_floating_point()
-    ):
-        return ANY_ROWS
-    if m.name_of(node) in _VECTORISED and isinstance(width := math.prod(result.shape[1:]), int):
-        return 0 if result.shape[-1] % _VECTOR else _UNSPLIT // width
-    return ANY_ROWS if m.name_of(node) in _EXACT else 0
+    return ANY_ROWS if _is_invariant(node) else 0
+
+
+def _is_invariant(node: Node) -> bool:
+    results = tensors_in(m.value(node))
+    if any(map(Tensor.is_complex, results)):
+        return False
+    if not any(map(Tensor.is_floating_point, results)):
+        return True
+    if m.name_of(node) == "softmax" and not m.is_last_dim(m.argument(node, 1, "dim"), node):
+        return False
+    return m.name_of(node) in _INVARIANT and _EXTRA_ARITHMETIC.isdisjoint(node.kwargs)

@@ -67,6 +67,13 @@ def fuse_shared_inputs(graph: Graph) -> None:
             fuse_many(nodes, ops.norm_linears, call.args, at=nodes[0])
 
 
+def fuse_alone(layer: Linear) -> None:
+    """For a layer that could not join the others on its input, and only where that gives it a kernel."""
+    arguments = _arguments([layer])
+    if m.has_kernel("norm_linears", arguments) and not needs_gradient(layer.node):
+        fuse_many([layer.node], ops.norm_linears, arguments, at=layer.node)
+
+
 def linear_of(node: Any) -> Linear | None:
     if m.calls(node, ops.awq_matmul):
         layer = Linear(node, *node.args)

@@ -119,6 +119,15 @@ def replace_many(results: Sequence[Node], op: Any, arguments: Sequence[Any], at:
         replace(result, output)
 
 
+def views_to_reshapes(graph: Graph) -> None:
+    """Our ops' results are contiguous. What one replaced may have had other strides, on which a `view` could rely."""
+    for node in graph.find_nodes(op="call_method", target="view"):
+        if is_tensor(node) and not node.kwargs and not isinstance(value(node.args[1]), torch.dtype):
+            node.target = "reshape"
+    for node in graph.find_nodes(op="call_method", target="view_as"):
+        node.target = "reshape_as"
+
+
 def keep_first_output(graph: Graph) -> None:
     """Dynamo also returns what the traced code has stored in attributes. Drop that, and all that nothing reads."""
     output = graph.output_node()

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from accelerate_awq.compiler.passes import matching as m
-from accelerate_awq.compiler.passes.rewriting import fuse_many, needs_gradient
+from accelerate_awq.compiler.passes.rewriting import fuse_many, needs_gradient, views_to_reshapes
 from accelerate_awq.custom_ops import ops
 
 
@@ -30,10 +29,7 @@ def fuse_rotary(graph: Graph) -> None:
         if fuse_many([query.result, key.result], ops.rotary, arguments, at=max(query.result, key.result)):
             waiting = None
     if graph.find_nodes(op="call_function", target=ops.rotary):
-        # The op's results are contiguous. What it replaced may have had other strides, on which a `view` could rely.
-        for node in graph.find_nodes(op="call_method", target="view"):
-            if m.is_tensor(node) and m.value(node).dtype == m.value(node.args[0]).dtype and not node.kwargs:
-                node.target = "view" if isinstance(node.args[1], torch.dtype) else "reshape"
+        views_to_reshapes(graph)
 
 
 def _agree(query: Node, key: Node) -> bool:

@@ -18,6 +18,13 @@ def selections(graph: Graph) -> list[Node]:
     return [node for node in found if not node.kwargs and node.args[1] == 0]
 
 
+def logits_selection(graph: Graph) -> Node | None:
+    """Where a step picks the rows that need logits, by indices that it is given."""
+    selection = max(selections(graph), default=None)
+    indices = None if selection is None else selection.args[2]
+    return selection if isinstance(indices, Node) and indices.op == "placeholder" else None
+
+
 def select_before_norm(graph: Graph) -> None:
     """A step picks the rows that need logits after the last norm. Before it, the norm can join the head."""
     for node in selections(graph):
@@ -31,9 +38,10 @@ def select_before_norm(graph: Graph) -> None:
 
 def select_after_attention(graph: Graph) -> None:
     """Moves a step's last selection up through the fused ops that nothing else needs."""
-    selection = max(selections(graph), default=None)
-    if selection is None or not isinstance(indices := selection.args[2], Node) or indices.op != "placeholder":
+    selection = logits_selection(graph)
+    if selection is None:
         return
+    indices = selection.args[2]
     tail = {selection}
     for node in reversed(graph.nodes):
         if _is_row_wise(node):

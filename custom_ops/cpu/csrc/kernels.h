@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string_view>
 #include <vector>
 
 namespace awq {
@@ -112,6 +113,18 @@ struct Screening {
   float* result;  // [rows, outputs]
 };
 
+// The arguments of `ordered_sum`.
+struct Summation {
+  Floats x, result;  // [outer, terms, inner] and [outer, inner]
+  int64_t outer, terms, inner;
+  bool is_last_dim;  // not the same as `inner == 1`, which may hold for only some numbers of tokens
+  float divisor;
+};
+
+using Pointwise = void (*)(Floats x, Floats result, int64_t count);
+
+Pointwise pointwise_named(std::string_view name);  // or null
+void sum_in_order(const Summation& job);
 void project(const Projection& job);
 void add_lora(const LowRank& job);
 void screen(const Screening& job);

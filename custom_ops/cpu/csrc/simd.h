@@ -208,20 +208,29 @@ AWQ_INLINE void store(Floats to, int64_t at, int64_t count, Vec v) {
   return count >= kLanes ? write(target, halves) : void(std::memcpy(target, &halves, 2 * count));
 }
 
+// The coefficient of the highest power comes first.
+template <int N>
+AWQ_INLINE Vec polynomial(Vec x, const float (&coefficients)[N]) {
+  Vec total = splat(coefficients[0]);
+  AWQ_UNROLL for (int i = 1; i < N; ++i) total = total * x + coefficients[i];
+  return total;
+}
+
 // e^x within 2 ulp; zero below -87, and held at e^88 above that.
 AWQ_INLINE Vec exponential(Vec x) {
   const Vec bounded = x > 88.f ? splat(88.f) : x;
   const Vec shifted = bounded * 1.44269504f + 0x1.8p23f, whole = shifted - 0x1.8p23f;
   const Vec r = bounded - whole * 0.693359375f + whole * 2.12194440e-4f;
-  Vec series = splat(1.f / 5040);
-  AWQ_UNROLL for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f}) series = series * r + term;
+  const Vec series = polynomial(r, {1.f / 5040, 1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, .5f, 1.f, 1.f});
   return x < -87.f ? Vec{} : series * (Vec)(((Words)shifted + 127) << 23);
 }
 
 __attribute__((noinline)) inline Vec gelu(Vec x, bool with_tanh) {
   if (with_tanh) return x / (1.f + exponential(-1.59576912f * (x + 0.044715f * x * x * x)));
-  for (int lane = 0; lane < kLanes; ++lane) x[lane] *= .5f * (1.f + std::erf(x[lane] * 0.70710678f));
-  return x;
+  // erfc within 1.5e-7, by formula 7.1.26 of Abramowitz and Stegun.
+  const Vec z = larger(x, -x) * 0.70710678f, t = 1.f / (1.f + 0.3275911f * z);
+  const Vec erfc = t * polynomial(t, {1.061405429f, -1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) * exponential(-z * z);
+  return x * (x < 0.f ? .5f * erfc : 1.f - .5f * erfc);
 }
 
 AWQ_INLINE Vec activate(Vec x, Activation activation) {

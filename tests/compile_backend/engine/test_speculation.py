@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from transformers import StoppingCriteria
 
 from accelerate_awq import accelerate_awq, explain, quantize
-from accelerate_awq.compiler.passes import invariance
 from accelerate_awq.engine.drafter import Drafter
 from accelerate_awq.engine.sequence import SamplingParams, Sequence, StopRules
 from support.architectures import tiny_architecture
@@ -198,16 +197,8 @@ def test_a_full_batch_and_a_text_without_repeats_get_no_drafts(model):
 
 
 def test_it_is_off_where_more_rows_could_round_differently():
-    report = explain(accelerate_awq(tiny("gpt_neox", num_hidden_layers=1)))
+    report = explain(accelerate_awq(tiny("llama", num_hidden_layers=1, hidden_act="mish")))
     assert "speculation  off, because a step with more rows would round differently" in report
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", sorted(invariance._VECTORISED))
-def test_torch_rounds_whole_vectors_alike_in_any_company(name, dtype):
-    function, width = getattr(torch.nn.functional, name), 3 * invariance._VECTOR
-    x = torch.randn(invariance._UNSPLIT // width, width, generator=torch.Generator().manual_seed(0)).to(dtype)
-    assert torch.equal(function(x), torch.stack([function(row) for row in x]))
 
 
 def test_gemma_4_has_its_norms_fused_and_drafts():
