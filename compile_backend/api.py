@@ -8,10 +8,9 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from accelerate_awq.compiler.backend import MODES
+from accelerate_awq.config import OPTION_NAMES, EngineConfig
 from accelerate_awq.custom_ops.cpu.threads import release_thread_pool, release_thread_pool_before_forks
-from accelerate_awq.engine import cuda_graphs
-from accelerate_awq.engine.session import EngineCache, Options
+from accelerate_awq.engine import EnginePool, release_all_graphs
 from accelerate_awq.generation.batch import GenerateBatch
 from accelerate_awq.generation.generate import Generate
 from accelerate_awq.model_patches.layers.packed import packed_modules
@@ -29,70 +28,47 @@ Model = TypeVar("Model", bound=nn.Module)
 register()
 
 
-def accelerate_awq(
-    model: Model,
-    *,
-    mode: str = "reduce-overhead",
-    activations: str | None = None,
-    screen: bool = True,
-    prefix_cache: bool = True,
-    speculate: bool = True,
-) -> Model:
+def accelerate_awq(model: Model, **options: Any) -> Model:
     """Make `model.generate` decode through one fused graph. Works in place, and returns `model`.
 
     Nothing is built or compiled until the first `generate`, so the model can still be moved or cast.
 
     Args:
         model: A transformers language model, 4-bit or not, or a PEFT model around one.
-        mode: One of `torch.compile`'s modes, or "eager" to keep our kernels and trace nothing.
-        activations: "int8" lets a CPU round the inputs of 4-bit layers to 8 bits, in prompts and large batches.
-        screen: Whether a large output head may get a 6-bit copy, which saves time and changes no result.
-        prefix_cache: Whether a prompt that begins like an earlier text reuses its keys and values.
-        speculate: Whether a step also checks tokens guessed from the request's own text, which on a CPU changes no bit.
+        options: The fields of `accelerate_awq.config.EngineConfig`, such as `mode`, `prefix_cache` and `speculate`.
     """
-    _check_options(mode, activations)
+    config = EngineConfig.of(options)
     inner = _inner(model, "accelerate_awq")
     if not inner.can_generate() or inner.config.is_encoder_decoder:
         raise TypeError(f"{type(inner).__name__} is not a decoder that generates. Load it with AutoModelForCausalLM.")
     refuse_random_weights(inner)
-    generate, options = Generate.of(inner), Options(mode, screen, activations == "int8", prefix_cache, speculate)
+    generate = Generate.of(inner)
     if generate is None and "generate" in vars(inner):
         raise ValueError("This model's generate has been replaced. Accelerate it first, or `del model.generate`.")
     if generate is None or generate.model is not inner:
-        generate = Generate(EngineCache(inner, options), foreign_layers=replace_foreign_layers(inner))
+        generate = Generate(EnginePool(inner, config), foreign_layers=replace_foreign_layers(inner))
         vars(inner).update(generate=generate, generate_batch=GenerateBatch(generate))
         install_methods(inner)
-    generate.engines.options = options
+    generate.engines.config = config
     for layer in packed_modules(inner):
-        layer.int8 = options.int8
+        layer.int8 = config.int8_activations
     release_thread_pool()  # this thread may now wait for another that generates
     release_thread_pool_before_forks()
     return model
 
 
-def load(
-    name_or_path: str | os.PathLike[str],
-    *,
-    mode: str = "reduce-overhead",
-    activations: str | None = None,
-    screen: bool = True,
-    prefix_cache: bool = True,
-    speculate: bool = True,
-    tensor_parallel: bool = False,
-    **options: Any,
-) -> PreTrainedModel:
+def load(name_or_path: str | os.PathLike[str], *, tensor_parallel: bool = False, **options: Any) -> PreTrainedModel:
     """`from_pretrained`, then `accelerate_awq`, on the best device unless `device_map` says otherwise.
 
     Args:
         name_or_path: A checkpoint's folder, or its name on the hub.
-        mode, activations, screen, prefix_cache, speculate: As for `accelerate_awq`.
         tensor_parallel: Keep only this rank's part of the layers. All ranks must make the same calls.
-        options: As for `AutoModelForCausalLM.from_pretrained`.
+        options: Those of `accelerate_awq`, and those of `AutoModelForCausalLM.from_pretrained`.
     """
-    _check_options(mode, activations)
+    ours = {name: options.pop(name) for name in OPTION_NAMES if name in options}
+    EngineConfig.of(ours)  # so that a mistake shows before the model has loaded
     model = (load_shard if tensor_parallel else load_pretrained)(name_or_path, **options)
-    switches = {"screen": screen, "prefix_cache": prefix_cache, "speculate": speculate}
-    return accelerate_awq(model, mode=mode, activations=activations, **switches)
+    return accelerate_awq(model, **ours)
 
 
 def quantize(
@@ -135,14 +111,7 @@ def release_graphs() -> None:
 
     Call this before your own `destroy_process_group()`, which waits for as long as a graph holds a collective.
     """
-    cuda_graphs.release_all()
-
-
-def _check_options(mode: str, activations: str | None) -> None:
-    if activations not in (None, "int8"):
-        raise ValueError(f'activations={activations!r} is unknown. Pass "int8", or None for the model\'s own dtype.')
-    if mode not in (*MODES, "eager"):
-        raise ValueError(f"The mode {mode!r} is unknown. Choose from {', '.join(MODES)} and eager.")
+    release_all_graphs()
 
 
 def _inner(model: Any, function: str) -> PreTrainedModel:

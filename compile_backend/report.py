@@ -6,18 +6,17 @@ from typing import Any
 from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.custom_ops.weights.screen import BITS
-from accelerate_awq.engine.runner import Runner
-from accelerate_awq.engine.session import Session
+from accelerate_awq.engine import EngineReport, EngineStats
 from accelerate_awq.generation.generate import Generate, warm_up
-from accelerate_awq.generation.request import Tally
+from accelerate_awq.generation.stats import CallStats
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.layers.experts import AwqExperts, SeparateExperts
 from accelerate_awq.model_patches.layers.linear import awq_layers, dense_layers
 from accelerate_awq.model_patches.loading.plan import listed
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
 from accelerate_awq.model_patches.loading.stored import StoredLinear
-from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE
 from accelerate_awq.model_patches.parallel.ranks import is_split
 
 
@@ -31,15 +30,16 @@ def describe(model: PreTrainedModel) -> str:
         ("kernels", device.kernels.description),
     ]
     tuning_log = device.kernels.tuning_log
-    fallbacks = (
-        [] if device.kernels.by_op or tuning_log.fallbacks else [f"every op runs as {device.kernels.description}"]
-    )
-    if (generate := Generate.of(model)) is None:
+    fallbacks = fallback_log.reasons(tuning_log, hf_compat)
+    if not device.kernels.by_op and not fallback_log.reasons(tuning_log):
+        fallbacks.append(f"every op runs as {device.kernels.description}")
+    generate = Generate.of(model)
+    if generate is None:
         rows.append(("decode step", "eager: accelerate_awq(model) has not been called"))
     else:
         rows += _generation(generate, fallbacks)
     rows += [("tuned", f"{call}: {choice}") for call, choice in tuning_log.choices.items() if choice != "default"]
-    rows += [("fallback", reason) for reason in (*tuning_log.fallbacks, *fallbacks)] or [("fallbacks", "none")]
+    rows += [("fallback", reason) for reason in fallbacks] or [("fallbacks", "none")]
     return "\n".join(f"{label:<13}{text}" for label, text in rows)
 
 
@@ -83,74 +83,85 @@ def _shards(model: Any) -> list[tuple[str, str]]:
 
 
 def _generation(generate: Generate, fallbacks: list[str]) -> list[tuple[str, str]]:
-    options, obstacle = generate.engines.options, warm_up(generate.model)
-    rows = [("mode", options.mode)]
-    fallbacks += filter(None, [generate.foreign_layers, generate.last_batch, *hf_compat.moved.values()])
-    if options.int8 and device_for(generate.model.device).kernels.int8_layout:
+    config = generate.engines.config
+    eager_reason = warm_up(generate.model)
+    last = generate.last_request
+    rows = [("mode", config.mode)]
+    if generate.foreign_layers is not None:
+        fallbacks.append(generate.foreign_layers)
+    fallbacks += fallback_log.reasons(generate)
+    if config.int8_activations and device_for(generate.model.device).kernels.int8_layout:
         rows.append(("activations", "8 bits in 4-bit layers, from 8 rows on"))
-    elif options.int8:
+    elif config.int8_activations:
         fallbacks.append('activations="int8" has no effect, because these kernels have no such mode')
-    if obstacle is None:
+    if eager_reason is None:
         with generate.engines.session() as session:
-            rows += _step(session.engine.runner, fallbacks)
-            rows += [("output head", _head(session)), ("prefix cache", _prefix_cache(session))]
-            rows.append(("speculation", _speculation(session, generate.last_request)))
+            report = session.engine.report()
+            rows += _step(report, fallbacks)
+            rows.append(("output head", _head(report, generate.model)))
+            rows.append(("prefix cache", _prefix_cache(report, session.engine.stats())))
+            rows.append(("speculation", _speculation(report, last)))
     else:
         rows.append(("decode step", "eager"))
-        fallbacks.append(f"the decode step is eager, because {obstacle}")
-    if (last := generate.last_request) is not None:
+        fallbacks.append(f"the decode step is eager, because {eager_reason}")
+    if last is not None:
         steps = f"{last.compiled} compiled steps, {last.eager.total()} eager, {last.screened} screened"
         loop = "" if last.on_engine else ", in transformers' loop"
+        if last.drafts:
+            loop += f", where {last.drafts} checked its drafts"
         rows.append(("last request", f"{steps}{loop}; {last.cached} prompt tokens were cached"))
-        fallbacks += [f"{n} steps were eager, because {why}" for why, n in last.eager.items() if why != obstacle]
-        if last.eager_prompt not in (None, obstacle, *last.eager):
+        fallbacks += [f"{n} steps were eager, because {why}" for why, n in last.eager.items() if why != eager_reason]
+        if last.eager_prompt not in (None, eager_reason, *last.eager):
             fallbacks.append(f"the prompt was eager, because {last.eager_prompt}")
     return rows
 
 
-def _step(runner: Runner, fallbacks: list[str]) -> list[tuple[str, str]]:
-    summary = runner.summary
+def _step(report: EngineReport, fallbacks: list[str]) -> list[tuple[str, str]]:
+    summary = report.summary
     assert summary is not None
     calls = f"{summary.traced_calls} traced calls fused into {summary.fused_calls}"
-    graphs = f"{runner.num_compiled} compiled"
-    graphs += f", {runner.num_loaded} of them by an earlier process" * bool(runner.num_loaded)
+    graphs = f"{report.num_compiled} compiled"
+    if report.num_loaded:
+        graphs += f", {report.num_loaded} of them by an earlier process"
+    if report.num_captured is not None:
+        graphs += f", {report.num_captured} recorded"
     rows = [
         ("decode step", f"one graph, {summary.runner}; {calls}"),
-        ("prompts", "in the same graph" if runner.own_attention is None else "in a graph of their own"),
+        ("prompts", "in the same graph" if report.own_attention_reason is None else "in a graph of their own"),
         ("fusions", _counts(summary.ops) or "none"),
-        ("graphs", graphs if runner.replays is None else f"{graphs}, {len(runner.replays)} recorded"),
+        ("graphs", graphs),
     ]
     if summary.left_to_torch:
         rows.append(("torch.matmul", f"for the unquantised layers in {_counts(summary.left_to_torch)}"))
-    fallbacks += runner.fallbacks
-    if runner.own_attention:
-        fallbacks.append(f"attention is the model's own and reads the whole cache, because {runner.own_attention}")
+    fallbacks += report.fallbacks
+    if report.own_attention_reason is not None:
+        problem = "attention is the model's own and reads the whole cache"
+        fallbacks.append(f"{problem}, because {report.own_attention_reason}")
     if summary.without_kernel:
         fallbacks.append(f"no kernel here takes {_counts(summary.without_kernel)}: they run as their references")
     return rows
 
 
-def _head(session: Session) -> str:
-    if obstacle := session.screen_obstacle:
-        return f"read whole, because {obstacle}"
-    megabytes = session.model.get_output_embeddings().weight.numel() * BITS / 8e6
+def _head(report: EngineReport, model: PreTrainedModel) -> str:
+    if report.no_screen_reason is not None:
+        return f"read whole, because {report.no_screen_reason}"
+    megabytes = model.get_output_embeddings().weight.numel() * BITS / 8e6
     return f"screened by a {BITS}-bit copy of {megabytes:.0f} MB in greedy and top-k requests; screen=False saves that"
 
 
-def _speculation(session: Session, last: Tally | None) -> str:
-    if obstacle := session.speculation_obstacle:
-        return f"off, because {obstacle}"
+def _speculation(report: EngineReport, last: CallStats | None) -> str:
+    if report.no_speculation_reason is not None:
+        return f"off, because {report.no_speculation_reason}"
     gain = f", {last.tokens_per_step:.2f} tokens a step in the last request" if last and last.on_engine else ""
-    return f"drafts from a request's own text{gain}; speculate=False turns it off"
+    return f"{report.proposer}{gain}; speculate=False turns it off"
 
 
-def _prefix_cache(session: Session) -> str:
-    if obstacle := session.prefix_obstacle:
-        return f"off, because {obstacle}"
-    blocks, limits = session.engine.blocks, session.engine.limits
-    now, most = (f"{count * blocks.cache.block_bytes / 1e6:.0f} MB" for count in (blocks.num_blocks, limits.max_idle()))
-    held = f"{blocks.num_cached * BLOCK_SIZE} tokens in a cache of {now}"
-    return f"{held}, which keeps at most {most} between calls; prefix_cache=False turns it off"
+def _prefix_cache(report: EngineReport, stats: EngineStats) -> str:
+    if report.no_prefix_cache_reason is not None:
+        return f"off, because {report.no_prefix_cache_reason}"
+    held = f"{stats.cached_tokens} tokens in a cache of {report.cache_bytes / 1e6:.0f} MB"
+    bound = f"which keeps at most {report.max_idle_bytes / 1e6:.0f} MB between calls"
+    return f"{held}, {bound}; prefix_cache=False turns it off"
 
 
 def _counts(counter: Counter[str]) -> str:

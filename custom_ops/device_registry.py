@@ -3,7 +3,6 @@
 import os
 import pkgutil
 import sys
-import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,8 +13,8 @@ from typing import Any
 
 import torch
 
+from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.custom_ops.runtime.graph_capture import CudaGraphCapturer, GraphCapturer
-from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.custom_ops.runtime.transfers import Transfers
 from accelerate_awq.custom_ops.weights.checksums import checksums
 from accelerate_awq.custom_ops.weights.layouts import ROWS, Layout, register_layout
@@ -64,19 +63,15 @@ class RowCost:
         return 1 + self.first * more + (self.later - self.first) * max(more + 1 - self.knee, 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class TuningLog:
     """What kernels have found out while running, for the report."""
 
     choices: dict[str, str] = field(default_factory=dict)  # the configuration for each op and shape
-    fallbacks: dict[str, None] = field(default_factory=dict)  # reasons, in order
 
     def fell_back(self, reason: str) -> str:
-        """Only the first warns."""
-        is_first = not self.fallbacks
-        self.fallbacks[reason] = None
-        if is_first:
-            warnings.warn(f"{reason}. explain(model) lists all fallbacks.", FallbackWarning, stacklevel=3)
+        """Only the first warns, since one fault may hit many shapes."""
+        fallback_log.record(self, reason, warns=not fallback_log.reasons(self))
         return reason
 
 
@@ -125,8 +120,7 @@ class Device:
             except KernelsUnavailable:
                 fallback = _no_kernels()
             reason = f"{self.name} runs {fallback.description}, because {error}"
-            fallback.tuning_log.fallbacks[reason] = None
-            warnings.warn(reason, FallbackWarning, stacklevel=2)
+            fallback_log.record(fallback.tuning_log, reason)
             return fallback
 
     @property
@@ -145,7 +139,7 @@ def _without_disabled(kernels: Kernels) -> Kernels:
         raise ValueError(f"{DISABLE_VARIABLE} names {unknown[0]!r}. Choose from all, {', '.join(kernels.by_op)}.")
     kept = {op: kernel for op, kernel in kernels.by_op.items() if not names & {op, "all"}}
     if disabled := [op for op in kernels.by_op if op not in kept]:
-        kernels.tuning_log.fallbacks[f"{DISABLE_VARIABLE} turns off {', '.join(disabled)}"] = None
+        fallback_log.record(kernels.tuning_log, f"{DISABLE_VARIABLE} turns off {', '.join(disabled)}", warns=False)
     return replace(kernels, by_op=kept)
 
 

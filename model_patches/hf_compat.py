@@ -4,7 +4,7 @@ import contextlib
 import copy
 import inspect
 import re
-import warnings
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -19,7 +19,7 @@ from transformers.generation.utils import GenerationMixin
 from transformers.quantizers import HfQuantizer
 
 from accelerate_awq.custom_ops import torch_compat
-from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
+from accelerate_awq.custom_ops.runtime import fallback_log
 
 CACHE_ARGUMENT = (
     "cache"
@@ -43,9 +43,6 @@ _CONVERSION_NAMES = {
     "conversion_mapping": ("get_model_conversion_mapping",),
     "core_model_loading": ("WeightConverter", "WeightRenaming", "rename_source_key"),
 }
-
-moved: dict[str, str] = {}
-"""For each private name that was looked for in vain, what is done instead."""
 
 
 class HookedQuantizer(HfQuantizer):
@@ -258,7 +255,5 @@ def prepares_own_inputs(model: PreTrainedModel) -> bool:
 def _probed(owner: object, name: str, consequence: str) -> Any:
     """A private attribute, or None with one warning if this release of transformers does not have it."""
     if not hasattr(owner, name):
-        moved.setdefault(name, reason := f"{consequence}, because transformers {__version__} has no {name}")
-        if moved[name] is reason:
-            warnings.warn(f"accelerate_awq: {reason}", FallbackWarning, stacklevel=2)
+        fallback_log.record(sys.modules[__name__], f"{consequence}, because transformers {__version__} has no {name}")
     return getattr(owner, name, None)

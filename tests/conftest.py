@@ -48,3 +48,13 @@ def fresh_dynamo():
     """For tests that call torch.compile on transformers' own functions, which share one limit on recompiles."""
     with torch._dynamo.config.patch(recompile_limit=256):
         yield
+
+
+@pytest.fixture
+def moved_names():
+    """For a test that takes one of transformers' private names away. Later tests are not told of it."""
+    from accelerate_awq.custom_ops.runtime import fallback_log
+    from accelerate_awq.model_patches import hf_compat
+
+    yield
+    fallback_log.clear(hf_compat)

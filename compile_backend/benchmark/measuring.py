@@ -12,10 +12,8 @@ from transformers.generation.streamers import BaseStreamer
 
 from accelerate_awq.custom_ops.tuning.timing import seconds
 from accelerate_awq.custom_ops.weights.screen import BITS
-from accelerate_awq.engine.probe import Probe, Unsupported
+from accelerate_awq.engine import cache_bytes_per_token
 from accelerate_awq.generation.generate import Generate
-from accelerate_awq.model_patches.paged.decoder import Decoder
-from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE
 
 _prompts = torch.Generator().manual_seed(0)  # no two are alike, so none is found in the prefix cache
 
@@ -76,13 +74,4 @@ def step_bytes(model: Any, batch: int, length: int) -> int:
         body += head.weight.numel() * BITS // 8
     else:
         body += sum(tensor.nbytes for tensor in (*head.parameters(), *head.buffers()))
-    return int(body + batch * length * _cache_bytes_per_token(model))
-
-
-def _cache_bytes_per_token(model: Any) -> int:
-    """0 for a model that keeps something other than keys and values."""
-    try:
-        with torch.no_grad():
-            return sum(spec.block_bytes for spec in Probe.of(Decoder(model)).specs) // BLOCK_SIZE
-    except Unsupported:
-        return 0
+    return int(body + batch * length * cache_bytes_per_token(model))

@@ -12,8 +12,8 @@ import torch
 from accelerate_awq.benchmark.measuring import peak_bytes, rates, read_bandwidth, step_bytes
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime.chips import chip_of, has_bfloat16_matmul, processor_name
+from accelerate_awq.custom_ops.runtime.memory import free_bytes
 from accelerate_awq.custom_ops.runtime.notices import long_step
-from accelerate_awq.engine.memory import free_bytes
 from accelerate_awq.model_patches.layers.linear import awq_layers
 
 Case = tuple[int, int, int]  # batch size, prefill length, decode length

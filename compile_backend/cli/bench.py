@@ -9,23 +9,14 @@ from typing import Annotated, Any
 
 import typer
 
-from accelerate_awq.cli.options import (
-    ActivationsOption,
-    DeviceOption,
-    Dtype,
-    DtypeOption,
-    ModeOption,
-    QuantizeFlag,
-    RevisionOption,
-    TrustRemoteCodeFlag,
-    hub,
-    numbers,
-    open_model,
-)
+from accelerate_awq.cli.model_options import ModelOptions, with_model_options
+from accelerate_awq.cli.options import numbers
 
 _HEADER = ("batch", "prefill", "decode", "prefill tok/s", "decode tok/s", "peak GB", "bandwidth")
 
 
+# The answer to a random prompt soon loops, which would flatter speculation.
+@with_model_options(speculate=False)
 def bench(
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help="A checkpoint's folder or hub name.")] = None,
     shape: Annotated[str | None, typer.Option(help="Random weights instead, in a shape such as qwen2.5-0.5b.")] = None,
@@ -36,13 +27,8 @@ def bench(
     baseline: Annotated[bool, typer.Option(help="Also measure the model unquantised, where it fits.")] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
     plot: Annotated[Path | None, typer.Option(help="Also draw a chart, as .png, .svg or .pdf.")] = None,
-    quantize: QuantizeFlag = False,
-    device: DeviceOption = None,
-    dtype: DtypeOption = Dtype.auto,
-    mode: ModeOption = "reduce-overhead",
-    activations: ActivationsOption = None,
-    revision: RevisionOption = None,
-    trust_remote_code: TrustRemoteCodeFlag = False,
+    *,
+    loading: ModelOptions,
 ) -> None:
     """Measure prefill and decode rates, peak memory and start-up time."""
     from accelerate_awq.benchmark.shapes import shape_config, write_checkpoint
@@ -58,9 +44,7 @@ def bench(
         if shape is not None:
             with long_step("Writing random weights"):
                 write_checkpoint(shape_config(shape), Path(folder))
-        # The answer to a random prompt soon loops, which would flatter speculation.
-        settings: dict[str, Any] = {"hub": hub(revision, trust_remote_code), "speculate": False}
-        opening = partial(open_model, model or folder, quantize, device, dtype, mode, activations, **settings)
+        opening = partial(loading.load, model or folder)
         report = {"model": model or shape} | measure(opening, cases, rounds, baseline)
     print(json.dumps(report, indent=1) if as_json else _as_text(report))
     if plot is not None:

@@ -6,27 +6,22 @@ import sys
 from collections.abc import Callable
 
 from accelerate_awq.cli import options
+from accelerate_awq.cli.model_options import ModelOptions, with_model_options
 
 _HELP = "Ctrl-C stops an answer, /reset starts over, /exit or Ctrl-D leaves, /help shows this."
 
 
+@with_model_options()
 def chat(
     model: options.ModelName,
     system: options.SystemOption = None,
-    quantize: options.QuantizeFlag = False,
     max_new_tokens: options.MaxNewTokensOption = 1024,
     temperature: options.TemperatureOption = 0,
     top_p: options.TopPOption = None,
     top_k: options.TopKOption = None,
     seed: options.SeedOption = None,
-    device: options.DeviceOption = None,
-    dtype: options.DtypeOption = options.Dtype.auto,
-    mode: options.ModeOption = "reduce-overhead",
-    activations: options.ActivationsOption = None,
-    prefix_cache: options.PrefixCacheFlag = True,
-    speculate: options.SpeculateFlag = True,
-    revision: options.RevisionOption = None,
-    trust_remote_code: options.TrustRemoteCodeFlag = False,
+    *,
+    loading: ModelOptions,
 ) -> None:
     """Hold a conversation, in the terminal or a line for each turn. /help lists the commands."""
     import torch
@@ -36,9 +31,8 @@ def chat(
     from accelerate_awq.generation.generate import warm_up
 
     settings = options.sampling_settings(temperature, top_p, top_k) | {"max_new_tokens": max_new_tokens}
-    hub = options.hub(revision, trust_remote_code)
-    loaded = options.open_model(model, quantize, device, dtype, mode, activations, prefix_cache, hub, speculate)
-    if not (tokenizer := options.need_tokenizer(model, hub)).chat_template:
+    loaded = loading.load(model)
+    if not (tokenizer := options.need_tokenizer(model, loading.hub)).chat_template:
         raise ValueError(f"{model} has no chat template. Use an instruction-tuned model, or `accelerate-awq generate`.")
     warm_up(loaded)
     if seed is not None:

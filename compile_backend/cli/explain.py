@@ -1,22 +1,16 @@
 """`accelerate-awq explain`."""
 
 from accelerate_awq.cli import options
+from accelerate_awq.cli.model_options import ModelOptions, with_model_options
 
 
+@with_model_options()
 def explain(
     model: options.ModelName,
-    quantize: options.QuantizeFlag = False,
-    device: options.DeviceOption = None,
-    dtype: options.DtypeOption = options.Dtype.auto,
-    mode: options.ModeOption = "reduce-overhead",
-    activations: options.ActivationsOption = None,
-    speculate: options.SpeculateFlag = True,
-    revision: options.RevisionOption = None,
-    trust_remote_code: options.TrustRemoteCodeFlag = False,
+    *,
+    loading: ModelOptions,
 ) -> None:
     """Show the device, format, kernels, fusions and graphs that a model runs with."""
     from accelerate_awq import api
 
-    hub = options.hub(revision, trust_remote_code)
-    loaded = options.open_model(model, quantize, device, dtype, mode, activations, hub=hub, speculate=speculate)
-    print(api.explain(loaded))
+    print(api.explain(loading.load(model)))

@@ -6,26 +6,22 @@ from typing import Annotated, Any
 import typer
 
 from accelerate_awq.cli import options
+from accelerate_awq.cli.model_options import ModelOptions, with_model_options
 
 
+@with_model_options()
 def generate(
     model: options.ModelName,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to answer; - reads standard input.")],
-    quantize: options.QuantizeFlag = False,
     max_new_tokens: options.MaxNewTokensOption = 256,
     temperature: options.TemperatureOption = 0,
     top_p: options.TopPOption = None,
     top_k: options.TopKOption = None,
     seed: options.SeedOption = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, without the chat template.")] = False,
-    device: options.DeviceOption = None,
-    dtype: options.DtypeOption = options.Dtype.auto,
-    mode: options.ModeOption = "reduce-overhead",
-    activations: options.ActivationsOption = None,
     system: options.SystemOption = None,
-    speculate: options.SpeculateFlag = True,
-    revision: options.RevisionOption = None,
-    trust_remote_code: options.TrustRemoteCodeFlag = False,
+    *,
+    loading: ModelOptions,
 ) -> None:
     """Stream an answer to standard output, and its speed to standard error."""
     import torch
@@ -40,10 +36,9 @@ def generate(
         raise ValueError("The prompt is empty. Give the text to answer.")
     if raw and system is not None:
         raise ValueError("--system needs the chat template, which --raw leaves out. Give only one of them.")
-    hub = options.hub(revision, trust_remote_code)
     settings = options.sampling_settings(temperature, top_p, top_k)
-    loaded: Any = options.open_model(model, quantize, device, dtype, mode, activations, hub=hub, speculate=speculate)
-    tokenizer = options.need_tokenizer(model, hub)
+    loaded: Any = loading.load(model)
+    tokenizer = options.need_tokenizer(model, loading.hub)
     settings |= end_tokens(loaded, tokenizer)
 
     inputs: Any

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 import typer
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase
 
 
 class Hub(TypedDict, total=False):
@@ -37,10 +37,6 @@ QuantizeFlag = Annotated[
 ]
 DeviceOption = Annotated[str | None, typer.Option(help="Such as cpu or cuda:1.", show_default="the best one")]
 DtypeOption = Annotated[Dtype, typer.Option(help="The type of activations and unquantised weights.")]
-ModeOption = Annotated[str, typer.Option(help="A torch.compile mode, or eager.")]
-ActivationsOption = Annotated[str | None, typer.Option(help="int8 speeds up prompts on a CPU, at some accuracy.")]
-PrefixCacheFlag = Annotated[bool, typer.Option(help="Reuse what was computed for a text that begins the same.")]
-SpeculateFlag = Annotated[bool, typer.Option(help="Check guessed tokens in each step, which saves steps.")]
 Destination = Annotated[Path, typer.Argument(metavar="DST", help="A folder that is new or empty.")]
 OverwriteFlag = Annotated[
     bool, typer.Option("--overwrite", help="Replace the model in DST, once the new one is whole. Other files stay.")
@@ -70,25 +66,6 @@ def hub(revision: str | None, trust_remote_code: bool) -> Hub:
     """Without the flag, transformers asks before it runs a model's code."""
     given: Hub = {} if revision is None else {"revision": revision}
     return given | {"trust_remote_code": True} if trust_remote_code else given
-
-
-def open_model(
-    name: str,
-    round_weights: bool,
-    device: str | None,
-    dtype: Dtype,
-    mode: str,
-    activations: str | None,
-    prefix_cache: bool = True,
-    hub: Hub | None = None,
-    speculate: bool = True,
-) -> "PreTrainedModel":
-    from accelerate_awq.api import load, quantize
-    from accelerate_awq.model_patches.loading.pretrained import placed_on
-
-    settings: dict[str, Any] = {"dtype": dtype.value, **placed_on(device), **(hub or {})}
-    model = load(name, mode=mode, activations=activations, prefix_cache=prefix_cache, speculate=speculate, **settings)
-    return quantize(model, method="rtn") if round_weights else model
 
 
 def need_tokenizer(name: str, hub: Hub | None = None) -> "PreTrainedTokenizerBase":

@@ -4,7 +4,6 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from torch import fx
 from accelerate_awq.compiler.passes import run_passes
 from accelerate_awq.compiler.passes.angles import fuse_angles
 from accelerate_awq.compiler.passes.chains import Arguments, chain_kernels, gather_arguments
-from accelerate_awq.compiler.passes.head import cut_off, find_head, make_replaceable
+from accelerate_awq.compiler.passes.head import HeadSpec, cut_off_head
 from accelerate_awq.compiler.passes.invariance import invariant_rows
 from accelerate_awq.compiler.passes.invariant_ops import use_invariant_ops
 from accelerate_awq.compiler.passes.matching import value
@@ -24,8 +23,6 @@ from accelerate_awq.custom_ops.device_registry import ANY_ROWS
 from accelerate_awq.custom_ops.devices import Device, device_for
 from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.custom_ops.weights.layouts import DENSE
-
-MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Summary:
     traced_calls: int
     fused_calls: int
     runner: str
-    has_open_head: bool  # the graph takes a stand-in for its output head as a further argument
+    ends_at_hidden_states: bool  # and not at the logits
     invariant_rows: int  # among up to this many tokens, each gets the same bits
 
     @property
@@ -51,6 +48,7 @@ class Compiled:
     run: Callable[..., Any]
     direct: Callable[..., Any]  # the fused graph without Inductor
     summary: Summary
+    head: HeadSpec | None  # that was cut off
     whole: fx.Graph | None = None  # the graph, if calling it is all that `run` does
     failure: str | None = None  # why `run` is not Inductor's work, if it should have been
     arguments: Arguments | None = None  # unless they are the traced graph's inputs
@@ -90,47 +88,16 @@ def compile_graph(
     options: dict[str, Any] | None = None,
     is_step: bool = False,
 ) -> Compiled:
-    """The engine's step returns only logits, and the engine records it by itself."""
-    device, settings = _device_of(inputs), torch_compat.mode_options(mode) | (options or {})
-    settings["triton.cudagraphs"] = device.captures_graphs and not is_step and settings.get("triton.cudagraphs", False)
-    inductor = uses_inductor(device, mode) or bool(options)
-
-    traced_calls = _calls(graph.graph)
-    if is_step:
-        keep_first_output(graph.graph)
-    run_passes(graph.graph)
-    ours = [node for node in graph.graph.nodes if node.target in ops.BY_TARGET]
-    fused, dense = Counter(map(_name, ours)), Counter(_name(node) for node in ours if DENSE in node.args)
-    if is_step and not inductor:
-        use_invariant_ops(graph.graph)
-    same_bits = invariant_rows(graph.graph) if is_step and not inductor else 0
-    if is_step:
-        select_after_attention(graph.graph)
-    plain = copy.deepcopy(graph.graph)
-    if (head := find_head(plain) if is_step else None) is not None:
-        make_replaceable(head)
-    if is_step and not inductor:
-        fuse_angles(plain)
-    without_kernel = _choose_bodies(plain, direct=True)
-    without_kernel["norm_linears"] += head is not None and "norm_linears" not in device.kernels.by_op
-    fused_calls = _calls(plain)
-    chained = 0 if inductor else chain_kernels(plain)
-    arguments = gather_arguments(plain) if chained and is_step and not device.captures_graphs else None
-    summary = Summary(
-        ops=fused,
-        without_kernel=without_kernel - dense,
-        left_to_torch=without_kernel & dense,
-        traced_calls=traced_calls,
-        fused_calls=fused_calls,
-        runner=f"called directly, with {chained} kernels in chains" if chained else "called directly",
-        has_open_head=head is not None,
-        invariant_rows=same_bits,
-    )
-    torch_compat.call_ops_without_frames(plain)
-    direct = fx.GraphModule(graph, plain).forward
-    if not inductor:
-        return Compiled(direct, direct, summary, whole=plain, arguments=arguments)
-    with_head = cut_off(head) if is_step and (head := find_head(graph.graph)) is not None else None
+    """The engine's step ends before its head, and the engine captures it as a CUDA graph by itself."""
+    device = _device_of(inputs)
+    wants_inductor = uses_inductor(device, mode) or bool(options)
+    fusion = _fuse(graph.graph, is_step, is_direct=not wants_inductor)
+    direct = _lower_directly(graph, fusion, device, is_step, is_direct=not wants_inductor)
+    if not wants_inductor:
+        return direct
+    settings = torch_compat.mode_options(mode) | (options or {})
+    if is_step or not device.captures_graphs or "triton.cudagraphs" not in settings:
+        settings["triton.cudagraphs"] = False
     _choose_bodies(graph.graph, direct=False)
     graph.recompile()
     try:
@@ -138,9 +105,61 @@ def compile_graph(
     except Exception as error:
         if not is_step:
             raise
-        return Compiled(direct, direct, summary, failure=f"Inductor failed with {first_line(error)}")
-    run = run if with_head is None else partial(with_head, run)
-    return Compiled(run, direct, replace(summary, runner="compiled by Inductor"))
+        return replace(direct, whole=None, failure=f"Inductor failed with {first_line(error)}")
+    return Compiled(run, direct.run, replace(direct.summary, runner="compiled by Inductor"), fusion.head)
+
+
+@dataclass(frozen=True)
+class _Fusion:
+    traced_calls: int
+    ops: Counter[str]
+    dense_ops: Counter[str]  # those of them on unquantised layers
+    invariant_rows: int
+    head: HeadSpec | None
+
+
+def _fuse(graph: fx.Graph, is_step: bool, is_direct: bool) -> _Fusion:
+    traced_calls = _calls(graph)
+    if is_step:
+        keep_first_output(graph)
+    run_passes(graph)
+    ours = [node for node in graph.nodes if node.target in ops.BY_TARGET]
+    fused = Counter(map(_name, ours))
+    dense = Counter(_name(node) for node in ours if DENSE in node.args)
+    if not is_step:
+        return _Fusion(traced_calls, fused, dense, 0, None)
+    same_bits = 0
+    if is_direct:
+        use_invariant_ops(graph)
+        same_bits = invariant_rows(graph)
+    select_after_attention(graph)
+    return _Fusion(traced_calls, fused, dense, same_bits, cut_off_head(graph))
+
+
+def _lower_directly(graph: fx.GraphModule, fusion: _Fusion, device: Device, is_step: bool, is_direct: bool) -> Compiled:
+    """A copy of the graph that Python calls. Unless `is_direct`, it only stands by for Inductor's."""
+    plain = copy.deepcopy(graph.graph)
+    if is_step and is_direct:
+        fuse_angles(plain)
+    without_kernel = _choose_bodies(plain, direct=True)
+    if fusion.head is not None and "norm_linears" not in device.kernels.by_op:
+        without_kernel["norm_linears"] += 1
+    fused_calls = _calls(plain)
+    chained = chain_kernels(plain) if is_direct else 0
+    arguments = gather_arguments(plain) if chained and is_step and not device.captures_graphs else None
+    summary = Summary(
+        ops=fusion.ops,
+        without_kernel=without_kernel - fusion.dense_ops,
+        left_to_torch=without_kernel & fusion.dense_ops,
+        traced_calls=fusion.traced_calls,
+        fused_calls=fused_calls,
+        runner=f"called directly, with {chained} kernels in chains" if chained else "called directly",
+        ends_at_hidden_states=fusion.head is not None,
+        invariant_rows=fusion.invariant_rows,
+    )
+    torch_compat.call_ops_without_frames(plain)
+    forward = fx.GraphModule(graph, plain).forward
+    return Compiled(forward, forward, summary, fusion.head, whole=plain, arguments=arguments)
 
 
 def _device_of(inputs: Sequence[object]) -> Device:

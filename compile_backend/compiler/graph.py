@@ -28,8 +28,6 @@ class Graph:
         return torch_compat.size_guards_hold(self.guards, [tensors[name] for name in self.varying])
 
     def bind(self, tensors: Mapping[str, Tensor], is_direct: bool) -> partial[Sequence[Tensor]]:
-        """Where `summary.has_open_head`, the result may be given a stand-in for the output head."""
-
         def other(item: Input) -> Tensor | int:
             return item if isinstance(item, Tensor) else tensors[str(item[0])].shape[int(item[1])]
 

@@ -10,6 +10,7 @@ from torch import fx
 
 from accelerate_awq.compiler.backend import Compiled, Summary
 from accelerate_awq.compiler.graph import Graph
+from accelerate_awq.compiler.passes.head import HeadSpec
 from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.runtime.disk_cache import read_entry, write_entry
 
@@ -25,7 +26,7 @@ def save_graph(key: str, graph: Graph, whole: fx.Graph) -> None:
     if None in names.values() or any(node.op in ("get_attr", "call_module") for node in whole.nodes):
         return
     entry: Json = {"source": code.src, "names": names, "summary": vars(graph.compiled.summary)}
-    entry |= {"inputs": graph.inputs, "arguments": graph.compiled.arguments}
+    entry |= {"inputs": graph.inputs, "arguments": graph.compiled.arguments, "head": graph.compiled.head}
     entry |= {"varying": graph.varying, "guards": graph.guards}
     write_entries(
         key, [entry, *(other for other in read_entries(key) if other["guards"] != graph.guards)][:_MAX_GRAPHS]
@@ -38,7 +39,8 @@ def load_graphs(key: str) -> list[Graph]:
         exec(entry["source"], scope)
         run = scope.pop("forward").__get__(key)
         fields: Json = {name: Counter(x) if isinstance(x, dict) else x for name, x in entry["summary"].items()}
-        compiled = Compiled(run, run, Summary(**fields), arguments=entry["arguments"])
+        head = None if entry["head"] is None else HeadSpec(*entry["head"])
+        compiled = Compiled(run, run, Summary(**fields), head, arguments=entry["arguments"])
         return Graph(compiled, entry["inputs"], entry["varying"], entry["guards"])
 
     return list(map(graph, read_entries(key)))

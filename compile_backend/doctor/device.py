@@ -13,6 +13,7 @@ from accelerate_awq.custom_ops.device_registry import references_only
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.ops.registry import OPS, Op
 from accelerate_awq.custom_ops.ops.samples import Arguments, Samples
+from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
 from accelerate_awq.custom_ops.tuning.tuner import TunedKernel
@@ -29,7 +30,7 @@ _PROMPT_LEN = 10
 def check_kernels(where: torch.device) -> Iterator[Check]:
     device = device_for(where)
     kernels = device.kernels
-    yield Check(f"kernels: {kernels.description}", next(iter(kernels.tuning_log.fallbacks), None))
+    yield Check(f"kernels: {kernels.description}", next(iter(fallback_log.reasons(kernels.tuning_log)), None))
     for dtype, layer, rows in (
         (torch.float16, SMOL_360M, (1, 4, 50, 600)),
         (torch.float32, UNUSUAL, (1,)),
@@ -86,7 +87,7 @@ def _problem_with_model(family: str, changes: dict[str, int], where: torch.devic
         if problem:
             return f"a batch of {rows} {problem}", "failed"
     with model.generate.engines.session() as session:
-        if (summary := session.engine.runner.summary) is None or model.generate.last_request.eager:
+        if (summary := session.engine.report().summary) is None or model.generate.last_request.eager:
             return "the step was not compiled", "eager"
         return None, summary.runner
 

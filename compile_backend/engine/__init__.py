@@ -1,1 +1,35 @@
-"""The one engine under `generate`, `generate_batch` and the server. docs/development.md follows a token through it."""
+"""The engine: continuous batching over a paged KV cache. Start reading at `Engine.step` in `engine.py`.
+
+The rest of the package uses only the names below.
+"""
+
+from accelerate_awq.engine.engine import Engine
+from accelerate_awq.engine.errors import NonFiniteLogits, Unsupported
+from accelerate_awq.engine.execution.cuda_graphs import release_all_graphs
+from accelerate_awq.engine.execution.probe import cache_bytes_per_token
+from accelerate_awq.engine.request import FOREVER, Bias, Grammar, OutputKind, Request, SamplingParams, StopRules
+from accelerate_awq.engine.sequence import Output, Sequence, Token
+from accelerate_awq.engine.session import EnginePool, Session
+from accelerate_awq.engine.stats import EngineReport, EngineStats
+
+__all__ = [
+    "FOREVER",
+    "Bias",
+    "Engine",
+    "EnginePool",
+    "EngineReport",
+    "EngineStats",
+    "Grammar",
+    "NonFiniteLogits",
+    "Output",
+    "OutputKind",
+    "Request",
+    "SamplingParams",
+    "Sequence",
+    "Session",
+    "StopRules",
+    "Token",
+    "Unsupported",
+    "cache_bytes_per_token",
+    "release_all_graphs",
+]

@@ -1,107 +1,119 @@
-"""The loop: schedule, run, sample, stop. Whichever thread takes a step advances the sequences of all."""
+"""The engine's interface, and its loop: schedule, execute, update."""
 
-import threading
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from itertools import chain
+from collections.abc import Collection, Iterable
+from functools import cached_property
 from typing import NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from accelerate_awq.custom_ops.devices import device_for
-from accelerate_awq.custom_ops.runtime import interrupts
-from accelerate_awq.custom_ops.runtime.streams import StreamOrder, made_current
+from accelerate_awq.custom_ops.runtime import fallback_log, interrupts
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
-from accelerate_awq.engine.blocks import BlockManager
-from accelerate_awq.engine.cuda_graphs import CURE
-from accelerate_awq.engine.memory import CacheLimits
-from accelerate_awq.engine.runner import Runner
-from accelerate_awq.engine.sampler import MAX_FED_ROWS, NonFiniteLogits, Sampler, score
+from accelerate_awq.engine.errors import DEVICE_FAULT_HINT
+from accelerate_awq.engine.execution.executor import Executor, Launch
+from accelerate_awq.engine.execution.preparation import Preparation
+from accelerate_awq.engine.kv_cache.dynamic_cache import DynamicCacheBridge
+from accelerate_awq.engine.lock import EngineLock
+from accelerate_awq.engine.prefix_policy import plan_prefix_reuse
+from accelerate_awq.engine.request import FOREVER
 from accelerate_awq.engine.scheduler import Scheduler
-from accelerate_awq.engine.sequence import FOREVER, Output, Scheduled, Sequence, Token
-from accelerate_awq.engine.speculation import Speculator
+from accelerate_awq.engine.screening import ScreenCache, Screening
+from accelerate_awq.engine.sequence import Output, Sequence
+from accelerate_awq.engine.snapshot import ModelSnapshot
+from accelerate_awq.engine.spec_decode.ngram import NgramProposer
+from accelerate_awq.engine.spec_decode.speculator import Speculator
+from accelerate_awq.engine.stats import EngineReport, EngineStats
+from accelerate_awq.engine.step import Scheduled, SchedulerOutput
+from accelerate_awq.engine.updater import Updater
+from accelerate_awq.engine.warm_up import WarmUp
+from accelerate_awq.model_patches.paged.cache_specs import BLOCK_SIZE
 
-# Sequences in a step, prompt tokens in a step, and tokens in a piece. A CPU is bound by arithmetic much sooner.
-_CPU_SIZES, _ACCELERATOR_SIZES = (32, 256, 128), (256, 2048, 2048)
 
+class _Pending(NamedTuple):
+    """A step that has been executed, and not yet updated."""
 
-class _Launch(NamedTuple):
-    """A step whose tokens the host has not read yet."""
-
-    batch: list[Scheduled]
-    read: Callable[[], list[Token]]
-    is_screened: bool
+    step: SchedulerOutput
+    launch: Launch
 
 
 class Engine:
-    """On a device that runs asynchronously, a step is launched before the tokens of the one before are read."""
+    """Whichever thread calls `step` advances the sequences of all."""
 
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.limits = runner, CacheLimits(runner.cache, runner.is_split)
-        runner.cache.resize(self.limits.initial + 1, kept=[])
-        self.blocks = BlockManager(runner.cache, self.limits.busy)
-        self.scheduler = Scheduler(
-            self.blocks, *(_CPU_SIZES if runner.cache.device.type == "cpu" else _ACCELERATOR_SIZES)
-        )
-        self.num_sessions = 0
-        self.overlaps = device_for(runner.cache.device).transfers is not None and runner.mixes_prompts
-        self._sampler, self.speculator = Sampler(runner.cache.device, runner.is_split), Speculator(runner)
-        self._unread: _Launch | None = None
-        self._ahead: dict[Sequence, int] = {}  # its rows, for as long as their tokens are on the device
-        self._lock, self._turnstile = threading.Lock(), threading.Lock()
-        self._order = StreamOrder(runner.cache.device, lambda: chain.from_iterable(runner.cache.layers))
+    def __init__(self, snapshot: ModelSnapshot, screens: ScreenCache) -> None:
+        """This probes and compiles the model. `EnginePool` then binds the engine for as long as calls use it."""
+        prepared = Preparation(snapshot.model, snapshot.config.mode, snapshot.fingerprint)
+        prepared.run(snapshot.eager_reason)
+        self._model = prepared.model
+        self._cache = prepared.cache
+        self._runner = prepared.runner
+        self._screening = Screening(self._runner, screens)
+        self._snapshot: ModelSnapshot | None = None
+        self._lock = EngineLock(self._model.cache)
 
-    @contextmanager
-    def turn(self) -> Iterator[None]:
-        """Sole use of the engine, with its device current, and on a stream that has waited for the last turn's.
+        weight_bytes = sum(tensor.nbytes for tensor in snapshot.fingerprint.tensors.values())
+        draft_bytes = sum(manager.bytes_per_draft_token for manager in self._cache.managers)
+        self._speculator = Speculator(self._model, NgramProposer(), write_cost=draft_bytes / weight_bytes)
+        self._scheduler = Scheduler(self._cache, self._speculator)
+        self._executor = Executor(self._runner)
+        self._updater = Updater(self._scheduler, self._cache)
+        self._pending: _Pending | None = None
 
-        Ctrl-C waits for the turn's end, so that it spoils neither the lock nor the blocks of other sequences.
-        """
-        with interrupts.deferred():
-            # Python's locks are not fair: without the turnstile, a thread that steps would keep the others out.
-            with self._turnstile:
-                self._lock.acquire()
-            try:
-                with made_current(self.runner.cache.device):
-                    self._order.follow()
-                    if torch.is_grad_enabled() or torch.is_inference_mode_enabled():
-                        with torch.inference_mode(False), torch.no_grad():
-                            yield
-                    else:
-                        yield
-            finally:
-                self._lock.release()
+        self.decoder = self._model.decoder
+        self.vocab_size = prepared.vocab_size
+        self.is_tensor_parallel = self._model.is_tensor_parallel
+        self.overlaps = device_for(self.decoder.device).transfers is not None and self._model.mixes_prefill
+        self.dynamic_caches = DynamicCacheBridge(self._cache, self._lock.held)
 
-    def add(self, seqs: Iterable[Sequence]) -> None:
-        with self.turn():
+    def add(self, seqs: Collection[Sequence]) -> None:
+        """Queue sequences that are new, paused or extended."""
+        snapshot = self._bound_snapshot()
+        plan_prefix_reuse([seq for seq in seqs if not seq.num_computed], self._model, snapshot, self.has_work)
+        self._screening.prepare_for(seqs, snapshot)
+        with self._lock.held():
             for seq in seqs:
-                self.scheduler.add(seq)
+                self._scheduler.add(seq)
 
     def abort(self, seqs: Iterable[Sequence]) -> None:
         """End those that have not ended, and free the blocks of all."""
-        with self.turn():
+        with self._lock.held():
             for seq in seqs:
                 if seq.finish_reason is None:
-                    self.scheduler.finish(seq, "abort")
-                self.blocks.truncate(seq, 0)
+                    self._scheduler.finish(seq, "abort")
+                self._cache.free(seq)
 
-    def fix_cache(self, num_blocks: int) -> None:
-        """From now on the cache neither grows nor shrinks."""
-        with self.turn():
-            self.limits.fixed = num_blocks
-            self.blocks.settle(num_blocks)
-            self.blocks.make_room(num_blocks)
+    def pause(self, seqs: Iterable[Sequence]) -> None:
+        """Take sequences out, with no blocks, until they are added again."""
+        with self._lock.held():
+            for seq in seqs:
+                self._scheduler.withdraw(seq)
 
-    def settle(self, max_blocks: int) -> None:
-        """Once the last session has closed."""
-        with self.turn():
-            self.runner.bind({})
-            self.blocks.settle(max_blocks)
-            self._sampler.forget()
-            self._unread, self._ahead = None, {}
+    def set_priority(self, seq: Sequence, priority: int) -> None:
+        with self._lock.held():
+            self._scheduler.set_priority(seq, priority)
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._scheduler.waiting or self._scheduler.running)
+
+    def step(self) -> list[Output]:
+        """Returns the tokens that have become known. A sequence may get several, or none yet.
+
+        With overlap, a step stays pending when this returns. The next call schedules and executes its own step first,
+        and only then waits for the pending one's tokens. So the device has work queued while the host does its part.
+        """
+        with self._lock.held():
+            outputs = []
+            if self._pending is not None and not self._is_worth_overlapping(self._pending):
+                outputs += self._update()
+            step = self._scheduler.schedule(None if self._pending is None else self._pending.step)
+            outputs += [Output(seq, None, "error") for seq in step.failed]
+            try:
+                launch = self._executor.execute(step)
+            except Exception as error:
+                return outputs + self._recover(step, error)
+            outputs += self._update()  # of the step before, if that is still pending
+            self._pending = _Pending(step, launch)
+            if not (self.overlaps and self._executor.can_follow(launch)):
+                outputs += self._update()
+            return outputs
 
     def complete(self, seqs: Iterable[Sequence], new_tokens: int = FOREVER) -> None:
         """Step until each has ended, or has an answer this long."""
@@ -109,132 +121,146 @@ class Engine:
             while seq.finish_reason is None and len(seq.token_ids) - seq.prompt_len < new_tokens:
                 self.step()
 
-    def step(self) -> list[Output]:
-        """A sequence may get several tokens, or none yet."""
-        with self.turn():
-            ahead, self._ahead = self._ahead, {}
-            wants_drafts = not ahead or self.speculator.drafts([seq for seq in ahead if seq.finish_reason is None])
-            outputs, ahead = (self._read(), {}) if wants_drafts else ([], ahead)
-            batch = self.scheduler.schedule(ahead)
-            outputs += [Output(seq, None, "error") for seq in self.scheduler.failed]
-            if wants_drafts and all(item.start >= item.seq.prompt_len and item.num_logits for item in batch):
-                batch = self._with_drafts(batch)
-            parts = self.runner.parts(batch)
-            for part in parts:
-                outputs += self._execute(part, may_overlap=self.overlaps and len(parts) == 1)
-            return outputs if parts else outputs + self._read()
+    def warm_up(self) -> None:
+        """Build and tune what a first answer needs."""
+        self._warm_up.decode_a_few_tokens()
 
-    def logits(self, seqs: list[Sequence]) -> Tensor:
-        """For a caller who chooses the tokens: compute what is new, and return `[seqs, num_logits, vocab]`."""
-        scheduler = Scheduler(self.blocks, FOREVER, self.scheduler.token_budget, self.scheduler.piece)
-        parts: dict[Sequence, list[Tensor]] = {seq: [] for seq in seqs}
-        for seq in seqs:
-            seq.target_len = len(seq.token_ids) + 1
-            scheduler.add(seq)
-        while scheduler.has_work:
-            with self.turn():
-                batch = scheduler.schedule({})
-                if scheduler.failed:
-                    raise scheduler.failed[0].error or RuntimeError
-                logits = self.runner.run(batch).clone()
-                for item, part in zip(batch, logits.split([item.num_logits for item in batch]), strict=True):
-                    scheduler.advance(item, is_alone=len(batch) == 1)
-                    parts[item.seq] += [part] if item.num_logits else []
-                    if item.stop == len(item.seq.token_ids):
-                        del scheduler.running[item.seq]
-        return torch.cat([part for own in parts.values() for part in own]).unflatten(0, (len(seqs), -1))
+    def warm_up_for_serving(self, max_model_len: int | None, memory_share: float) -> int:
+        """Fix the cache's size, and prepare steps of every size. Returns the most tokens that a sequence may have.
 
-    def _with_drafts(self, batch: list[Scheduled]) -> list[Scheduled]:
-        if not batch or any(item.stop - item.start > 1 for item in batch):
-            return batch
-        drafts = self.speculator.drafts([item.seq for item in batch])
-        return [self.scheduler.with_draft(item, drafts[item.seq]) if item.seq in drafts else item for item in batch]
+        Of the memory that a server may take for caches, this engine gets `memory_share`.
+        """
+        return self._warm_up.for_serving(self._bound_snapshot().config.cache_tokens, max_model_len, memory_share)
 
-    def _execute(self, batch: list[Scheduled], may_overlap: bool) -> list[Output]:
-        """If the step fails, each sequence is tried alone, so that one cannot end the others."""
-        try:
-            launch = self._launch(batch)
-        except Exception as error:
-            self._sampler.forget()
-            raise_if_broken(self.runner.cache.device, "a step", CURE)
-            if self.runner.is_split:  # the other ranks may not have failed
-                raise
-            if len(batch) == 1 and not batch[0].seq.lookahead:
-                return [*self._read(), self._fail(batch[0].seq, error)]
-            outputs = self._read()
-            for seq, start, stop, num_logits in batch:
-                if seq.finish_reason is None:
-                    draft, seq.lookahead = max(stop - len(seq.token_ids), 0), []
-                    outputs += self._execute([Scheduled(seq, start, stop - draft, num_logits - draft)], False)
-            return outputs
-        outputs = self._read()
-        for item in launch.batch:
-            if item.seq.finish_reason is None and item.stop <= len(item.seq.token_ids):  # a draft is not known yet
-                self.scheduler.advance(item, is_alone=len(batch) == 1)
-        self._unread, rows = launch, self._sampler.rows if launch.batch else []
-        if may_overlap and 0 < len(rows) <= MAX_FED_ROWS and not self._sampler.needs_tokens:
-            self._ahead = {row.seq: index for index, row in enumerate(rows)}
-            return outputs
-        return outputs + self._read()
+    def check_room(self, rows: int, tokens: int) -> None:
+        """Raises `OutOfMemoryError` if this many texts of this length could never fit together."""
+        self._cache.sizer.check_room(rows, tokens, self.vocab_size)
 
-    def _launch(self, batch: list[Scheduled]) -> _Launch:
-        runner, sampler, masks = self.runner, self._sampler, dict[Sequence, np.ndarray]()
-        if (item := batch[0]).seq.scores_prompt and item.seq.prompt_logprobs is not None:
-            item.seq.prompt_logprobs[item.start :] = score(item.seq, item.start, runner.run(batch))
-            self.scheduler.advance(item, is_alone=False)
-            return _Launch([], list, False)
-        for index, (seq, start, _, num_logits) in enumerate(batch):
-            if seq.grammar is not None and num_logits:
-                masks[seq] = seq.grammar.bitmask(seq.lookahead)
-                if (rows := len(masks[seq])) < num_logits:
-                    seq.lookahead, batch[index] = seq.lookahead[: rows - 1], Scheduled(seq, start, start + rows, rows)
-        sampler.begin(batch, masks)
-        is_screened = runner.step(batch, sampler)
-        return _Launch(batch, sampler.fetch(), is_screened)
+    @property
+    def max_batch(self) -> int:
+        return self._scheduler.max_batch
 
-    def _read(self) -> list[Output]:
-        """What was computed for a sequence that has ended meanwhile is dropped."""
-        if (launch := self._unread) is None:
+    @property
+    def eager_reason(self) -> str | None:
+        return self._model.eager_reason
+
+    def stats(self) -> EngineStats:
+        pool = self._cache.text_pool
+        return EngineStats(
+            num_running=len(self._scheduler.running),
+            num_waiting=len(self._scheduler.waiting),
+            num_preemptions=self._scheduler.num_preemptions,
+            cache_tokens=pool.num_blocks * BLOCK_SIZE,
+            held_tokens=(pool.num_blocks - pool.num_free) * BLOCK_SIZE,
+            cached_tokens=pool.num_cached * BLOCK_SIZE,
+        )
+
+    def report(self) -> EngineReport:
+        snapshot = self._bound_snapshot()
+        cuda_graphs = self._runner.cuda_graphs
+        return EngineReport(
+            summary=self._model.summary,
+            num_compiled=self._model.num_compiled,
+            num_loaded=self._model.num_loaded,
+            num_captured=None if cuda_graphs is None else len(cuda_graphs),
+            own_attention_reason=self._model.own_attention_reason,
+            no_screen_reason=self._screening.fallback_reason(snapshot),
+            no_prefix_cache_reason=snapshot.no_prefix_cache_reason,
+            no_speculation_reason=self._speculator.fallback_reason if snapshot.config.speculate else "speculate=False",
+            proposer=self._speculator.proposer.description,
+            cache_bytes=self._model.cache.nbytes,
+            max_idle_bytes=self._cache.sizer.max_idle_bytes(),
+            fallbacks=fallback_log.reasons(self._model, cuda_graphs),
+        )
+
+    def bind(self, snapshot: ModelSnapshot, was_idle: bool) -> None:
+        """Run with the weights and options that a new call has found. A cache in use keeps its size."""
+        config = snapshot.config
+        with self._lock.held():
+            self._scheduler.configure(config, self.decoder.device)
+            self._speculator.is_enabled = config.speculate and self._speculator.fallback_reason is None
+            if was_idle:
+                self._cache.sizer.start(config.cache_tokens, self.max_batch)
+            self._snapshot = snapshot
+            self._model.bind(snapshot.fingerprint.tensors)
+            self._runner.reset()
+
+    def unbind(self) -> None:
+        """Once no call is left: let go of the weights, and shrink the cache to the prefixes that it may keep."""
+        keeps_prefixes = self._bound_snapshot().config.prefix_cache
+        with self._lock.held():
+            self._snapshot = None
+            self._pending = None
+            self._screening.reset()
+            self._model.bind({})
+            self._executor.reset()
+            self._scheduler.abort_all()
+            self._cache.free_all()
+            self._cache.sizer.shrink_when_idle(keeps_prefixes)
+
+    def release_memory(self) -> None:
+        """While another engine serves the model."""
+        with self._lock.held():
+            self._cache.sizer.release_memory()
+
+    def _is_worth_overlapping(self, pending: _Pending) -> bool:
+        """Not if the text so far suggests a draft, which can only be made once the pending tokens are known."""
+        if not self._executor.can_follow(pending.launch):
+            return False
+        decoding = [item.seq for item in pending.step.batch if item.num_logits and item.seq.finish_reason is None]
+        return not self._speculator.drafts(decoding)
+
+    def _update(self) -> list[Output]:
+        """Wait for the pending step, if there is one, and give its results to the sequences."""
+        if self._pending is None:
             return []
+        step, launch = self._pending
         try:
-            tokens, outputs, row = launch.read(), [], 0
+            results = launch.wait()
         except RuntimeError:
-            raise_if_broken(self.runner.cache.device, "a step", CURE)
+            raise_if_broken(self.decoder.device, "a step", DEVICE_FAULT_HINT)
             raise
-        self._unread = None
-        for seq, _, _, count in launch.batch:
-            if count and seq.finish_reason is None:
-                is_decoding = len(seq.token_ids) > seq.prompt_len
-                seq.num_steps += is_decoding
-                seq.screened_steps += is_decoding and launch.is_screened
-                outputs += self._accept(seq, tokens[row : row + count])
-            row += count
+        self._pending = None
+        return self._updater.update(step, results)
+
+    def _recover(self, step: SchedulerOutput, error: Exception) -> list[Output]:
+        """After a step has failed, each of its sequences is tried alone, so that one cannot end the others."""
+        raise_if_broken(self.decoder.device, "a step", DEVICE_FAULT_HINT)
+        if self.is_tensor_parallel:  # the other ranks may not have failed
+            raise error
+        outputs = self._update()
+        for item in step.batch:
+            if item.seq.finish_reason is not None:
+                continue
+            plain = item.with_draft(())._replace(pending_row=None)  # its pending token is known by now
+            if len(step.batch) == 1 and not item.draft and item.pending_row is None:
+                self._scheduler.finish(item.seq, "error", error)
+                outputs.append(Output(item.seq, None, "error"))
+            else:
+                outputs += self._run_alone(plain)
         return outputs
 
-    def _accept(self, seq: Sequence, tokens: list[Token]) -> list[Output]:
-        """Each token was chosen as without a draft. It counts if all before it equal the draft."""
-        outputs: list[Output] = []
-        for index, token in enumerate(tokens):
-            if index and seq.lookahead[index - 1] != seq.token_ids[-1]:
-                break
+    def _run_alone(self, item: Scheduled) -> list[Output]:
+        step = SchedulerOutput([item])
+        try:
+            self._pending = _Pending(step, self._executor.execute(step))
+        except Exception as error:
+            return self._recover(step, error)
+        return self._update()
+
+    def _bound_snapshot(self) -> ModelSnapshot:
+        if self._snapshot is None:
+            raise RuntimeError("The engine is used outside a session.")
+        return self._snapshot
+
+    @cached_property
+    def _warm_up(self) -> WarmUp:
+        return WarmUp(self._run_to_the_end, self._scheduler, self._runner, self._cache.sizer, self._lock)
+
+    def _run_to_the_end(self, seqs: list[Sequence]) -> None:
+        with interrupts.deferred():
             try:
-                if token.id < 0:
-                    raise NonFiniteLogits
-                if seq.grammar is not None:
-                    seq.grammar.accept(token.id)
-            except Exception as error:
-                return [*outputs, self._fail(seq, error)]
-            if len(tokens) > 1:
-                self.blocks.advance(seq, len(seq.token_ids))
-            seq.token_ids.append(token.id)
-            if seq.timestamps is not None:
-                seq.timestamps.append(time.perf_counter())
-            outputs.append(Output(seq, token, reason := seq.stop.finish_reason(seq)))
-            if reason:
-                self.scheduler.finish(seq, reason)
-                break
-        return outputs
-
-    def _fail(self, seq: Sequence, error: Exception) -> Output:
-        self.scheduler.finish(seq, "error", error)
-        return Output(seq, None, "error")
+                interrupts.allowed(lambda: self.add(seqs))
+                interrupts.allowed(lambda: self.complete(seqs))
+            finally:
+                self.abort(seqs)

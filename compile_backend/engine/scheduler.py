@@ -1,145 +1,272 @@
-"""How many tokens each sequence gets in a step: one for every running answer, and a budget for the prompts."""
+"""The first stage of a step: which tokens of which sequences it computes."""
 
 import time
-from collections import OrderedDict
-from collections.abc import Mapping
+from collections import deque
+from dataclasses import dataclass, field
 
 import torch
 
+from accelerate_awq.config import EngineConfig
 from accelerate_awq.custom_ops.weights.packing import ceil_div
-from accelerate_awq.engine.blocks import BlockManager, block_hash
-from accelerate_awq.engine.sequence import Scheduled, Sequence
-from accelerate_awq.model_patches.paged.kv_cache import BLOCK_SIZE
+from accelerate_awq.engine.kv_cache.coordinator import CacheCoordinator
+from accelerate_awq.engine.request import OutputKind
+from accelerate_awq.engine.sequence import Sequence
+from accelerate_awq.engine.spec_decode.speculator import Speculator
+from accelerate_awq.engine.step import Scheduled, SchedulerOutput
+from accelerate_awq.engine.waiting_queue import WaitingQueue, rank
+from accelerate_awq.model_patches.paged.cache_specs import BLOCK_SIZE
 
-_SCORED_TOKENS = 64  # of a prompt in one step, if each needs its logits
+_MAX_SCORED_TOKENS = 64  # of a prompt in one step, since each needs its logits
+
+
+@dataclass
+class _Round:
+    """One call of `schedule`."""
+
+    prefill_budget: int  # prompt tokens that the step can still take
+    pending_rows: dict[Sequence, int | None]  # all of the pending step, with the row of its token if it gets one
+    output: SchedulerOutput = field(default_factory=SchedulerOutput)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing is under way that will free blocks or a place."""
+        return not self.output.batch and not self.pending_rows
 
 
 class Scheduler:
-    """First come, first served. When blocks run out, the newest sequence gives its up and is computed again later."""
+    """Every running answer gets a token in each step. Prompts share a budget, which bounds the answers' pauses.
 
-    def __init__(self, blocks: BlockManager, max_num_seqs: int, token_budget: int, piece: int) -> None:
-        """`token_budget` bounds an answer's pauses. A sequence with `num_exact` is cut at multiples of `piece`."""
-        self.blocks, self.max_num_seqs, self.token_budget, self.piece = blocks, max_num_seqs, token_budget, piece
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self.running: dict[Sequence, None] = {}
-        self.failed: list[Sequence] = []  # in the last `schedule`, for want of memory
+    When blocks run out, a sequence is pre-empted: it gives up its blocks, keeps its tokens and waits again. Once it is
+    admitted, all its text is prefilled, apart from what the prefix cache still has.
+
+    Sequences in the background leave a quarter of the batch free, and are also pre-empted to let any other in.
+    """
+
+    def __init__(self, cache: CacheCoordinator, speculator: Speculator) -> None:
+        self.max_batch = 1
+        self.max_prefill_tokens = 1
+        self.waiting = WaitingQueue()
+        self.running: dict[Sequence, None] = {}  # in the order of admission
         self.num_preemptions = 0
+        self._cache = cache
+        self._speculator = speculator
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self.waiting or self.running)
+    def configure(self, config: EngineConfig, device: torch.device) -> None:
+        """A CPU is bound by arithmetic much sooner than an accelerator."""
+        is_cpu = device.type == "cpu"
+        self.max_batch = config.max_batch or (32 if is_cpu else 256)
+        self.max_prefill_tokens = config.max_prefill_tokens or (256 if is_cpu else 2048)
 
     def add(self, seq: Sequence) -> None:
-        (self.running if seq.block_table else self.waiting)[seq] = None
-        if seq in self.waiting and seq.keeps_blocks:  # a caller of `generate` does not queue behind a batch job
-            self.waiting.move_to_end(seq, last=False)
+        if seq.num_computed:  # it has kept its blocks
+            self.running[seq] = None
+        else:
+            self.waiting.add(seq)
 
     def finish(self, seq: Sequence, reason: str, error: Exception | None = None) -> None:
-        seq.finish_reason, seq.error, seq.finished = reason, error, time.perf_counter()
-        self.running.pop(seq, None)
-        self.waiting.pop(seq, None)
-        if not seq.keeps_blocks:
-            self.blocks.truncate(seq, 0)
+        seq.finish_reason = reason
+        seq.error = error
+        seq.stats.finished = time.perf_counter()
+        self._remove(seq)
+        self._speculator.proposer.forget(seq)
+        if not seq.request.keeps_blocks:
+            self._cache.free(seq)
+
+    def abort_all(self) -> None:
+        for seq in list(self.running):
+            self.finish(seq, "abort")
+        while self.waiting:
+            self.finish(self.waiting.first(), "abort")
 
     def withdraw(self, seq: Sequence) -> None:
         """Take `seq` out and free its blocks. If it is added again, it is computed again."""
-        self.running.pop(seq, None)
-        self.waiting.pop(seq, None)
-        self.blocks.truncate(seq, 0)
+        self._remove(seq)
+        self._cache.free(seq)
 
-    def preempt(self, seq: Sequence) -> None:
-        """Send a running sequence back to the front of the queue."""
+    def set_priority(self, seq: Sequence, priority: int) -> None:
+        was_waiting = self.waiting.remove(seq)
+        seq.priority = priority
+        if was_waiting:
+            self.waiting.add(seq)
+
+    def schedule(self, pending: SchedulerOutput | None) -> SchedulerOutput:
+        """Plan a step, and allocate what it writes. `pending` is the step before, if its tokens are not read yet."""
+        this = _Round(self.max_prefill_tokens, {} if pending is None else self._commit_pending(pending))
+        self._preempt_background_for_waiting()
+        self._schedule_running(this)
+        self._schedule_waiting(this)
+        if pending is None:  # a draft follows the newest token, so the host must have it
+            self._add_drafts(this.output)
+        self._add_bitmasks(this.output)
+        return this.output
+
+    def _commit_pending(self, pending: SchedulerOutput) -> dict[Sequence, int | None]:
+        """The device runs steps in order, so the next may count on all that the pending one writes."""
+        rows: dict[Sequence, int | None] = {}
+        next_row = 0
+        for item in pending.batch:
+            if item.seq in self.running:
+                self._cache.commit(item.seq, item.stop)
+            rows[item.seq] = next_row if item.num_logits else None
+            next_row += item.num_logits
+        return rows
+
+    def _schedule_running(self, this: _Round) -> None:
+        """By rank and then by age. Those that come last are the first to be pre-empted."""
+        queue = deque(sorted(self.running, key=rank))
+        while queue:
+            seq = queue.popleft()
+            pending_row = this.pending_rows.get(seq)
+            if pending_row is not None:
+                self._schedule_pending_token(this, seq, pending_row)
+                continue
+            is_decoding = seq.num_computed == len(seq.token_ids) - 1
+            if len(seq.token_ids) >= seq.pause_at or not (is_decoding or this.prefill_budget):
+                continue
+            item = self._next_chunk(seq, max(this.prefill_budget, 1))
+            if self._allocate_or_preempt(this, item, victims=queue):
+                this.output.batch.append(item)
+                if not is_decoding:
+                    this.prefill_budget -= item.num_tokens
+
+    def _schedule_pending_token(self, this: _Round, seq: Sequence, row: int) -> None:
+        """That token may turn out to end the answer. So nobody is pre-empted for it: without room it skips a step."""
+        index = len(seq.token_ids)
+        if index + 1 >= min(seq.pause_at, seq.max_len):
+            return
+        item = Scheduled(seq, index, index + 1, 1, pending_row=row)
+        if self._cache.allocate(item):
+            this.output.batch.append(item)
+
+    def _allocate_or_preempt(self, this: _Round, item: Scheduled, victims: deque[Sequence]) -> bool:
+        """Take blocks from the last `victims` until there are enough. False if the sequence itself had to give way."""
+        while not self._cache.allocate(item):
+            victim = victims.pop() if victims else item.seq
+            if victim.request.keeps_blocks:
+                self._fail(this.output, victim, self._cache.out_of_memory(len(victim.token_ids)))
+            else:
+                self._preempt(victim)
+            if victim is item.seq:
+                return False
+        return True
+
+    def _schedule_waiting(self, this: _Round) -> None:
+        while self.waiting and this.prefill_budget:
+            item = self._admit(this, self.waiting.first())
+            if item is None:
+                return
+            this.output.batch.append(item)
+            this.prefill_budget -= item.num_tokens
+
+    def _admit(self, this: _Round, seq: Sequence) -> Scheduled | None:
+        """Its first chunk, or None if it cannot start now."""
+        if seq in this.pending_rows:  # it was pre-empted, and its newest token is still to be read
+            return None
+        if not (self._has_place_for(seq) or this.is_idle):
+            return None
+        prefix = self._cache.find_prefix(seq)
+        if _is_being_filled(seq, prefix.num_seen, this.output.batch):
+            return None
+        spare_blocks = 0 if seq.request.keeps_blocks else len(this.output.batch)  # for the others to grow by
+        if self._cache.has_room_for(seq, prefix, spare_blocks):
+            self._cache.attach(seq, prefix)
+            item = self._next_chunk(seq, this.prefill_budget)
+            if self._cache.allocate(item):
+                self._start(seq)
+                return item
+            self._cache.free(seq)
+        if seq.request.keeps_blocks or this.is_idle:  # it cannot wait for room, or would wait in vain
+            self._fail(this.output, seq, self._cache.out_of_memory(len(seq.token_ids)))
+        return None
+
+    def _start(self, seq: Sequence) -> None:
+        self.waiting.remove(seq)
+        self.running[seq] = None
+        if not seq.stats.started:
+            seq.stats.started = time.perf_counter()
+            seq.stats.num_cached = seq.num_computed
+
+    def _has_place_for(self, seq: Sequence) -> bool:
+        if seq.request.keeps_blocks:
+            return True
+        reserved = self.max_batch // 4 if seq.priority > 0 else 0
+        return len(self.running) < self.max_batch - reserved
+
+    def _next_chunk(self, seq: Sequence, max_tokens: int) -> Scheduled:
+        start = seq.num_computed
+        length = len(seq.token_ids)
+        output = seq.next_output
+        if output is OutputKind.PROMPT_LOGPROBS:  # each token scores the one after it, so the last is left out
+            stop = min(length - 1, start + min(max_tokens, _MAX_SCORED_TOKENS))
+            return Scheduled(seq, start, stop, stop - start, output)
+        stop = min(length, start + max_tokens)
+        if start < seq.chunk_boundary < stop:
+            stop = seq.chunk_boundary
+        first_with_logits = max(start, length - seq.request.num_logits)
+        return Scheduled(seq, start, stop, max(stop - first_with_logits, 0), output)
+
+    def _add_drafts(self, output: SchedulerOutput) -> None:
+        """Only to a step that does nothing but decode, since further rows come cheap only there."""
+        for item in output.batch:
+            if item.start < item.seq.prompt_len or item.num_tokens > 1 or not item.num_logits:
+                return
+        drafts = self._speculator.drafts([item.seq for item in output.batch], self._cache.max_draft_tokens())
+        for index, item in enumerate(output.batch):
+            if item.seq in drafts:
+                drafted = item.with_draft(drafts[item.seq])
+                if self._cache.allocate(drafted):
+                    output.batch[index] = drafted
+
+    def _add_bitmasks(self, output: SchedulerOutput) -> None:
+        """A draft is cut before the first token that the grammar forbids."""
+        batch = []
+        for item in output.batch:
+            grammar = item.seq.request.grammar
+            if grammar is not None and item.num_logits and item.output is OutputKind.TOKENS:
+                try:
+                    bitmask = grammar.bitmask(list(item.draft))
+                except Exception as error:
+                    self._fail(output, item.seq, error)
+                    continue
+                item = item.with_draft(item.draft[: len(bitmask) - 1])._replace(bitmask=bitmask)
+            batch.append(item)
+        output.batch = batch
+
+    def _preempt_background_for_waiting(self) -> None:
+        if not self.waiting or rank(self.waiting.first()) > 0:
+            return
+        first = self.waiting.first()
+        background = sorted((seq for seq in self.running if rank(seq) > 0), key=rank)
+        while background:
+            needed = ceil_div(len(first.token_ids), BLOCK_SIZE) + 2 * len(self.running)  # two for each to grow by
+            if self._has_place_for(first) and needed <= self._cache.text_pool.num_free:
+                return
+            self._preempt(background.pop())
+
+    def _preempt(self, seq: Sequence) -> None:
         self.withdraw(seq)
-        self.waiting[seq] = None
-        self.waiting.move_to_end(seq, last=False)
+        self.waiting.add(seq, at_front=True)
         self.num_preemptions += 1
 
-    def has_room_for(self, seq: Sequence) -> bool:
-        """Whether a waiting sequence fits the batch and the free blocks, leaving two for each that runs to grow by."""
-        needed = ceil_div(len(seq.token_ids), BLOCK_SIZE) + 2 * len(self.running)
-        return len(self.running) < self.max_num_seqs and needed <= self.blocks.num_free
+    def _fail(self, output: SchedulerOutput, seq: Sequence, error: Exception) -> None:
+        self.finish(seq, "error", error)
+        output.failed.append(seq)
 
-    def schedule(self, ahead: Mapping[Sequence, int]) -> list[Scheduled]:
-        """`ahead` has the sequences whose next token is still being chosen, each with its row in that step."""
-        self.failed, batch, budget = [], [], self.token_budget
-        for seq in list(self.running):
-            length, seq.lookahead = len(seq.token_ids), [~ahead[seq]] if seq in ahead else []
-            if seq.lookahead:  # it may turn out to have ended, so nothing is pre-empted for it
-                if length + 1 < min(seq.target_len, seq.max_len) and seq in self.running and self.blocks.allocate(seq):
-                    batch.append(Scheduled(seq, length, length + 1, 1))
-                continue
-            is_decoding = seq.num_computed == length - 1
-            if length < seq.target_len and (is_decoding or budget > 0) and self._make_room(seq):
-                batch.append(item := self._slice(seq, max(budget, 1)))
-                budget -= 0 if is_decoding else item.stop - item.start
-        while budget > 0 and self.waiting and (admitted := self._admit(batch, ahead)):
-            batch.append(item := self._slice(admitted, budget))
-            budget -= item.stop - item.start
-        return batch
+    def _remove(self, seq: Sequence) -> None:
+        self.running.pop(seq, None)
+        self.waiting.remove(seq)
 
-    def with_draft(self, item: Scheduled, draft: list[int]) -> Scheduled:
-        """If there are blocks for it."""
-        item.seq.lookahead = draft
-        if self.blocks.allocate(item.seq):
-            return Scheduled(item.seq, item.start, item.stop + len(draft), 1 + len(draft))
-        item.seq.lookahead = []
-        return item
 
-    def advance(self, item: Scheduled, is_alone: bool) -> None:
-        seq = item.seq
-        if is_alone and seq.num_exact == item.start and item.stop == item.start + self.piece:
-            seq.num_exact = item.stop
-        self.blocks.advance(seq, item.stop)
-
-    def out_of_memory(self, tokens: int) -> torch.OutOfMemoryError:
-        cache = self.blocks.cache
-        size = f"{self.blocks.num_blocks * BLOCK_SIZE} tokens ({cache.nbytes / 1e9:.1f} GB)"
-        problem = f"The KV cache holds {size} and cannot grow on {cache.device}, so a text of {tokens} does not fit."
-        return torch.OutOfMemoryError(f"{problem} Use a smaller batch, a shorter prompt or fewer new tokens.")
-
-    def _slice(self, seq: Sequence, budget: int) -> Scheduled:
-        start, length = seq.num_computed, len(seq.token_ids)
-        if seq.scores_prompt:
-            return Scheduled(seq, start, stop := min(length - 1, start + min(budget, _SCORED_TOKENS)), stop - start)
-        stop = min(length, start + (min(budget, self.piece) if seq.num_exact == start else budget))
-        return Scheduled(seq, start, stop, max(stop - max(start, length - seq.num_logits), 0))
-
-    def _make_room(self, seq: Sequence) -> bool:
-        while seq in self.running:
-            if self.blocks.allocate(seq, self.token_budget):
-                return True
-            if (newest := next(reversed(self.running))).keeps_blocks:
-                self._fail(newest)
-            else:
-                self.preempt(newest)
+def _is_being_filled(seq: Sequence, index: int, batch: list[Scheduled]) -> bool:
+    """Whether this step fills a block like block `index` of `seq`, which then waits a step and shares it."""
+    hashes = seq.block_hashes
+    if hashes is None or index >= hashes.count(len(seq.token_ids) - seq.request.num_logits):
         return False
-
-    def _admit(self, batch: list[Scheduled], ahead: Mapping[Sequence, int]) -> Sequence | None:
-        seq = next(iter(self.waiting))
-        seq.lookahead, is_paced = [], seq.keeps_blocks
-        if seq in ahead or (len(self.running) >= self.max_num_seqs and (batch or ahead) and not is_paced):
-            return None
-        prefix = self.blocks.cached_prefix(seq, self.piece)
-        if _is_being_computed(seq, len(prefix), batch):
-            return None
-        if not self.blocks.admit(seq, prefix, 0 if is_paced else len(batch), self.token_budget):
-            if is_paced or not (batch or ahead):
-                self._fail(seq)
-            return None
-        if not seq.started:
-            seq.num_cached, seq.started = seq.num_computed, time.perf_counter()
-        self.running[seq] = self.waiting.pop(seq)
-        return seq
-
-    def _fail(self, seq: Sequence) -> None:
-        self.finish(seq, "error", self.out_of_memory(len(seq.token_ids)))
-        self.failed.append(seq)
-
-
-def _is_being_computed(seq: Sequence, index: int, batch: list[Scheduled]) -> bool:
-    """Whether this step fills a block like that one of `seq`, which then waits a step and shares it."""
     end = (index + 1) * BLOCK_SIZE
-    if seq.salt is None or end > len(seq.token_ids) - seq.num_logits:
-        return False
-    others = (item.seq for item in batch if item.start < end <= item.stop and item.seq.salt == seq.salt)
-    return any(block_hash(other, index) == block_hash(seq, index) for other in others)
+    for item in batch:
+        other = item.seq.block_hashes
+        if other is None or not item.start < end <= min(item.stop, item.seq.prompt_len):
+            continue
+        if other.of(item.seq.token_ids, index) == hashes.of(seq.token_ids, index):
+            return True
+    return False

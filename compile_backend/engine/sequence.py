@@ -1,82 +1,20 @@
-"""One answer in the making, with its own rules for sampling and for stopping."""
+"""One text in the engine: its tokens, how far they are computed, and what came of it."""
 
-import sys
+import copy
 from array import array
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import MaxTimeCriteria, StoppingCriteria
 
-from accelerate_awq.custom_ops.weights.screen import Screen
-from accelerate_awq.engine.drafter import Drafter
-
-FOREVER = sys.maxsize // 2
+from accelerate_awq.engine.block_hashes import BlockHashes
+from accelerate_awq.engine.request import FOREVER, OutputKind, Request
 
 _ids = count()
-
-
-class Bias(NamedTuple):
-    token_id: int
-    value: float
-    new_tokens: int = FOREVER  # it applies to this many at the start of the answer
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    biases: tuple[Bias, ...] = ()
-    processors: tuple[Callable[[Tensor, Tensor], Tensor], ...] = ()  # transformers', after the penalties
-    top_logprobs: int | None = None  # how many to report beside each token's log-probability, if that is wanted
-
-    @property
-    def has_penalties(self) -> bool:
-        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
-
-    @property
-    def num_deciding_logits(self) -> int:
-        """How many of the largest logits can be chosen, leaving aside tokens that a penalty or a bias lowers."""
-        raises = self.repetition_penalty < 1 or min(self.presence_penalty, self.frequency_penalty) < 0
-        if raises or any(bias.value > 0 for bias in self.biases) or self.processors or self.top_logprobs is not None:
-            return FOREVER
-        return (self.top_k or FOREVER) if self.temperature else 1
-
-
-@dataclass(frozen=True)
-class StopRules:
-    max_new_tokens: int = FOREVER
-    eos_token_ids: frozenset[int] = frozenset()
-    criteria: tuple[StoppingCriteria, ...] = ()  # transformers', such as for stop strings
-
-    def finish_reason(self, seq: "Sequence") -> str | None:
-        if seq.token_ids[-1] in self.eos_token_ids:
-            return "stop"
-        for criterion in self.criteria:
-            if criterion(seq.as_tensor(), None):
-                return "length" if isinstance(criterion, MaxTimeCriteria) else "stop"
-        return "length" if len(seq.token_ids) - seq.prompt_len >= self.max_new_tokens else None
-
-
-class Grammar(Protocol):
-    """It ends an answer by allowing only end tokens."""
-
-    def bitmask(self, draft: list[int]) -> np.ndarray:
-        """int32 `[rows, vocabulary / 32]`: what may come now, and after each token of `draft` that is allowed."""
-
-    def accept(self, token_id: int) -> None: ...
-
-    def forced(self) -> list[int]:
-        """Tokens that spell what must come next."""
 
 
 class Token(NamedTuple):
@@ -85,52 +23,48 @@ class Token(NamedTuple):
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
-class Sequence:
-    def __init__(
-        self,
-        prompt: Iterable[int],
-        sampling: SamplingParams = SamplingParams(),
-        stop: StopRules = StopRules(),
-        seed: int = 0,
-    ) -> None:
-        self.id = next(_ids)
-        self.token_ids = array("q", prompt)  # the answer is appended
-        self.prompt_len, self.sampling, self.stop, self.seed = len(self.token_ids), sampling, stop, seed
-        self.position_offset = 0  # of a token's position from its index, as after an image
-        self.num_logits = 1  # how many of its last tokens need logits
-        self.target_len = FOREVER  # at which it pauses, for a caller who must see each token before the next step
-        self.keeps_blocks = False  # its caller frees them and waits for all its rows, so it is never pre-empted
-        self.screen: Screen | None = None
-        self.grammar: Grammar | None = None
-        self.prompt_logprobs: list[Token] | None = None  # a list gets the prompt's tokens from the second on
-        self.prediction: list[int] = []  # what the caller expects the answer to be
-        self.drafter: Drafter | None = None
-        self.lookahead: list[int] = []  # further tokens for this step: a draft, or `~row` for one still being chosen
+@dataclass
+class SequenceStats:
+    started: float = 0.0
+    finished: float = 0.0
+    timestamps: list[float] = field(default_factory=list)  # of each new token, if the request records them
+    num_cached: int = 0  # prompt tokens that the prefix cache had
+    num_steps: int = 0  # after the one that gave the first token
+    num_screened_steps: int = 0  # of those
 
-        self.block_table: list[int] = []
-        self.window_table: list[int] = []  # the same for layers with a window; blocks left behind are the null block
-        self.state_slots = (0, 0)  # of its recurrent state: the one that the next step reads, and that it writes
-        self.keeps_windows = False  # whether its caller may go back further than a draft
-        self.num_computed = 0  # tokens whose keys and values are in the blocks
-        self.num_cached = 0  # prompt tokens that were found there
-        self.salt: bytes | None = None  # sequences with the same may share blocks
-        self.cache_scope = ""  # whose text this is; only sequences with the same share blocks
-        self.block_hashes: list[bytes] = []
-        self.num_exact: int | None = None  # tokens that were computed in whole pieces and alone, if it is cut so
+
+class Sequence:
+    def __init__(self, prompt: Iterable[int], request: Request = Request(), priority: int = 0) -> None:  # noqa: B008
+        """A lower `priority` goes first. Above 0 a sequence runs in the background: see `Scheduler`."""
+        self.id = next(_ids)
+        self.request = request
+        self.priority = priority
+        self.token_ids = array("q", prompt)  # the answer is appended
+        self.prompt_len = len(self.token_ids)
+        self.prefill_len = self.prompt_len  # the tokens that transformers would not have decoded one by one
+        self.pause_at = FOREVER  # a length. A caller who must see each token before the next step moves it along
+
+        # The cache holds the first `num_computed` tokens. While decoding, those are all but the newest.
+        self.num_computed = 0
+        self.block_hashes: BlockHashes | None = None  # None if it stays out of the prefix cache
+        self.chunk_boundary = 0  # a length at which a prefill chunk must end
 
         self.finish_reason: str | None = None  # "stop", "length", "abort" or "error"
         self.error: Exception | None = None
-        self.started = self.finished = 0.0
-        self.timestamps: list[float] | None = None  # of each new token, if wanted
-        self.num_steps = self.screened_steps = 0  # after its prompt
+        self.logits: list[Tensor] = []  # for LOGITS, in parts
+        self.prompt_logprobs: list[Token] = []  # for PROMPT_LOGPROBS: the prompt's tokens from the second on
+        self.stats = SequenceStats()
 
     @property
     def max_len(self) -> int:
-        return self.prompt_len + self.stop.max_new_tokens
+        return self.prompt_len + self.request.stop.max_new_tokens
 
     @property
-    def scores_prompt(self) -> bool:
-        return self.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_len - 1
+    def next_output(self) -> OutputKind:
+        kind = self.request.output
+        if kind is OutputKind.PROMPT_LOGPROBS and len(self.prompt_logprobs) == self.prompt_len - 1:
+            return OutputKind.TOKENS
+        return kind
 
     @property
     def output_ids(self) -> list[int]:
@@ -139,24 +73,37 @@ class Sequence:
     def as_tensor(self) -> Tensor:
         return torch.from_numpy(np.array(self.token_ids[:]))[None]  # an array that NumPy is reading cannot grow
 
+    def extend(self, token_ids: list[int], request: Request) -> None:
+        """Go on with a sequence that has kept its blocks, for another request. It must then be added again."""
+        if request.position_offset != self.request.position_offset:
+            self.block_hashes = None  # they stand for one offset
+        is_decoding = len(token_ids) == 1 and self.num_computed > 0
+        self.token_ids.extend(token_ids)
+        self.prompt_len = len(self.token_ids)
+        if not is_decoding:
+            self.prefill_len = self.prompt_len
+        self.request = request
+        self.finish_reason = None
+        self.logits = []
 
-class Scheduled(NamedTuple):
-    """A step's share of a sequence: its tokens from `start` to `stop`, of which the last `num_logits` need logits."""
+    def truncate(self, length: int) -> None:
+        del self.token_ids[length:]
+        if self.block_hashes is not None:
+            self.block_hashes = self.block_hashes.truncated(length)
 
-    seq: Sequence
-    start: int
-    stop: int
-    num_logits: int
-
-
-class Row(NamedTuple):
-    """The place of a token that is to be chosen: after `seq`, and after this much of its draft."""
-
-    seq: Sequence
-    draft: list[int]
+    def fork(self) -> "Sequence":
+        child = copy.copy(self)
+        child.id = next(_ids)
+        child.token_ids = self.token_ids[:]
+        child.stats = copy.copy(self.stats)
+        if self.block_hashes is not None:
+            child.block_hashes = self.block_hashes.truncated(len(self.token_ids))
+        return child
 
 
 class Output(NamedTuple):
+    """A sequence's next token, or its failure."""
+
     seq: Sequence
     token: Token | None  # None after an error
     finish_reason: str | None

@@ -3,20 +3,18 @@
 import inspect
 import time
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
-import torch
 from huggingface_hub.utils.tqdm import tqdm
 from transformers import GenerationConfig, GenerationMixin
 from transformers.generation.continuous_batching.requests import GenerationOutput, RequestStatus
 
-from accelerate_awq.custom_ops.runtime import interrupts
-from accelerate_awq.engine.probe import Unsupported
-from accelerate_awq.engine.sequence import Sequence
-from accelerate_awq.engine.session import Session
+from accelerate_awq.custom_ops.runtime import fallback_log, interrupts
+from accelerate_awq.engine import Engine, Request, Sequence, Session, Unsupported
 from accelerate_awq.generation.config import ConfigReader
 from accelerate_awq.generation.generate import Generate
-from accelerate_awq.generation.rules import is_callers_own
+from accelerate_awq.generation.rules import draw_seeds, is_callers_own
 from accelerate_awq.generation.watch import Watch
 from accelerate_awq.model_patches.parallel import ranks
 
@@ -40,13 +38,18 @@ class GenerateBatch:
         **changes: Any,
     ) -> dict[str, GenerationOutput]:
         """As transformers' method. Settings may also be given by name, as to `generate`."""
-        generate, model = self._generate, self._generate.model
+        generate = self._generate
+        model = generate.model
+        fallback_log.clear(generate)  # the log speaks of the last batch
         theirs = [name for name in changes if name not in _ARGUMENTS and not hasattr(model.generation_config, name)]
-        theirs += ["continuous_batching_config"] * (continuous_batching_config is not None)
-        if theirs := theirs + ["persistent_manager"] * persistent_manager:
+        if continuous_batching_config is not None:
+            theirs.append("continuous_batching_config")
+        if persistent_manager:
+            theirs.append("persistent_manager")
+        if theirs:
             if ranks.is_split(model):
                 raise ValueError(f"A model that is split over ranks does not take {theirs[0]}. Leave it out.")
-            generate.last_batch = f"generate_batch ran on transformers' engine, because ours does not take {theirs[0]}"
+            self._note(f"ran on transformers' engine, because ours does not take {theirs[0]}")
             options = (continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup)
             stock: Any = type(model)
             return stock.generate_batch(model, inputs, generation_config, *options, **changes)
@@ -60,41 +63,47 @@ class GenerateBatch:
                     lambda session: self._run(session, reader, prompts, record_timestamps, bar)
                 )
             except Unsupported as error:
-                generate.last_batch = f"generate_batch called generate for each prompt, because {error}"
+                self._note(f"called generate for each prompt, because {error}")
             return self._one_by_one(reader, prompts, bar)
 
     def _run(
         self, session: Session, reader: ConfigReader, prompts: list[list[int]], timestamps: bool, bar: tqdm
     ) -> dict[str, GenerationOutput]:
-        seqs = _sequences(session, reader, prompts, timestamps)
+        reader.check()
+        engine = session.engine
+        seqs = _sequences(engine, reader, prompts, timestamps)
         bar.total = len(seqs)
         with interrupts.deferred():
             try:
-                interrupts.allowed(lambda: _complete(session, list(seqs.values()), bar))
+                interrupts.allowed(lambda: _complete(engine, list(seqs.values()), bar))
             finally:
-                session.engine.abort(seqs.values())
-        obstacle = session.engine.runner.obstacle
-        self._generate.last_batch = obstacle and f"generate_batch ran eagerly, because {obstacle}"
+                engine.abort(seqs.values())
+        if engine.eager_reason is not None:
+            self._note(f"ran eagerly, because {engine.eager_reason}")
         return {name: _output(name, seq) for name, seq in seqs.items()}
+
+    def _note(self, what: str) -> None:
+        fallback_log.record(self._generate, f"generate_batch {what}", warns=False)
 
     def _one_by_one(self, reader: ConfigReader, prompts: list[list[int]], bar: tqdm) -> dict[str, GenerationOutput]:
         outputs = {}
         for index, prompt in enumerate(prompts):
-            started, count = time.perf_counter(), _max_new_tokens(reader.config, prompt, index, None)
+            started = time.perf_counter()
+            count = _max_new_tokens(reader.config, prompt, index, None)
             answers = reader.generate(prompt, max_new_tokens=count)
             for name, answer in zip(_names(index, reader.config), answers, strict=True):
                 seq = Sequence(prompt)
                 seq.token_ids.extend(answer)
-                seq.started, seq.finished = started, time.perf_counter()
+                seq.stats.started = started
+                seq.stats.finished = time.perf_counter()
                 outputs[name] = _output(name, seq)
             bar.update()
         return outputs
 
 
-def _complete(session: Session, seqs: list[Sequence], bar: tqdm) -> None:
-    engine = session.engine
-    watches = [Watch(seq) for seq in seqs if any(map(is_callers_own, seq.stop.criteria))]
-    session.add(seqs)
+def _complete(engine: Engine, seqs: list[Sequence], bar: tqdm) -> None:
+    watches = [Watch(seq) for seq in seqs if any(map(is_callers_own, seq.request.stop.criteria))]
+    engine.add(seqs)
     while watches:
         engine.step()
         watches = [watch for watch in watches if not watch.has_ended(engine)]
@@ -113,7 +122,9 @@ def _token_ids(given: Iterable[int], index: int, vocab_size: int) -> list[int]:
 def _max_new_tokens(config: GenerationConfig, prompt: list[int], index: int, context: int | None) -> int:
     is_default = config.max_length in (None, _DEFAULT_NEW_TOKENS)
     count = config.max_new_tokens or (_DEFAULT_NEW_TOKENS if is_default else config.max_length - len(prompt))
-    if (count := count if context is None else min(count, context - len(prompt))) < 1:
+    if context is not None:
+        count = min(count, context - len(prompt))
+    if count < 1:
         raise ValueError(f"Input {index} has {len(prompt)} tokens, which leaves no room to answer. Shorten it.")
     return int(count)
 
@@ -122,31 +133,25 @@ def _names(index: int, config: GenerationConfig) -> list[str]:
     return [*(f"req_{index}__child#{child}" for child in range((config.num_return_sequences or 1) - 1)), f"req_{index}"]
 
 
-def _sequences(
-    session: Session, reader: ConfigReader, prompts: list[list[int]], timestamps: bool
-) -> dict[str, Sequence]:
-    reader.check()
-    runner, seqs = session.engine.runner, {}
+def _sequences(engine: Engine, reader: ConfigReader, prompts: list[list[int]], timestamps: bool) -> dict[str, Sequence]:
+    decoder = engine.decoder
+    requests: dict[str, tuple[list[int], Request]] = {}
     for index, prompt in enumerate(prompts):
-        decoder = runner.decoder
-        if (
-            decoder.rotaries
-            and len(prompt) + _max_new_tokens(reader.config, prompt, index, None) > decoder.rotary_limit
-        ):
+        wanted_length = len(prompt) + _max_new_tokens(reader.config, prompt, index, None)
+        if decoder.rotaries and wanted_length > decoder.rotary_limit:
             raise Unsupported(f"the rotary's frequencies change after {decoder.rotary_limit} tokens")
         count = _max_new_tokens(reader.config, prompt, index, decoder.context_length)
         for name in _names(index, reader.config):
-            sampling, stop = reader.rules_for(prompt, runner.vocab_size, max_new_tokens=count)
+            sampling, stop = reader.rules_for(prompt, engine.vocab_size, max_new_tokens=count)
             if any(map(is_callers_own, sampling.processors)):
                 raise Unsupported("a logits processor is the caller's own")
-            seqs[name] = Sequence(prompt, sampling, stop)
-            seqs[name].timestamps = [] if timestamps else None
-    if reader.config.do_sample:
-        if runner.is_split:
-            ranks.share_seed()
-        for seq, seed in zip(seqs.values(), torch.randint(1 << 62, (len(seqs),), device="cpu").tolist(), strict=True):
-            seq.seed = seed
-    return seqs
+            requests[name] = prompt, Request(sampling, stop, records_timestamps=timestamps)
+    if not reader.config.do_sample:
+        return {name: Sequence(prompt, request) for name, (prompt, request) in requests.items()}
+    if engine.is_tensor_parallel:
+        ranks.share_seed()
+    seeded = zip(requests.items(), draw_seeds(len(requests)), strict=True)
+    return {name: Sequence(prompt, replace(request, seed=seed)) for (name, (prompt, request)), seed in seeded}
 
 
 def _output(name: str, seq: Sequence) -> GenerationOutput:
@@ -156,6 +161,6 @@ def _output(name: str, seq: Sequence) -> GenerationOutput:
         seq.output_ids,
         error=None if seq.error is None else str(seq.error),
         status=RequestStatus.FINISHED if seq.error is None else RequestStatus.FAILED,
-        lifespan=(seq.started, seq.finished),
-        timestamps=seq.timestamps,
+        lifespan=(seq.stats.started, seq.stats.finished),
+        timestamps=seq.stats.timestamps if seq.request.records_timestamps else None,
     )

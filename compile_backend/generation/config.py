@@ -9,8 +9,7 @@ from typing import Any
 import torch
 import transformers as hf
 
-from accelerate_awq.engine.probe import Unsupported
-from accelerate_awq.engine.sequence import SamplingParams, StopRules
+from accelerate_awq.engine import SamplingParams, StopRules, Unsupported
 from accelerate_awq.generation import rules
 from accelerate_awq.model_patches.parallel import ranks
 from accelerate_awq.model_patches.stand_ins import shallow_copy

@@ -7,22 +7,17 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from accelerate_awq.custom_ops.runtime import interrupts
-from accelerate_awq.engine.lm_head import MIN_NEW_TOKENS
-from accelerate_awq.engine.probe import Unsupported
-from accelerate_awq.engine.sampler import NonFiniteLogits
-from accelerate_awq.engine.sequence import Sequence, StopRules
-from accelerate_awq.engine.session import EngineCache, Session
-from accelerate_awq.generation import obstacles
-from accelerate_awq.generation.request import Request, Tally
+from accelerate_awq.engine import EnginePool, Session, Unsupported
+from accelerate_awq.generation import fallback_reasons
+from accelerate_awq.generation.call import GenerateCall
+from accelerate_awq.generation.stats import CallStats
 
 
 class Generate:
-    def __init__(self, engines: EngineCache, foreign_layers: str | None) -> None:
+    def __init__(self, engines: EnginePool, foreign_layers: str | None) -> None:
         self.engines = engines
         self.foreign_layers = foreign_layers  # why another package's 4-bit layers were not taken over
-        self.last_request: Tally | None = None
-        self.last_batch: str | None = None  # why the last `generate_batch` was not ours, or not compiled
+        self.last_request: CallStats | None = None
 
     @staticmethod
     def of(model: nn.Module) -> "Generate | None":
@@ -40,31 +35,31 @@ class Generate:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         def run(session: Session) -> Any:
-            request = Request(session, args, kwargs)
+            call = GenerateCall(session, args, kwargs)
             try:
-                return request.run()
+                return call.run()
             finally:
-                self.last_request = request.tally
+                self.last_request = call.stats
 
         return self.engines.call(run)
 
 
 def warm_up(model: PreTrainedModel) -> str | None:
     """Build the kernels and compile the step, by decoding a few tokens. Returns why `generate` is eager, if it is."""
-    if (generate := Generate.of(model)) is None:
+    generate = Generate.of(model)
+    if generate is None:
         return "accelerate_awq(model) has not been called"
     settings = vars(model.generation_config) | {"use_cache": True}
-    with interrupts.deferred(), generate.engines.session() as session:
-        if obstacle := session.obstacle or obstacles.in_settings(settings.get, model):
-            return obstacle
+
+    def run(session: Session) -> str | None:
+        reason = session.eager_reason or fallback_reasons.in_settings(settings.get, model)
+        if reason is not None:
+            return reason
         try:
-            session.add([seq := Sequence([0], stop=StopRules(MIN_NEW_TOKENS))])
+            engine = session.engine
         except Unsupported as error:
             return str(error)
-        try:
-            interrupts.allowed(lambda: session.engine.complete([seq]))
-        finally:
-            session.engine.abort([seq])
-        if seq.error is not None and not isinstance(seq.error, NonFiniteLogits):  # token 0 may never have been trained
-            raise seq.error
-        return session.engine.runner.obstacle
+        engine.warm_up()
+        return engine.eager_reason
+
+    return generate.engines.call(run)

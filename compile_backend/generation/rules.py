@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers as hf
 
-from accelerate_awq.engine.sequence import FOREVER, Bias, SamplingParams, StopRules
+from accelerate_awq.engine import FOREVER, Bias, SamplingParams, StopRules
 
 NO_MAX_TIME = "With max_time the ranks would stop at different tokens. Use max_new_tokens."
 
@@ -75,3 +75,8 @@ def _forbidden(processor: object, length: int) -> tuple[torch.Tensor, int] | Non
 def is_callers_own(rule: object) -> bool:
     """Whether a processor or a criterion runs the caller's code, which the engine must not do under its lock."""
     return not type(rule).__module__.startswith("transformers.") or type(rule) is hf.PrefixConstrainedLogitsProcessor
+
+
+def draw_seeds(count: int) -> list[int]:
+    """One for each sequence, from torch's generator, so that `torch.manual_seed` makes a call repeatable."""
+    return torch.randint(1 << 62, (count,), device="cpu").tolist()

@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
-from accelerate_awq.engine.engine import Engine
-from accelerate_awq.engine.sequence import Sequence
+from accelerate_awq.engine import Engine, Sequence
 
 
 class Watch:
     def __init__(self, seq: Sequence) -> None:
         """Takes the criteria from `seq`, which the engine has not seen yet."""
         self._seq = seq
-        self._criteria = seq.stop.criteria
+        self._criteria = seq.request.stop.criteria
         self._length = seq.prompt_len  # that the criteria have seen
-        seq.stop = replace(seq.stop, criteria=())
+        seq.request = replace(seq.request, stop=replace(seq.request.stop, criteria=()))
 
     def has_ended(self, engine: Engine) -> bool:
         """Show the criteria each new token. At a stop, drop what the engine has computed beyond it."""
@@ -23,8 +22,7 @@ class Watch:
             text = seq.as_tensor()[:, : self._length]
             if any(criterion(text, None) for criterion in self._criteria):
                 engine.abort([seq])
-                del seq.token_ids[self._length :]
-                if seq.timestamps is not None:
-                    del seq.timestamps[self._length - seq.prompt_len :]
+                seq.truncate(self._length)
+                del seq.stats.timestamps[self._length - seq.prompt_len :]
                 return True
         return was_finished

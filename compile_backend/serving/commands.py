@@ -1,67 +1,69 @@
-"""What has changed between two steps, and the plain data in which the first rank tells the others."""
+"""What the engines are told between two steps, and the plain data in which the first rank tells the others."""
 
 from dataclasses import dataclass, field, replace
 
-from accelerate_awq.engine.sequence import Bias, Sequence
+from accelerate_awq.engine import Bias, OutputKind, Request, Sequence
 from accelerate_awq.serving.processing.request_processor import EngineRequest, RequestProcessor
 from accelerate_awq.serving.request import Json
 from accelerate_awq.serving.structured_output.grammar import Matcher
 
 
 @dataclass
-class News:
-    arrivals: list[EngineRequest] = field(default_factory=list)
-    departures: list[int] = field(default_factory=list)  # ids of sequences
+class Commands:
+    additions: list[EngineRequest] = field(default_factory=list)
+    aborts: list[int] = field(default_factory=list)  # ids of sequences
     pauses: list[tuple[list[int], bool]] = field(default_factory=list)  # a request's ids, and whether it now waits
 
-    def extend(self, later: "News") -> None:
-        self.arrivals += later.arrivals
-        self.departures += later.departures
+    def extend(self, later: "Commands") -> None:
+        self.additions += later.additions
+        self.aborts += later.aborts
         self.pauses += later.pauses
 
     def as_data(self) -> Json:
-        return {"arrivals": list(map(_as_data, self.arrivals)), "departures": self.departures, "pauses": self.pauses}
+        return {"additions": list(map(_as_data, self.additions)), "aborts": self.aborts, "pauses": self.pauses}
 
     @staticmethod
-    def of(data: Json, served: RequestProcessor) -> "News":
-        return News([_admitted(each, served) for each in data["arrivals"]], data["departures"], data["pauses"])
+    def of(data: Json, processor: RequestProcessor) -> "Commands":
+        return Commands([_from_data(each, processor) for each in data["additions"]], data["aborts"], data["pauses"])
 
 
-def _as_data(admitted: EngineRequest) -> Json:
+def _as_data(request: EngineRequest) -> Json:
     """Processors and criteria are objects, which each rank makes for itself from the settings."""
-    grammar = admitted.seqs[0].grammar
+    grammar = request.seqs[0].request.grammar
     seqs = [
         {
             "id": seq.id,
             "prompt": seq.token_ids.tolist(),
-            "sampling": {name: value for name, value in vars(seq.sampling).items() if name != "processors"},
-            "max_new_tokens": seq.stop.max_new_tokens,
-            "eos_token_ids": sorted(seq.stop.eos_token_ids),
-            "seed": seq.seed,
-            "cache_scope": seq.cache_scope,
-            "prediction": seq.prediction,
-            "prompt_logprobs": seq.prompt_logprobs,
+            "sampling": {name: value for name, value in vars(seq.request.sampling).items() if name != "processors"},
+            "max_new_tokens": seq.request.stop.max_new_tokens,
+            "eos_token_ids": sorted(seq.request.stop.eos_token_ids),
+            "seed": seq.request.seed,
+            "cache_scope": seq.request.cache_scope,
+            "prediction": seq.request.prediction,
+            "output": seq.request.output.name,
         }
-        for seq in admitted.seqs
+        for seq in request.seqs
     ]
     source = grammar.source if isinstance(grammar, Matcher) else None
-    return {"model": admitted.model, "settings": admitted.settings, "grammar": source, "seqs": seqs}
+    return {"model": request.model, "settings": request.settings, "grammar": source, "seqs": seqs}
 
 
-def _admitted(data: Json, served: RequestProcessor) -> EngineRequest:
-    first = None if data["grammar"] is None else Matcher(data["grammar"], served.grammars)
+def _from_data(data: Json, processor: RequestProcessor) -> EngineRequest:
+    matcher = None if data["grammar"] is None else Matcher(data["grammar"], processor.grammars)
     seqs = []
     for own in data["seqs"]:
-        sampling, stop = served.config_rules(own["prompt"], own["max_new_tokens"], data["settings"])
+        sampling, stop = processor.config_rules(own["prompt"], own["max_new_tokens"], data["settings"])
         biases = tuple(Bias(*bias) for bias in own["sampling"]["biases"])
-        sampling = replace(sampling, **own["sampling"] | {"biases": biases})
-        seq = Sequence(
-            own["prompt"], sampling, replace(stop, eos_token_ids=frozenset(own["eos_token_ids"])), own["seed"]
+        request = Request(
+            sampling=replace(sampling, **own["sampling"] | {"biases": biases}),
+            stop=replace(stop, eos_token_ids=frozenset(own["eos_token_ids"])),
+            seed=own["seed"],
+            grammar=None if matcher is None else matcher.copy(),
+            output=OutputKind[own["output"]],
+            prediction=tuple(own["prediction"]),
+            cache_scope=own["cache_scope"],
         )
+        seq = Sequence(own["prompt"], request)
         seq.id = own["id"]
-        seq.cache_scope = own["cache_scope"]
-        seq.prediction = own["prediction"]
-        seq.prompt_logprobs = own["prompt_logprobs"]
-        seq.grammar = None if first is None else first.copy()
         seqs.append(seq)
     return EngineRequest(data["model"], seqs, data["settings"])

@@ -1,23 +1,45 @@
 """Prometheus metrics under vLLM's names, so that its dashboards and autoscalers work."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
 
-from accelerate_awq.serving.lane import Lane
+from accelerate_awq.engine import Engine
 
 _SECONDS = [round(digit * 10.0**power, 4) for power in range(-3, 3) for digit in (1, 1.5, 2.5, 4, 6)]
 _TOKENS = [digit * 10**power for power in range(6) for digit in (1, 2, 5)]
 _LABEL = "model_name"
 
 
+class _EngineLoad(Collector):
+    """Reads the engines' own statistics whenever the metrics are asked for."""
+
+    def __init__(self, engines: dict[str, Engine]) -> None:
+        self._engines = engines
+
+    def collect(self) -> Iterator[Metric]:
+        def gauge(name: str, meaning: str) -> GaugeMetricFamily:
+            return GaugeMetricFamily(f"vllm:{name}", meaning, labels=[_LABEL])
+
+        running = gauge("num_requests_running", "Answers in the batch.")
+        waiting = gauge("num_requests_waiting", "Answers that wait for a place in it.")
+        used = gauge("kv_cache_usage_perc", "The share of the KV cache that running answers hold, from 0 to 1.")
+        preemptions = CounterMetricFamily("vllm:num_preemptions", "Answers that gave up their blocks.", labels=[_LABEL])
+        for name, engine in self._engines.items():
+            stats = engine.stats()
+            running.add_metric([name], stats.num_running)
+            waiting.add_metric([name], stats.num_waiting)
+            used.add_metric([name], stats.held_tokens / stats.cache_tokens)
+            preemptions.add_metric([name], stats.num_preemptions)
+        yield from (running, waiting, used, preemptions)
+
+
 class Metrics:
-    def __init__(self, lanes: dict[str, Lane]) -> None:
+    def __init__(self, engines: dict[str, Engine]) -> None:
         self.registry = CollectorRegistry()
-        running = self._gauge("num_requests_running", "Answers in the batch.")
-        waiting = self._gauge("num_requests_waiting", "Answers that wait for a place in it.")
-        used = self._gauge("kv_cache_usage_perc", "The share of the KV cache that running answers hold, from 0 to 1.")
-        self.preemptions = self._counter("num_preemptions", "Answers that gave up their blocks.")
+        self.registry.register(_EngineLoad(engines))
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.")
         self.new_tokens = self._counter("generation_tokens", "Tokens of answers.")
         self.cache_queries = self._counter("prefix_cache_queries", "Prompt tokens looked up among cached prefixes.")
@@ -28,15 +50,9 @@ class Metrics:
         self.latency = self._histogram("e2e_request_latency_seconds", "From a request to its last token.", _SECONDS)
         self.prompt_lengths = self._histogram("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
         self.answer_lengths = self._histogram("request_generation_tokens", "Tokens in an answer.", _TOKENS)
-        for name, lane in lanes.items():
-            running.labels(name).set_function(lane.num_running)
-            waiting.labels(name).set_function(lane.num_waiting)
-            used.labels(name).set_function(lane.cache_used)
-            for counter in (self.preemptions, self.prompt_tokens, self.new_tokens, self.cache_queries, self.cache_hits):
+        for name in engines:
+            for counter in (self.prompt_tokens, self.new_tokens, self.cache_queries, self.cache_hits):
                 counter.labels(name)  # so that it shows as 0
-
-    def _gauge(self, name: str, meaning: str) -> Gauge:
-        return Gauge(f"vllm:{name}", meaning, [_LABEL], registry=self.registry)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"vllm:{name}", meaning, [_LABEL, *labels], registry=self.registry)

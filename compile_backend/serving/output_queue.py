@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Callable
 
-from accelerate_awq.engine.sequence import Output
+from accelerate_awq.engine import Output
 
 MAX_UNSENT = 1 << 16  # tokens and their alternatives
 
 
-class Inbox:
+class OutputQueue:
     def __init__(self, alternatives: int, pause: Callable[[bool], None]) -> None:
         """`pause` stops the request's sequences, or lets them go on."""
         self._queue: asyncio.Queue[Output] = asyncio.Queue()

@@ -1,47 +1,91 @@
-"""The server's use of its engines. Every rank runs the same steps, from the news that the first rank shares."""
+"""The server's use of its engines. Every rank runs the same steps, from the commands that the first rank shares."""
 
-from accelerate_awq.engine.sequence import Output, Sequence
-from accelerate_awq.engine.session import Session
+from dataclasses import dataclass
+
+from accelerate_awq.engine import Engine, Output, Sequence
 from accelerate_awq.model_patches.parallel import ranks
-from accelerate_awq.serving.commands import News
-from accelerate_awq.serving.lane import Lane
-from accelerate_awq.serving.processing.request_processor import RequestProcessor
+from accelerate_awq.serving.commands import Commands
+from accelerate_awq.serving.processing.request_processor import EngineRequest, RequestProcessor
+
+
+@dataclass(eq=False)
+class _Choices:
+    """The sequences of one request. The first that has not ended has the usual priority, and the others less."""
+
+    engine: Engine
+    seqs: list[Sequence]
+    is_paused: bool = False
+
+    @property
+    def unfinished(self) -> list[Sequence]:
+        return [seq for seq in self.seqs if seq.finish_reason is None]
 
 
 class Worker:
     """The model and each of its adapters have an engine. Those that have work take a step in turn."""
 
-    def __init__(self, sessions: dict[str, Session], served: RequestProcessor) -> None:
-        self.lanes = {name: Lane(session) for name, session in sessions.items()}
-        self._is_split = any(lane.engine.runner.is_split for lane in self.lanes.values())
-        self._served = served
-        self._seqs: dict[int, tuple[Lane, Sequence]] = {}
+    def __init__(self, engines: dict[str, Engine], processor: RequestProcessor) -> None:
+        self.engines = engines
+        self._is_tensor_parallel = any(engine.is_tensor_parallel for engine in engines.values())
+        self._processor = processor
+        self._by_id: dict[int, tuple[Sequence, _Choices]] = {}
 
     @property
     def has_work(self) -> bool:
-        return any(lane.has_work for lane in self.lanes.values())
+        return any(engine.has_work for engine in self.engines.values())
 
-    def step(self, news: News | None) -> list[Output] | None:
+    def step(self, commands: Commands | None) -> list[Output] | None:
         """None, from the first rank, ends the work of all."""
-        if self._is_split:
-            news = self._shared(news)
-        if news is None:
+        if self._is_tensor_parallel:
+            commands = self._broadcast(commands)
+        if commands is None:
             return None
-        for admitted in news.arrivals:
-            lane = self.lanes[admitted.model]
-            self._seqs |= {seq.id: (lane, seq) for seq in admitted.seqs}
-            lane.add(admitted.seqs)
-        for ids, is_paused in news.pauses:
-            if known := [self._seqs[key] for key in ids if key in self._seqs]:
-                known[0][0].pause([seq for _, seq in known], is_paused)
-        gone = [self._seqs.pop(key) for key in news.departures if key in self._seqs]
-        for lane in self.lanes.values() if gone else ():
-            lane.abort([seq for own, seq in gone if own is lane])
-        return [output for lane in self.lanes.values() if lane.has_work for output in lane.step()]
+        for request in commands.additions:
+            self._add(request)
+        for ids, is_paused in commands.pauses:
+            self._pause(ids, is_paused)
+        self._abort(commands.aborts)
+        outputs = [output for engine in self.engines.values() if engine.has_work for output in engine.step()]
+        for output in outputs:
+            if output.finish_reason is not None and output.seq.id in self._by_id:
+                self._promote(self._by_id[output.seq.id][1])
+        return outputs
 
-    def _shared(self, news: News | None) -> News | None:
+    def _add(self, request: EngineRequest) -> None:
+        choices = _Choices(self.engines[request.model], request.seqs)
+        for index, seq in enumerate(request.seqs):
+            seq.priority = index  # so the further choices of several requests take turns
+            self._by_id[seq.id] = seq, choices
+        choices.engine.add(request.seqs)
+
+    def _pause(self, ids: list[int], is_paused: bool) -> None:
+        choices = next((self._by_id[key][1] for key in ids if key in self._by_id), None)
+        if choices is None or choices.is_paused == is_paused:
+            return
+        choices.is_paused = is_paused
+        if is_paused:
+            choices.engine.pause(choices.unfinished)
+        else:
+            choices.engine.add(choices.unfinished)
+
+    def _abort(self, ids: list[int]) -> None:
+        gone: dict[_Choices, list[Sequence]] = {}
+        for key in ids:
+            if key in self._by_id:
+                seq, choices = self._by_id.pop(key)
+                gone.setdefault(choices, []).append(seq)
+        for choices, seqs in gone.items():
+            choices.engine.abort(seqs)
+            self._promote(choices)
+
+    def _promote(self, choices: _Choices) -> None:
+        first = next(iter(choices.unfinished), None)
+        if first is not None and first.priority:
+            choices.engine.set_priority(first, 0)
+
+    def _broadcast(self, commands: Commands | None) -> Commands | None:
         """The first rank's."""
-        data = ranks.first_ones(None if news is None else news.as_data())
-        if news is not None or data is None:
-            return news
-        return News.of(data, self._served)
+        data = ranks.first_ones(None if commands is None else commands.as_data())
+        if commands is not None or data is None:
+            return commands
+        return Commands.of(data, self._processor)

@@ -15,15 +15,16 @@ from transformers.masking_utils import sdpa_mask
 
 from accelerate_awq.custom_ops import ops, torch_compat
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
-from accelerate_awq.model_patches.paged.kv_cache import (
+from accelerate_awq.model_patches.paged.cache_specs import (
     BLOCK_SIZE,
     NULL_BLOCK,
-    LayerSpec,
-    Pools,
+    FullAttentionSpec,
+    SlidingWindowSpec,
     read_slots,
     write_slots,
 )
+from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
+from accelerate_awq.model_patches.paged.kv_cache import CacheEntry, LayerCache
 from accelerate_awq.model_patches.paged.recurrent import StateLayer, class_with_our_ops
 from accelerate_awq.model_patches.stand_ins import with_changes
 
@@ -32,23 +33,32 @@ _NAME = "accelerate_awq_paged"
 _IRRELEVANT = ("sliding_window", "position_ids", "use_cache", "is_causal", "output_attentions", "cache_position")
 
 
-class _Layer(CacheLayerMixin):
+class _AttentionLayer(CacheLayerMixin):
     is_compileable = True
     is_sliding = False
 
-    def __init__(self, pools: list[Tensor], batch: ForwardBatch, offset: Tensor) -> None:
+    def __init__(self, cache: LayerCache, batch: ForwardBatch, offset: Tensor) -> None:
         CacheLayerMixin.__init__(self)
-        self.pools, self.batch, self.offset, self.is_initialized = pools, batch, offset, True
+        self.cache = cache
+        self.batch = batch
+        self.offset = offset
+        self.is_initialized = True
         self.keys = batch.positions[:0]  # by this and by its length, a layer for pictures knows that there are none
 
+    @property
+    def entry(self) -> CacheEntry[FullAttentionSpec]:
+        if self.cache.attention is None:
+            raise NotImplementedError("it caches keys in a layer that had none in the probe")
+        return self.cache.attention
+
     def lazy_initialization(self, key_states: Tensor, value_states: Tensor) -> None:
-        """The pools exist from the start."""
+        """The tensors exist from the start."""
 
     def get_seq_length(self) -> Tensor | int:  # type: ignore[override]
-        return self.offset if self.pools else 0
+        return 0 if self.cache.attention is None and self.cache.recurrent is None else self.offset
 
     def get_max_length(self) -> int:
-        return self.batch.block_table.shape[1] * BLOCK_SIZE
+        return _table_width(self.batch) * BLOCK_SIZE
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         return self.get_max_length(), 0
@@ -64,10 +74,9 @@ class PagedStates(NamedTuple):
         return PagedStates(self.new.to(device), self.layer)
 
 
-class PagedLayer(_Layer):
-    def __init__(self, pools: list[Tensor], batch: ForwardBatch, specs: list[LayerSpec], index: int) -> None:
-        super().__init__(pools, batch, batch.positions[:, None])
-        self.specs, self.index = specs, index
+class PagedLayer(_AttentionLayer):
+    def __init__(self, cache: LayerCache, batch: ForwardBatch) -> None:
+        super().__init__(cache, batch, batch.positions[:, None])
         self.mask: _Causal | None = None  # later layers may read the same keys
 
     def update(  # type: ignore[override]
@@ -77,20 +86,26 @@ class PagedLayer(_Layer):
 
 
 class _PagedStateLayer(PagedLayer, StateLayer):  # type: ignore[misc]
-    def __init__(self, pools: list[Tensor], batch: ForwardBatch, specs: list[LayerSpec], index: int) -> None:
-        PagedLayer.__init__(self, pools, batch, specs, index)
-        StateLayer.__init__(self, pools[len(specs[index].shapes) :], batch, specs, index)
+    def __init__(self, cache: LayerCache, batch: ForwardBatch) -> None:
+        assert cache.recurrent is not None
+        PagedLayer.__init__(self, cache, batch)
+        StateLayer.__init__(self, cache.recurrent, batch)
 
 
-class _GatheredLayer(_Layer):
-    def __init__(self, pools: list[Tensor], batch: ForwardBatch, offset: Tensor, slots: Tensor) -> None:
-        super().__init__(pools, batch, offset)
+class _GatheredLayer(_AttentionLayer):
+    def __init__(self, cache: LayerCache, batch: ForwardBatch, offset: Tensor, slots: list[Tensor]) -> None:
+        """`slots` has, for each group of the cache, the slot of each row and column."""
+        super().__init__(cache, batch, offset)
         self.slots = slots
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
-        for pool, states in zip(self.pools, (key_states, value_states), strict=True):
-            write_slots(pool, self.batch.slot_mapping, states)
-        return read_slots(self.pools[0], self.slots), read_slots(self.pools[1], self.slots)
+        keys = self.entry.tensors["keys"]
+        values = self.entry.tensors["values"]
+        new_slots = self.batch.groups[self.entry.group]["slot_mapping"]
+        write_slots(keys, new_slots, key_states)
+        write_slots(values, new_slots, value_states)
+        all_slots = self.slots[self.entry.group]
+        return read_slots(keys, all_slots), read_slots(values, all_slots)
 
 
 class _Causal(NamedTuple):
@@ -119,10 +134,12 @@ def _mask(*, local_size: int | None = None, **settings: object) -> _Causal | Non
 
 
 def _note_mask(layer: PagedLayer, mask: _Causal) -> None:
-    spec = layer.specs[layer.index]
-    if mask != (layer.mask or mask) or (spec.reach and not 0 < max(mask) <= spec.reach):
+    spec = layer.entry.spec
+    looks_past_window = isinstance(spec, SlidingWindowSpec) and not 0 < max(mask) <= spec.window_size
+    if looks_past_window or layer.mask not in (None, mask):
         raise NotImplementedError("its mask does not fit the keys that it reads")
-    layer.mask, layer.specs[layer.index] = mask, replace(spec, **mask._asdict())
+    layer.mask = mask
+    layer.entry.spec = replace(spec, sliding_window=mask.sliding_window, chunk_size=mask.chunk_size)
 
 
 def _attention(
@@ -153,11 +170,12 @@ def _attention(
     if isinstance(tuning := module.temperature_tuning, tuple):
         steps = ((batch.positions + 1) // tuning[0]).float()
         query = (query * (steps.log1p() * tuning[1] + 1).view(-1, 1, 1, 1)).to(query.dtype)
-    spec = layer.specs[layer.index]
+    spec, tensors, inputs = layer.entry.spec, layer.entry.tensors, batch.groups[layer.entry.group]
     mixed = ops.paged_attention(
         *(states.transpose(1, 2).flatten(2) for states in (query, keys.new, values.new)),
         *(None, None, 0.0, 0.0, None, None),  # a pass moves the norms and the rotary in
-        *(*layer.pools[:2], batch.slot_mapping, batch.block_table, batch.seq_lens, batch.query_start_loc, s_aux),
+        *(tensors["keys"], tensors["values"], inputs["slot_mapping"], inputs["block_table"]),
+        *(batch.seq_lens, batch.query_start_loc, s_aux),
         *(head_dim**-0.5 if scaling is None else scaling, softcap or 0.0, spec.sliding_window, spec.chunk_size),
     )
     return mixed.unflatten(-1, (-1, head_dim)), None
@@ -191,68 +209,68 @@ def with_paged_attention(model: PreTrainedModel) -> PreTrainedModel:
     return with_changes(model, changes)
 
 
-def paged_forward(model: PreTrainedModel, specs: list[LayerSpec], pools: Pools, batch: ForwardBatch) -> Tensor:
-    layers = [
-        (_PagedStateLayer if spec.states else PagedLayer)(pools[index], _as_seen_by(spec, batch), specs, index)
-        for index, spec in enumerate(specs)
-    ]
-    _share_sizes(specs, pools, batch)
-    input_ids, mask = batch.input_ids[:, None], torch.ones_like(batch.input_ids[:, None], dtype=torch.bool)
-    return _forward(model, Cache(layers=[*layers]), input_ids, batch.positions[:, None], mask)
+def paged_forward(model: PreTrainedModel, caches: list[LayerCache], batch: ForwardBatch) -> Tensor:
+    _share_sizes(caches, batch)
+    layers = [PagedLayer(own, batch) if own.recurrent is None else _PagedStateLayer(own, batch) for own in caches]
+    mask = torch.ones_like(batch.input_ids[:, None], dtype=torch.bool)
+    return _forward(model, Cache(layers=[*layers]), batch, 1, mask)
 
 
-def gathered_decode(model: PreTrainedModel, specs: list[LayerSpec], pools: Pools, batch: ForwardBatch) -> Tensor:
+def gathered_decode(model: PreTrainedModel, caches: list[LayerCache], batch: ForwardBatch) -> Tensor:
     """One token of each sequence."""
     torch_compat.check(len(batch.seq_lens) == len(batch.input_ids))
-    return _gathered(model, specs, pools, batch, batch.input_ids[:, None], batch.positions[:, None])
+    return _gathered(model, caches, batch, 1)
 
 
-def gathered_prompt(model: PreTrainedModel, specs: list[LayerSpec], pools: Pools, batch: ForwardBatch) -> Tensor:
+def gathered_prefill(model: PreTrainedModel, caches: list[LayerCache], batch: ForwardBatch) -> Tensor:
     """Several tokens of one sequence."""
-    return _gathered(model, specs, pools, batch, batch.input_ids[None], batch.positions[None])
+    return _gathered(model, caches, batch, 0)
 
 
-def _gathered(
-    model: PreTrainedModel,
-    specs: list[LayerSpec],
-    pools: Pools,
-    batch: ForwardBatch,
-    input_ids: Tensor,
-    positions: Tensor,
-) -> Tensor:
+def _gathered(model: PreTrainedModel, caches: list[LayerCache], batch: ForwardBatch, new_dim: int) -> Tensor:
     """Shorter sequences are padded on the left, as in `generate`."""
-    _share_sizes(specs, pools, batch)
-    seq_lens = batch.seq_lens[: len(input_ids), None]
+    _share_sizes(caches, batch)
+    rows, columns = batch.input_ids.unsqueeze(new_dim).shape
+    seq_lens = batch.seq_lens[:rows, None]
     longest = seq_lens.max().long()
-    index = torch.arange(batch.block_table.shape[1] * BLOCK_SIZE, device=input_ids.device) - (longest - seq_lens)
-    mask, offset = (index >= 0) & (index < seq_lens), longest - input_ids.shape[1]
-    layers, slots = [], {}
-    for spec, own in zip(specs, pools, strict=True):
-        seen = _as_seen_by(spec, batch)
-        if spec.reach not in slots:
-            blocks = seen.block_table.gather(1, index.clamp(min=0) // BLOCK_SIZE).where(mask, NULL_BLOCK)
-            slots[spec.reach] = blocks * BLOCK_SIZE + index % BLOCK_SIZE
-        layers.append(_GatheredLayer(own, seen, offset, slots[spec.reach]))
-    return _forward(model, Cache(layers=[*layers]), input_ids, positions, mask)
+    index = torch.arange(_table_width(batch) * BLOCK_SIZE, device=seq_lens.device) - (longest - seq_lens)
+    mask = (index >= 0) & (index < seq_lens)
+    slots = []
+    for inputs in batch.groups:
+        blocks = inputs["block_table"].gather(1, index.clamp(min=0) // BLOCK_SIZE).where(mask, NULL_BLOCK)
+        slots.append(blocks * BLOCK_SIZE + index % BLOCK_SIZE)
+    offset = longest - columns
+    layers = [_GatheredLayer(own, batch, offset, slots) for own in caches]
+    return _forward(model, Cache(layers=[*layers]), batch, new_dim, mask)
 
 
-def _as_seen_by(spec: LayerSpec, batch: ForwardBatch) -> ForwardBatch:
-    if not spec.reach or batch.window_slot_mapping is None or batch.window_block_table is None:
-        return batch
-    return batch._replace(slot_mapping=batch.window_slot_mapping, block_table=batch.window_block_table)
+def _table_width(batch: ForwardBatch) -> int:
+    return batch.groups[0]["block_table"].shape[1]
 
 
-def _share_sizes(specs: list[LayerSpec], pools: Pools, batch: ForwardBatch) -> None:
-    """This leaves the compiler one symbol for each pool's number of blocks, and not two for each layer."""
-    first: dict[bool | None, int] = {}
-    for spec, tensors in zip(specs, pools, strict=True):
-        for place, pool in enumerate(tensors):
-            kind, size = (spec.reach > 0, pool.shape[1]) if place < len(spec.shapes) else (None, pool.shape[0])
-            torch_compat.check(size == first.setdefault(kind, size))
-    if batch.window_block_table is not None:
-        torch_compat.check(batch.window_block_table.shape[1] == batch.block_table.shape[1])
+def _share_sizes(caches: list[LayerCache], batch: ForwardBatch) -> None:
+    """This leaves the compiler one symbol for each group's number of blocks, and not two for each layer."""
+    num_blocks: dict[int, int] = {}
+    for own in caches:
+        for entry in (own.attention, own.recurrent):
+            if entry is not None:
+                for tensor in entry.tensors.values():
+                    size = tensor.shape[entry.spec.block_dim]
+                    torch_compat.check(size == num_blocks.setdefault(entry.group, size))
+    for inputs in batch.groups[1:]:
+        if "block_table" in inputs:
+            torch_compat.check(inputs["block_table"].shape[1] == _table_width(batch))
+    if batch.inputs_embeds is not None:
+        torch_compat.check(len(batch.inputs_embeds) == len(batch.input_ids))
 
 
-def _forward(model: PreTrainedModel, cache: Cache, input_ids: Tensor, positions: Tensor, mask: Tensor) -> Tensor:
-    given = {hf_compat.CACHE_ARGUMENT: cache} | ({"position_ids": positions} if model.takes_positions else {})
-    return model.forward(input_ids=input_ids, attention_mask=mask, use_cache=True, return_dict=True, **given).logits
+def _forward(model: PreTrainedModel, cache: Cache, batch: ForwardBatch, new_dim: int, mask: Tensor) -> Tensor:
+    """The packed tokens become one row if `new_dim` is 0, and a row each if it is 1."""
+    arguments: dict[str, object] = {hf_compat.CACHE_ARGUMENT: cache}
+    if batch.inputs_embeds is None:
+        arguments["input_ids"] = batch.input_ids.unsqueeze(new_dim)
+    else:
+        arguments["inputs_embeds"] = batch.inputs_embeds.unsqueeze(new_dim)
+    if model.takes_positions:
+        arguments["position_ids"] = batch.positions.unsqueeze(new_dim)
+    return model.forward(attention_mask=mask, use_cache=True, return_dict=True, **arguments).logits

@@ -19,9 +19,9 @@ from transformers.activations import ACT2FN
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from accelerate_awq.custom_ops import ops
-from accelerate_awq.custom_ops.ops.state_slots import owners
+from accelerate_awq.model_patches.paged.cache_specs import RecurrentSpec
 from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
-from accelerate_awq.model_patches.paged.kv_cache import LayerSpec
+from accelerate_awq.model_patches.paged.kv_cache import CacheEntry
 
 _NO_LIMIT = (0.0, math.inf)
 
@@ -35,20 +35,24 @@ class PooledState(NamedTuple):
     def clone(self) -> "PooledState":
         return self
 
-    def arguments(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor]:
-        batch = self.layer.batch
-        return self.pool, batch.read_slots, batch.write_slots, batch.query_start_loc
+    def arguments(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        inputs = self.layer.state_inputs
+        return self.pool, inputs["read_slots"], inputs["write_slots"], self.layer.batch.query_start_loc
 
 
 class StateLayer(LinearAttentionCacheLayerMixin):
     record_past = False
 
-    def __init__(self, pools: list[Tensor], batch: ForwardBatch, specs: list[LayerSpec], index: int) -> None:
-        self.batch, self.specs, self.index = batch, specs, index
-        self.conv_states, self.recurrent_states = {}, {}
-        for state, pool in zip(specs[index].states, pools, strict=True):
-            (self.conv_states if state.is_conv else self.recurrent_states)[state.index] = PooledState(pool, self)  # type: ignore[assignment]
-        self.has_previous_state = {state.index: True for state in specs[index].states}
+    def __init__(self, entry: CacheEntry[RecurrentSpec], batch: ForwardBatch) -> None:
+        self.state_entry = entry
+        self.state_inputs = batch.groups[entry.group]
+        self.batch = batch
+        self.conv_states = {}
+        self.recurrent_states = {}
+        for state in entry.spec.states:
+            of_its_kind = self.conv_states if state.is_conv else self.recurrent_states
+            of_its_kind[state.index] = PooledState(entry.tensors[state.name], self)  # type: ignore[assignment]
+        self.has_previous_state = {state.index: True for state in entry.spec.states}
 
     def increase_count(self, state_idx: int) -> None:
         """The engine counts the tokens."""
@@ -61,10 +65,9 @@ class StateLayer(LinearAttentionCacheLayerMixin):
             raise NotImplementedError("it computes its recurrent state itself")
         return recurrent_states
 
-    def note_transposed(self) -> None:
-        """In an eager step, for whoever hands the state to transformers."""
-        spec = self.specs[self.index]
-        self.specs[self.index] = replace(spec, states=tuple(replace(x, is_transposed=True) for x in spec.states))
+    def note_mamba(self, prefill_differs: bool) -> None:
+        """Complete the spec, in an eager step."""
+        self.state_entry.spec = replace(self.state_entry.spec, is_mamba=True, prefill_differs=prefill_differs)
 
 
 def _convolve(
@@ -112,14 +115,12 @@ def _mamba(
 ) -> Tensor:
     """Mamba has a step and a decay for each channel. Mamba-2 has heads, and repeats each head's for its channels."""
     if not torch.compiler.is_compiling():
-        state.layer.note_transposed()
+        state.layer.note_mamba(prefill_differs=limit != _NO_LIMIT)
     x = hidden_states.float()
     dt = dt.float() if dt_bias is None else dt.float() + dt_bias
     dt = F.softplus(dt) if dt_softplus else dt
-    if limit != _NO_LIMIT:  # transformers applies it only to several tokens at once
-        starts = state.layer.batch.query_start_loc
-        is_prompt = (starts[1:] - starts[:-1])[owners(x, starts)[1]] > 1
-        dt = dt.clamp(*limit).where(is_prompt[:, None, None], dt)
+    if limit != _NO_LIMIT:  # transformers applies it only to a prompt
+        dt = dt.clamp(*limit).where(state.layer.state_inputs["is_prefill"][:, None, None] > 0, dt)
     if x.ndim == 3:
         tensors = (C, B, x * dt, dt[:, :, :1, None] * A[:, :1, :1])
     else:

@@ -40,11 +40,6 @@ def is_split(model: nn.Module) -> bool:
     return "shards" in vars(model)
 
 
-def follows(model: nn.Module) -> bool:
-    """Whether another rank decides for this one."""
-    return is_split(model) and dist.get_rank() > 0
-
-
 def from_all(item: Item) -> list[Item]:
     """Each rank's `item`. It travels as JSON, so nothing that arrives is run."""
     own, count = _encoded(item), dist.get_world_size()

@@ -35,7 +35,7 @@ def test_family(tmp_path, row):
     assert_same_generation(model, twin_of(model), prompt(9))
     assert tally(model) == (15, {})
     assert sum(isinstance(module, ScaledActivation) for module in model.modules()) == 2 * has_activation_scales
-    if engine_of(model).runner.own_attention:  # as in older transformers
+    if engine_of(model)._model.own_attention_reason:  # as in older transformers
         assert row == "falcon"
         per_layer = {"rotary" if op == "paged_attention" else op: count for op, count in per_layer.items()}
     expected = {op: 2 * count for op, count in per_layer.items()}
@@ -111,7 +111,7 @@ def test_another_architecture_still_gets_our_layers_and_a_compiled_step(family, 
     assert_same_generation(model, twin_of(model), prompt(9, 2), attention_mask=mask)
     assert tally(model) == (15, {})
     assert summary(model).ops["linear_residual"] + summary(model).ops["awq_matmul"] >= 4
-    assert bool(engine_of(model).runner.own_attention) == own_attention
+    assert bool(engine_of(model)._model.own_attention_reason) == own_attention
 
 
 def test_a_model_with_another_kind_of_cache_runs_eagerly_and_says_so():

@@ -5,9 +5,10 @@ import json
 import pytest
 import torch
 
-from accelerate_awq.engine import memory
-from accelerate_awq.serving import startup
+from accelerate_awq.engine import warm_up
+from accelerate_awq.engine.kv_cache import sizing
 from support.graphs import simulated_graphs
+from support.models import open_engine
 from support.processes import run_python
 
 pytest.importorskip("triton")
@@ -29,24 +30,26 @@ def test_no_size_of_prompt_or_batch_builds_or_times_a_kernel_once_the_server_is_
 
 
 def test_the_server_s_cache_leaves_room_for_its_largest_step(qwen, monkeypatch):
-    monkeypatch.setattr(memory.CacheLimits, "available_bytes", lambda self: 16 << 20)
-    monkeypatch.setattr(startup, "_warm_up", lambda *_: None)
-    monkeypatch.setattr(startup, "peak_bytes", lambda device, work: work() or 7 << 20)
-    with simulated_graphs(), qwen.load().generate.engines.session() as session:
-        limits, block_bytes = session.engine.limits, session.engine.runner.cache.block_bytes
-        room = (16 - 2 * 7) << 20
-        with pytest.raises(torch.OutOfMemoryError, match="Ask for fewer tokens, or a smaller batch"):
-            startup.prepare([session], 8, (room // block_bytes + 1) * 16, None)
-        startup.prepare([session], 8, None, None)
-        assert room - block_bytes < limits.fixed * block_bytes <= room
+    monkeypatch.setattr(sizing.MemoryLimit, "available_bytes", lambda self: 16 << 20)
+    monkeypatch.setattr(warm_up.WarmUp, "_run_every_size", lambda *_: None)
+    monkeypatch.setattr(warm_up, "peak_bytes", lambda device, work: work() or 7 << 20)
+    room = (16 - 2 * 7) << 20
+    with simulated_graphs():
+        model = qwen.load(max_batch=8)
+        with open_engine(model) as engine:
+            block_bytes = engine._model.cache.groups[0].block_bytes
+            engine.warm_up_for_serving(None, 1.0)
+            assert room - block_bytes < engine.stats().cache_tokens // 16 * block_bytes <= room
+        too_large = open_engine(model, cache_tokens=(room // block_bytes + 1) * 16)
+        with too_large as engine, pytest.raises(torch.OutOfMemoryError, match="Ask for fewer tokens, or a smaller"):
+            engine.warm_up_for_serving(None, 1.0)
 
 
 def test_the_server_records_its_largest_sampled_step_first_and_keeps_it(qwen):
-    with simulated_graphs(), qwen.load().generate.engines.session() as session:
-        startup.prepare([session], 8, None, None)
-        budget = session.engine.scheduler.token_budget
-        (first, sampler, _), *later = session.engine.runner.replays._recordings
-    assert (first.tokens, sampler.rows) == (budget, 8)
-    assert sampler.cuts
+    with simulated_graphs(), open_engine(qwen.load(max_batch=8)) as engine:
+        engine.warm_up_for_serving(None, 1.0)
+        (first, sampler, _), *later = engine._runner.cuda_graphs._graphs
+    assert (first.tokens, sampler.rows) == (256, 8)
+    assert sampler.filters
     assert sampler.history
-    assert [shape.tokens for shape, sampler, _ in later if not sampler.cuts] == [8, 6, 4, 3, 2, 1]
+    assert [shape.tokens for shape, sampler, _ in later if not sampler.filters] == [8, 6, 4, 3, 2, 1]

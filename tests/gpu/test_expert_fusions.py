@@ -38,5 +38,5 @@ def test_routers_and_gates(family, config, router, gates):
         model = quantize(tiny(family, num_hidden_layers=1, **config), method="rtn")
         twin = twin_of(model)
         assert_same_generation(accelerate_awq(model), twin, prompt(5, 2))
-        fused = engine_of(model).runner.summary.ops
+        fused = engine_of(model)._model.summary.ops
     assert (fused["top_experts"], fused["expert_gated"], routers) == (1, gates, {router})

@@ -92,7 +92,7 @@ class TestOneModel:
         while graphs.recorded - first < 100:
             norm.weight.data = norm.weight.data.clone()
             sample.model.generate(prompt(1), max_new_tokens=1, do_sample=False)
-        assert len(engine_of(sample.model).runner.replays) == 1
+        assert len(engine_of(sample.model)._runner.cuda_graphs) == 1
         replayed = graphs.replayed
         assert sample.continues(sample.model)
         assert graphs.replayed - replayed >= 12
@@ -101,7 +101,7 @@ class TestOneModel:
         sample, graphs = shared
         assert sample.continues(sample.model)
         release_graphs()
-        assert len(engine_of(sample.model).runner.replays) == 0
+        assert len(engine_of(sample.model)._runner.cuda_graphs) == 0
         recorded = graphs.recorded
         assert sample.continues(sample.model)
         assert graphs.recorded > recorded

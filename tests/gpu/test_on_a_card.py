@@ -14,7 +14,8 @@ from accelerate_awq.custom_ops.runtime.chips import chip_of
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference
 from accelerate_awq.custom_ops.triton.screening import Screens
 from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
-from accelerate_awq.engine import lm_head
+from accelerate_awq.engine import screening
+from accelerate_awq.engine.execution import lm_head
 from support.models import GREEDY, SAMPLES, Sample, assert_same_generation, engine_of, prompt, tally, tiny, twin_of
 from support.processes import run_python
 from support.servers import torchrun
@@ -60,7 +61,7 @@ def test_continuous_batching(qwen, model):
     prompts = [qwen.input_ids[0].tolist(), *(prompt(length)[0].tolist() for length in (1, 40, 300, 900))]
     for _ in range(2):
         assert model.generate_batch(prompts, **GREEDY)["req_0"].generated_tokens == qwen.greedy[0].tolist()
-    assert len(engine_of(model).runner.replays)
+    assert len(engine_of(model)._runner.cuda_graphs)
     assert explain(model).endswith("fallbacks    none")
 
 
@@ -86,7 +87,7 @@ def test_a_seed_repeats_a_sample(model, settings):
 
 @pytest.mark.parametrize("penalty", [1.0, 1.3])
 def test_the_screened_head_changes_no_token(qwen, monkeypatch, penalty):
-    monkeypatch.setattr(lm_head, "MIN_BYTES", 0)
+    monkeypatch.setattr(screening, "MIN_BYTES", 0)
     monkeypatch.setattr(lm_head, "MIN_SHARE", 0)
     monkeypatch.setattr(Screens, "candidates", lambda *_: ["screened"])  # so small a head would lose its timing
     model = qwen.load(device_map="cuda", speculate=False)

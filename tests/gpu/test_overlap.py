@@ -3,7 +3,6 @@
 import gc
 import random
 from collections import Counter
-from contextlib import ExitStack
 from dataclasses import replace
 from unittest import mock
 
@@ -11,13 +10,13 @@ import pytest
 import torch
 
 from accelerate_awq import accelerate_awq, quantize
-from accelerate_awq.engine.sampler import Sampler
-from accelerate_awq.engine.sequence import Bias, SamplingParams, Sequence, StopRules
-from accelerate_awq.serving.commands import News
+from accelerate_awq.engine import Bias, SamplingParams, StopRules
+from accelerate_awq.engine.execution.sampling_metadata import SamplingMetadata
+from accelerate_awq.serving.commands import Commands
 from accelerate_awq.serving.processing.request_processor import EngineRequest
 from accelerate_awq.serving.worker import Worker
 from support.graphs import simulated_graphs
-from support.models import Tokens, engine_of, last_request, prompt, stop_tokenizer, tiny, twin_of
+from support.models import Tokens, engine_of, last_request, open_engine, prompt, sequence, stop_tokenizer, tiny, twin_of
 
 QWEN = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
 TOKEN = {"replays": 1, "ops": 3}  # pin the inputs, send them, fetch the tokens
@@ -56,14 +55,13 @@ def varied(rows, new_tokens, **more):
         return SamplingParams(row / 40, row % 7 * 5, 1 - row / 200, row % 3 / 20, **penalties, **more)
 
     texts = (prompt(3 + row % 5, seed=row)[0].tolist() for row in range(rows))
-    return [Sequence(text, sampling(row), StopRules(new_tokens), row) for row, text in enumerate(texts)]
+    return [sequence(text, new_tokens, sampling(row), row) for row, text in enumerate(texts)]
 
 
 def complete(model, seqs):
-    with model.generate.engines.session() as session:
-        session.engine.scheduler.max_num_seqs, session.engine.scheduler.token_budget = 64, 1024
-        session.add(seqs)
-        session.engine.complete(seqs)
+    with open_engine(model, max_batch=64, max_prefill_tokens=1024) as engine:
+        engine.add(seqs)
+        engine.complete(seqs)
     return [seq.output_ids for seq in seqs]
 
 
@@ -97,7 +95,7 @@ def test_the_count_notices_a_wait_and_a_sampler_outside_the_graph(model, graphs)
 
     custom = [lambda input_ids, scores: torch.zeros(1, dtype=torch.bool)]
     assert per_token(graphs, lambda count: call(count, stopping_criteria=custom))["blocking reads"] >= 1
-    with mock.patch.object(Sampler, "is_recordable", False):
+    with mock.patch.object(SamplingMetadata, "is_capturable", False):
         assert per_token(graphs, call)["ops"] > TOKEN["ops"]
 
 
@@ -138,24 +136,21 @@ def test_a_server_that_pre_empts_and_loses_clients_gives_the_solo_answers(model)
     def requests():
         seqs = varied(24, 40)
         for seq in seqs:
-            seq.stop = replace(seq.stop, eos_token_ids=frozenset(range(0, 256, 50)))
+            seq.request = replace(seq.request, stop=StopRules(40, frozenset(range(0, 256, 50))))
         return seqs
 
     solo, seqs = [complete(model, [seq])[0] for seq in requests()], requests()
-    with ExitStack() as stack:
-        session = stack.enter_context(accelerate_awq(model).generate.engines.session())
-        stack.callback(setattr, session.engine.limits, "fixed", None)
-        session.engine.fix_cache(12)
-        worker, streamed = Worker({"": session}, None), {seq: [] for seq in seqs}
+    with open_engine(accelerate_awq(model), cache_tokens=12 * 16) as engine:
+        worker, streamed = Worker({"": engine}, None), {seq: [] for seq in seqs}
         arrivals, steps = [EngineRequest("", [seq], {}) for seq in seqs], 0
         while arrivals or not all(seq.finish_reason for seq in seqs):
             steps += 1
             pauses = [([seq.id], steps % 7 > 4) for seq in seqs[1::3]]  # as for clients that read slowly
             leaving = [seq.id for seq in seqs[::5] if len(streamed[seq]) >= 3]
-            for seq, token, _ in worker.step(News([arrivals.pop()] if arrivals else [], leaving, pauses)):
+            for seq, token, _ in worker.step(Commands([arrivals.pop()] if arrivals else [], leaving, pauses)):
                 streamed[seq].append(token.id)
-        assert session.engine.scheduler.num_preemptions > 0
-        assert session.engine.blocks.num_free == 12
+        assert engine.stats().num_preemptions > 0
+        assert (engine.stats().cache_tokens, engine.stats().held_tokens) == (12 * 16, 0)
     for index, seq in enumerate(seqs):
         assert streamed[seq] == (solo[index] if index % 5 else solo[index][: len(streamed[seq])])
 
@@ -174,11 +169,11 @@ def test_an_interrupt_between_two_launches_spoils_no_other_sequence(model, graph
 
         return sometimes
 
-    with model.generate.engines.session() as session, mock.patch.object(graphs, "fetch", interrupted):
-        session.add(seqs)
-        while session.engine.scheduler.has_work:
+    with open_engine(model) as engine, mock.patch.object(graphs, "fetch", interrupted):
+        engine.add(seqs)
+        while engine.has_work:
             try:
-                session.engine.step()
+                engine.step()
             except KeyboardInterrupt:
                 waits["interrupts"] += 1
     assert waits["interrupts"] >= 5
@@ -201,9 +196,9 @@ def test_after_2000_requests_every_step_is_a_replay_and_nothing_has_grown(model,
     serve(1400)
     choices.seed(0)
     before = serve(300)
-    runner = engine_of(model).runner
-    step = runner.step
-    with mock.patch.object(runner, "step", lambda *args: engine_steps.update("n") or step(*args)):
+    runner = engine_of(model)._runner
+    step = runner.sample
+    with mock.patch.object(runner, "sample", lambda *args: engine_steps.update("n") or step(*args)):
         replayed = graphs.replayed
         assert serve(300) == before
     assert graphs.replayed - replayed == engine_steps["n"] > 0

@@ -4,13 +4,11 @@ import pytest
 import torch
 
 from accelerate_awq.custom_ops.devices import gpu
-from accelerate_awq.engine import engine
-from accelerate_awq.engine.batch import BatchShape
-from accelerate_awq.engine.sequence import Sequence, StopRules
+from accelerate_awq.engine.execution.shapes import BatchShape
 from support.graphs import simulated_graphs
-from support.models import STEP_GRAPHS, engine_of, prompt
+from support.models import STEP_GRAPHS, engine_of, open_engine, prompt, sequence
 
-MAX_SEQS, BUDGET, _ = engine._ACCELERATOR_SIZES
+MAX_SEQS, BUDGET = 256, 2048  # an accelerator's
 
 
 def near_edges(most):
@@ -22,7 +20,7 @@ def steps(unfinished=(0, 1, 2)):
     """Recorded shapes of answers and prompts, some of them unfinished, and those of drafts."""
     for tokens in near_edges(BUDGET + MAX_SEQS):
         for seqs in near_edges(min(tokens, MAX_SEQS)):
-            if not BatchShape(tokens, seqs, seqs, 2).is_worth_recording:
+            if not BatchShape(tokens, seqs, seqs, 2).is_worth_capturing:
                 break
             # Only the prompt that has used up the budget can be cut to one token.
             counts = {seqs - count for count in unfinished if count <= min(seqs, tokens - seqs + 1)}
@@ -65,22 +63,21 @@ def test_the_first_row_of_a_draft_is_the_dear_one():
 def test_answers_and_the_prompts_that_join_them_get_their_own_tokens(qwen, answers):
     texts = [prompt(length, seed=seed)[0].tolist() for seed, length in enumerate([3] * answers + [2, 9, 30, 300])]
     expected = [qwen.twin.generate(torch.tensor([x]), max_new_tokens=8, do_sample=False)[0].tolist() for x in texts]
-    with simulated_graphs(), qwen.load().generate.engines.session() as session:
-        session.engine.scheduler.max_num_seqs = 64
+    with simulated_graphs(), open_engine(qwen.load(max_batch=64)) as engine:
         for _ in range(3):  # recorded, checked, replayed
-            seqs = [Sequence(text, stop=StopRules(8)) for text in texts]
-            session.add(seqs[:answers])
+            seqs = [sequence(text, 8) for text in texts]
+            engine.add(seqs[:answers])
             for seq in seqs[answers:]:
-                session.engine.step()
-                session.add([seq])
-            session.engine.complete(seqs)
+                engine.step()
+                engine.add([seq])
+            engine.complete(seqs)
             assert [seq.token_ids.tolist() for seq in seqs] == expected
-        assert session.engine.runner.num_compiled <= STEP_GRAPHS + (answers > 16)  # a CPU's head differs beyond
+        assert engine._model.num_compiled <= STEP_GRAPHS + (answers > 16)  # a CPU's head differs beyond
 
 
-def test_on_an_accelerator_a_long_prompt_is_replayed_in_chunks_of_2048(qwen, monkeypatch):
-    monkeypatch.setattr(engine, "_CPU_SIZES", engine._ACCELERATOR_SIZES)
+def test_on_an_accelerator_a_long_prompt_is_replayed_in_chunks_of_2048(qwen):
     with simulated_graphs():
-        model = qwen.load()
+        model = qwen.load(max_prefill_tokens=BUDGET)
         model.generate(prompt(2048 + 1100), max_new_tokens=1, do_sample=False)
-        assert [shape.tokens for shape, *_ in engine_of(model).runner.replays._recordings] == [2048, 1280]
+        sizes = [shape.tokens for shape, *_ in engine_of(model)._runner.cuda_graphs._graphs]
+    assert sizes == [2048, 1280, 16]  # the last, after its full blocks, is the step that a repeated call takes

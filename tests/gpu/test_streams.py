@@ -95,4 +95,4 @@ def test_each_step_runs_after_all_before_it_whichever_stream_it_is_on(qwen, curr
     assert len(launches) >= 16
     assert min(first.waits, second.waits) >= 7
     on_second = {id(x) for x, stream in marked if stream is second}
-    assert on_second == {id(x) for layer in engine_of(model).runner.cache.layers for x in layer}
+    assert on_second == {id(x) for _, x, _ in engine_of(model)._model.cache.named_tensors()}

@@ -13,7 +13,7 @@ from transformers.models.auto.modeling_auto import (
 
 from accelerate_awq import accelerate_awq, quantize
 from accelerate_awq.custom_ops.runtime.notices import first_line
-from support.models import engine_of, last_request, prompt, twin_of
+from support.models import batch_fallback, engine_of, last_request, prompt, twin_of
 
 ARCHITECTURES = list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 STEPS = {"do_sample": False, "num_beams": 1, "max_new_tokens": 8, "eos_token_id": None, "use_cache": True}
@@ -167,6 +167,6 @@ def compare(model):
     request, batch = last_request(model), model.generate_batch([ids[0].tolist() for ids in prompts], **STEPS)
     if [result.generated_tokens for result in batch.values()] != [tokens, _answer(twin, prompts[1])]:
         return Verdict("wrong", "generate_batch gives other tokens")
-    if why := model.generate.last_batch or next(iter(request.eager), None):
-        return Verdict("eager" if isinstance(engine_of(model), str) else "served", why)
-    return Verdict("compiled", engine_of(model).runner.own_attention or "")
+    if why := batch_fallback(model) or next(iter(request.eager), None):
+        return Verdict("eager" if engine_of(model) is None else "served", why)
+    return Verdict("compiled", engine_of(model)._model.own_attention_reason or "")

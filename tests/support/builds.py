@@ -25,10 +25,10 @@ from accelerate_awq.custom_ops.runtime.chips import chip_named
 from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors
 from accelerate_awq.custom_ops.triton.offline import compiling_for
 from accelerate_awq.custom_ops.tuning import tuner
-from accelerate_awq.engine.sequence import SamplingParams, Sequence, StopRules
+from accelerate_awq.engine import SamplingParams
 from accelerate_awq.model_patches.layers.linear import AwqLinear
-from accelerate_awq.serving.startup import prepare
 from support.graphs import simulated_graphs
+from support.models import open_engine, sequence
 
 CHIP = chip_named("sm_90")
 built, timed = {}, []
@@ -121,17 +121,16 @@ def main():
     for name in ("first request", "later process"):
         with new_process(), part(report, name):
             one_layer_of("qwen2.5-7b").generate(torch.arange(20)[None], max_new_tokens=4, do_sample=True)
-    with new_process(), one_layer_of("qwen2.5-0.5b").generate.engines.session() as session:
+    with new_process(), open_engine(one_layer_of("qwen2.5-0.5b"), max_batch=40) as engine:
         with part(report, "warm-up"):
-            context = prepare([session], max_batch=40, cache_tokens=None, max_model_len=None)
+            context = engine.warm_up_for_serving(None, 1.0)
         with part(report, "serving"):
             for count, longest in ((1, 2), (2, 20), (3, 150), (40, 3), (5, 400), (1, 3000), (9, 900), (17, 9)):
                 lengths = [min(choices.randint(longest // 2, longest), context - 4) for _ in range(count)]
                 sampling = SamplingParams(temperature=0.7, top_k=count % 3, top_p=1 if count % 2 else 0.9)
-                session.add(
-                    seqs := [Sequence([1] * length, sampling=sampling, stop=StopRules(3)) for length in lengths]
-                )
-                session.engine.complete(seqs)
+                seqs = [sequence([1] * length, 3, sampling) for length in lengths]
+                engine.add(seqs)
+                engine.complete(seqs)
                 assert [seq.finish_reason for seq in seqs] == ["length"] * count
     return report
 

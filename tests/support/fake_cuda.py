@@ -27,12 +27,15 @@ from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors
 from accelerate_awq.custom_ops.triton.launching import diverting
 from accelerate_awq.custom_ops.triton.offline import offline_driver
 from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
+from accelerate_awq.engine.kv_cache.block_pool import BlockPool
+from accelerate_awq.engine.kv_cache.managers import MANAGERS
 from accelerate_awq.model_patches.layers.experts import pack_experts, separate_experts
 from accelerate_awq.model_patches.layers.linear import AwqLinear
 from accelerate_awq.model_patches.layers.stock_experts import stock_experts
 from accelerate_awq.model_patches.paged import attention
+from accelerate_awq.model_patches.paged.cache_specs import FullAttentionSpec, LayerSpec, RecurrentSpec, StateSpec
 from accelerate_awq.model_patches.paged.decoder import Decoder
-from accelerate_awq.model_patches.paged.kv_cache import KVCache, LayerSpec, StateSpec
+from accelerate_awq.model_patches.paged.kv_cache import KVCache
 
 TRACED_ROWS = 3  # with older transformers, one row would become a constant
 EXPERTS = "qwen3-30b-a3b"
@@ -128,34 +131,40 @@ def compile_until_it_would_run(function, arguments, compiler, **options):
 def specs_of(config):
     """What the engine's probe would find."""
     window = getattr(config, "sliding_window", None) or 0
-    keys = LayerSpec(((config.num_key_value_heads, config.head_dim),) * 2, torch.float16, sliding_window=window)
+    shape = config.num_key_value_heads, config.head_dim
+    keys = LayerSpec(FullAttentionSpec(shape, shape, torch.float16, sliding_window=window))
     if "linear_attention" not in getattr(config, "layer_types", ()):
         return [keys] * config.num_hidden_layers
     state = (config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim)
     inputs = (2 * config.linear_num_key_heads * state[1] + state[0] * state[2], config.linear_conv_kernel_dim)
-    states = (StateSpec(True, 0, inputs, torch.float16, True), StateSpec(False, 0, state, torch.float32, False))
-    return [LayerSpec(states=states) if kind == "linear_attention" else keys for kind in config.layer_types]
+    states = (StateSpec(True, 0, inputs, torch.float16), StateSpec(False, 0, state, torch.float32))
+    return [
+        LayerSpec(recurrent=RecurrentSpec(states)) if kind == "linear_attention" else keys
+        for kind in config.layer_types
+    ]
 
 
 def compile_ours(model, tokens=1, seqs=1):
     """The fused graph, after Inductor has compiled it."""
     with FakeTensorMode(allow_non_fake_inputs=True):
         move_to_fake_cuda(model)
-        cache = KVCache(specs_of(model.config), 7, torch.device("cuda:0"), lambda: None)
-        wide = (torch.empty(size, dtype=torch.int64, device="cuda:0") for size in (tokens, tokens, tokens, seqs))
-        narrow = (torch.empty(size, dtype=torch.int32, device="cuda:0") for size in (seqs, seqs + 1, (seqs, 64)))
-        read_slots, write_slots = (torch.empty(size, dtype=torch.int32, device="cuda:0") for size in (seqs, tokens))
-        batch = attention.ForwardBatch(*wide, *narrow, read_slots=read_slots, write_slots=write_slots)
-    for tensor in batch[:7]:
-        torch_compat.mark_varying(tensor, range(tensor.ndim))
-    torch_compat.mark_varying(batch.read_slots, (0,))
-    torch_compat.mark_varying(batch.write_slots, (0,))
-    pools, growing = cache.named_tensors()
-    for name, pool in pools.items():
-        torch_compat.mark_varying(pool, growing[name])
+        cache = KVCache(specs_of(model.config), 7, torch.device("cuda:0"))
+        wide = (torch.empty(size, dtype=torch.int64, device="cuda:0") for size in (tokens, tokens, seqs))
+        narrow = (torch.empty(size, dtype=torch.int32, device="cuda:0") for size in (seqs, seqs + 1))
+        groups = []
+        for group in cache.groups:
+            specs = MANAGERS[group.kind](BlockPool(group, None)).input_specs(tokens, seqs, 64)
+            groups.append(
+                {name: torch.empty(size, dtype=kind, device="cuda:0") for name, (size, kind) in specs.items()}
+            )
+        batch = attention.ForwardBatch(*wide, *narrow, tuple(groups))
+    for _, tensor, dims in batch.named_tensors():
+        torch_compat.mark_varying(tensor, dims)
+    for _, tensor, dim in cache.named_tensors():
+        torch_compat.mark_varying(tensor, (dim,))
     stand_in, head = Decoder(model).stand_in({})
     head.logits_indices = batch.logits_indices
-    arguments = attention.with_paged_attention(stand_in), cache.specs, cache.layers, batch
+    arguments = attention.with_paged_attention(stand_in), cache.layers, batch
     calls = []
 
     def compiler(module, inputs):

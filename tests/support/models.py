@@ -5,8 +5,10 @@ import inspect
 import json
 import shutil
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -15,6 +17,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from accelerate_awq import load
+from accelerate_awq.custom_ops.runtime import fallback_log
+from accelerate_awq.engine import FOREVER, Request, SamplingParams, Sequence, StopRules
 
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 GPTQ_SAMPLES = sorted(path.name for path in CHECKPOINTS.glob("*-gptq*"))
@@ -148,17 +152,34 @@ def tally(model):
     return last.compiled + last.accepted, dict(last.eager)
 
 
+def batch_fallback(model):
+    """Why the last `generate_batch` was not ours, or not compiled."""
+    return next(iter(fallback_log.reasons(model.generate)), None)
+
+
 def engine_of(model):
-    """The one that it used last."""
-    return unwrapped(model).generate.engines.engines[-1][1]
+    """The one that it used last, or None if it can have none."""
+    return unwrapped(model).generate.engines._entries[-1].engine
+
+
+def sequence(tokens, count=FOREVER, sampling=SamplingParams(), seed=0, **request):  # noqa: B008
+    return Sequence(tokens, Request(sampling, StopRules(count), seed, **request))
+
+
+@contextmanager
+def open_engine(model, **options):
+    """Its engine, with these options for as long as the block lasts."""
+    pool = model.generate.engines
+    with mock.patch.object(pool, "config", replace(pool.config, **options)), pool.session() as session:
+        yield session.engine
 
 
 def summary(model):
-    return engine_of(model).runner.summary
+    return engine_of(model)._model.summary
 
 
 def compilations(model):
-    return sum(engine.runner.num_compiled for _, engine in unwrapped(model).generate.engines.engines)
+    return sum(entry.engine._model.num_compiled for entry in unwrapped(model).generate.engines._entries)
 
 
 def assert_same_generation(model, twin, input_ids, tolerance=2e-3, **options):

@@ -11,10 +11,10 @@ import torch
 
 from accelerate_awq import explain, load
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
-from accelerate_awq.engine.runner import Runner
+from accelerate_awq.engine.execution.paged_model import PagedModel
 from accelerate_awq.model_patches.parallel import ranks
 from support.graphs import simulated_graphs
-from support.models import GREEDY, Sample, assert_same_generation, prompt, tally, twin_of
+from support.models import GREEDY, Sample, assert_same_generation, batch_fallback, prompt, tally, twin_of
 
 OPTIONS = {"dtype": torch.float32, "device_map": "cpu", "attn_implementation": "eager"}
 
@@ -32,7 +32,7 @@ def check_everything(name, folder):
     model, sample = check_sample(name, "reduce-overhead"), Sample(name)
     results = model.generate_batch([sample.input_ids[0].tolist(), [5, 6]], **GREEDY)
     assert results["req_0"].generated_tokens == sample.greedy[0].tolist()
-    assert model.generate.last_batch is None
+    assert batch_fallback(model) is None
     torch.manual_seed(int(os.environ["RANK"]))
     for extra in ({}, {"num_beams": 2}):
         sampled = model.generate(prompt(4), do_sample=True, temperature=2.0, max_new_tokens=8, **extra).tolist()
@@ -46,16 +46,25 @@ def check_everything(name, folder):
     return explain(model)
 
 
+def is_follower():
+    return os.environ["RANK"] != "0"
+
+
 def check_doubt(name):
     """A self-check that fails on one rank sends all of them down the eager path."""
-    sample, stock = Sample(name), Runner._bind_graph
+    sample, stock = Sample(name), PagedModel._compiled
     model = sample.load(tensor_parallel=True)
 
     def bind_wrongly(*arguments):
-        call = stock(*arguments)
-        return (lambda *head: [-call(*head)[0]]) if ranks.follows(model) else call
+        right = stock(*arguments)
 
-    with mock.patch.object(Runner, "_bind_graph", bind_wrongly), pytest.warns(FallbackWarning, match="self-check"):
+        def negated():
+            hidden, *others = right.run_layers()
+            return [-hidden, *others]
+
+        return right._replace(run_layers=negated) if is_follower() else right
+
+    with mock.patch.object(PagedModel, "_compiled", bind_wrongly), pytest.warns(FallbackWarning, match="self-check"):
         assert sample.continues(model)
     assert tally(model)[0] == 0
 
@@ -67,7 +76,7 @@ def check_moved_weight(name):
         model = sample.load(tensor_parallel=True)
         assert sample.continues(model)
         recorded, weight = graphs.recorded, model.model.norm.weight
-        if ranks.follows(model):
+        if is_follower():
             weight.data = weight.data.clone()
         assert sample.continues(model)
     assert graphs.recorded == 2 * recorded > 0

@@ -43,7 +43,7 @@ def chain_kernels(graph: Graph) -> int:
 
 def gather_arguments(graph: Graph) -> Arguments:
     """Makes one argument of all the inputs that a chain reads, to be converted once and not in every call."""
-    inputs = [node for node in graph.find_nodes(op="placeholder") if not node.args]
+    inputs = graph.find_nodes(op="placeholder")
     indices = {node: index for index, node in enumerate(inputs)}
     places = dict[Node, int | list[int]](indices)
     for chain in graph.find_nodes(op="call_function", target=run_chain):

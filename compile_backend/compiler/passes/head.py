@@ -1,11 +1,10 @@
-"""The output head, where it is the last thing that a graph computes."""
+"""Ending a step's graph at the hidden states, so that the engine can choose the form of the output head."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from accelerate_awq.compiler.passes import matching as m
 from accelerate_awq.compiler.passes.rewriting import erase
@@ -13,40 +12,52 @@ from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.weights.layouts import DENSE
 
 
-def find_head(graph: Graph) -> Node | None:
+class HeadInputs(NamedTuple):
+    """The hidden states, the RMS norm that they still need if there is one, and the head's layer."""
+
+    hidden: Tensor
+    norm_weight: Tensor | None
+    eps: float
+    offset: float
+    weight: Tensor
+    bias: Tensor | None
+
+
+class HeadSpec(NamedTuple):
+    """What a graph's results do not say about the head that was cut off."""
+
+    has_norm: bool
+    eps: float
+    offset: float
+    has_bias: bool
+
+    def inputs(self, results: Sequence[Tensor]) -> HeadInputs:
+        norm_weight = results[2] if self.has_norm else None
+        bias = results[-1] if self.has_bias else None
+        return HeadInputs(results[0], norm_weight, self.eps, self.offset, results[1], bias)
+
+
+def cut_off_head(graph: Graph) -> HeadSpec | None:
+    """Let the graph return what its head reads. None, with no change, if the head has only one form."""
+    head = _find_head(graph)
+    if head is None:
+        return None
+    call = m.call(head)
+    [weight] = call.weights
+    [bias] = call.biases
+    [logits] = graph.output_node().all_input_nodes
+    graph.output_node().args = (tuple(x for x in (call.x, weight, call.norm_weight, bias) if x is not None),)
+    erase(logits)
+    return HeadSpec(call.norm_weight is not None, call.eps, call.offset, bias is not None)
+
+
+def _find_head(graph: Graph) -> Node | None:
     """The unquantised layer whose result the graph returns as it is. Scaled or capped logits do not count."""
     results = graph.output_node().all_input_nodes
     logits = m.private_source(results[0]) if len(results) == 1 else None
-    head = logits.args[0] if logits is not None and m.name_of(logits) == "getitem" else None
-    if isinstance(head, Node) and m.calls(head, ops.norm_linears) and len(head.users) == 1:
-        return head if m.call(head).layout == DENSE else None
-    return None
-
-
-def make_replaceable(head: Node) -> None:
-    """Give the graph an optional last argument: a function to call in the place of `head`."""
-    with head.graph.inserting_after(max(head.graph.find_nodes(op="placeholder"))):
-        stand_in = head.graph.placeholder("head", default_value=None)
-    head.target, head.args = call_head, (stand_in, *head.args)
-
-
-def cut_off(head: Node) -> Callable[..., Sequence[Tensor]]:
-    """For Inductor, whose graphs take only tensors and sizes: the graph now returns what `head` reads.
-
-    Returns a function of the compiled graph, its arguments and perhaps a stand-in, which gives the logits.
-    """
-    graph, template, read = head.graph, head.args, head.all_input_nodes
-    num_inputs, (logits,) = len(graph.find_nodes(op="placeholder")), graph.output_node().all_input_nodes
-    graph.output_node().args = (tuple(read),)
-    erase(logits)
-
-    def with_head(body: Callable[..., Sequence[Tensor]], *args: Any) -> Sequence[Tensor]:
-        tensors = dict(zip(read, body(*args[:num_inputs]), strict=True))
-        arguments: Any = map_arg(template, tensors.__getitem__)
-        return call_head(args[num_inputs] if len(args) > num_inputs else None, *arguments)
-
-    return with_head
-
-
-def call_head(stand_in: Callable[..., list[Tensor]] | None, *args: Any) -> list[Tensor]:
-    return stand_in(*args) if stand_in else cast(list[Tensor], ops.dispatch("norm_linears", *args))
+    if logits is None or m.name_of(logits) != "getitem":
+        return None
+    head = logits.args[0]
+    if not isinstance(head, Node) or not m.calls(head, ops.norm_linears) or len(head.users) != 1:
+        return None
+    return head if m.call(head).layout == DENSE and len(m.call(head).weights) == 1 else None

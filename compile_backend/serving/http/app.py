@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import TypeVar
 
 from fastapi import Depends, FastAPI, Request
@@ -12,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
-from accelerate_awq.serving.async_engine import Service
+from accelerate_awq.serving.async_engine import AsyncEngine
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.http.access import Access, HostCheck
 from accelerate_awq.serving.http.bodies import SMALL_BODY_BYTES, BodyBudget, json_body
@@ -37,7 +38,7 @@ from accelerate_awq.serving.request import (
 Result = TypeVar("Result")
 
 
-def create_app(processor: RequestProcessor, service: Service, access: Access, address: str) -> FastAPI:
+def create_app(processor: RequestProcessor, service: AsyncEngine, access: Access, address: str) -> FastAPI:
     """For a server that listens on `address`."""
 
     async def check_key(request: Request) -> None:
@@ -58,7 +59,7 @@ def create_app(processor: RequestProcessor, service: Service, access: Access, ad
             builder = admit(fields)
             cache_scope = access.cache_scope(request.headers, builder.request)
             for seq in builder.choices:
-                seq.cache_scope = cache_scope
+                seq.request = replace(seq.request, cache_scope=cache_scope)
             return builder
 
         return EngineResponse(service, await read(request, kind, admit_if_room))
@@ -110,7 +111,9 @@ def create_app(processor: RequestProcessor, service: Service, access: Access, ad
     async def health() -> Response:
         if service.failure is not None:
             service.check_room(1)
-        used, preemptions = max(lane.cache_used() for lane in service.lanes.values()), sum(service.preemptions.values())
+        stats = service.stats()
+        used = max(own.held_tokens / own.cache_tokens for own in stats)
+        preemptions = sum(own.num_preemptions for own in stats)
         return JSONResponse({"status": "ok", "requests": service.load, "cache_used": used, "preemptions": preemptions})
 
     @app.get("/metrics")

@@ -11,7 +11,7 @@ from ipaddress import ip_address
 import uvicorn
 
 from accelerate_awq.custom_ops.cpu.threads import release_thread_pool
-from accelerate_awq.serving.async_engine import Service
+from accelerate_awq.serving.async_engine import AsyncEngine
 from accelerate_awq.serving.http import request_log
 from accelerate_awq.serving.http.access import Access
 from accelerate_awq.serving.http.app import create_app
@@ -40,12 +40,12 @@ def bind(host: str, port: int) -> socket.socket:
 def lead(listener: socket.socket, processor: RequestProcessor, worker: Worker, max_queue: int, access: Access) -> None:
     release_thread_pool()
     host, port = listener.getsockname()[:2]
-    for name, lane in worker.lanes.items():
-        if obstacle := lane.engine.runner.obstacle:
-            print(f"Warning: the steps of {name} run eagerly, because {obstacle}.", file=sys.stderr)
+    for name, engine in worker.engines.items():
+        if engine.eager_reason is not None:
+            print(f"Warning: the steps of {name} run eagerly, because {engine.eager_reason}.", file=sys.stderr)
     if not access.api_keys and not ip_address(host).is_loopback:
         print("Warning: other hosts can reach this server, and it has no --api-key.", file=sys.stderr)
-    service = Service(worker, max_queue)
+    service = AsyncEngine(worker, max_queue)
     app = create_app(processor, service, access, host)
     options = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", http=connection_class(service.room))
     options.timeout_keep_alive = _KEEP_ALIVE_SECONDS

@@ -8,9 +8,9 @@ from itertools import chain
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from accelerate_awq.serving.async_engine import Service
+from accelerate_awq.serving.async_engine import AsyncEngine
 from accelerate_awq.serving.errors import APIError
-from accelerate_awq.serving.output_queue import Inbox
+from accelerate_awq.serving.output_queue import OutputQueue
 from accelerate_awq.serving.processing.response_builder import ResponseBuilder
 from accelerate_awq.serving.request import Json
 from accelerate_awq.serving.structured_output.grammar import GrammarError
@@ -25,7 +25,7 @@ _encode = json.JSONEncoder(separators=(",", ":")).encode
 class EngineResponse(Response):
     """Its sequences run only while it is being sent, so however that ends, they end too."""
 
-    def __init__(self, service: Service, builder: ResponseBuilder) -> None:
+    def __init__(self, service: AsyncEngine, builder: ResponseBuilder) -> None:
         super().__init__()
         self._service, self._builder = service, builder
 
@@ -46,7 +46,7 @@ class EngineResponse(Response):
         for task in done:
             task.result()
 
-    async def _next(self, inbox: Inbox) -> list[Json]:
+    async def _next(self, inbox: OutputQueue) -> list[Json]:
         seq, token, reason = output = await inbox.get()
         if (choice := self._builder.choices[seq]).finish:
             return []
@@ -60,13 +60,13 @@ class EngineResponse(Response):
             self._service.abort([seq])
         return events
 
-    async def _whole(self, inbox: Inbox, send: Send) -> None:
+    async def _whole(self, inbox: OutputQueue, send: Send) -> None:
         while not self._builder.is_finished:
             await self._next(inbox)
         await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
         await _write(send, _pieces(self._builder.whole()), is_last=True)
 
-    async def _stream(self, inbox: Inbox, send: Send) -> None:
+    async def _stream(self, inbox: OutputQueue, send: Send) -> None:
         async def emit(events: list[Json]) -> None:
             for event in events:
                 name = f"event: {event['type']}\n" if "type" in event else ""

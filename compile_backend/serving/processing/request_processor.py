@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from accelerate_awq.engine.sequence import Bias, SamplingParams, Sequence, StopRules
+from accelerate_awq.engine import Bias, OutputKind, Request, SamplingParams, Sequence, StopRules
 from accelerate_awq.generation.config import ConfigReader, eos_token_ids
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.parsers.output_parser import FormatParser, OwnParser, Parser
@@ -61,7 +61,8 @@ class RequestProcessor:
         seqs = self._sequences(chat, [prompt], "messages", self._chat_ends)
         if chat.prediction is not None:
             predicted = self.prompts.encode_start(text_of(chat.prediction.content, "prediction"), self.context)
-            seqs[0].prediction = predicted  # each choice would build an index of its own
+            # Each further choice would build an index of its own.
+            seqs[0].request = replace(seqs[0].request, prediction=tuple(predicted))
         state = output_format.reasoning_state(pieces[-1])
         is_constrained = self._constrain(chat, seqs, tools, state)
         parser: Callable[[], Parser] = Parser
@@ -81,8 +82,9 @@ class RequestProcessor:
         ]
         ends = self._own_ends if request.answer_schema is None else self._chat_ends
         self._constrain(request, seqs := self._sequences(request, prompts, "prompt", ends), ToolUse(), "closed")
-        for seq in seqs if request.echo and request.logprobs is not None else ():
-            seq.prompt_logprobs = []
+        if request.echo and request.logprobs is not None:
+            for seq in seqs:
+                seq.request = replace(seq.request, output=OutputKind.PROMPT_LOGPROBS)
         return EngineRequest(model, seqs, self._settings(request))
 
     def config_rules(self, prompt: list[int], count: int, settings: Json) -> tuple[SamplingParams, StopRules]:
@@ -114,7 +116,8 @@ class RequestProcessor:
         for prompt, count in zip(prompts, counts, strict=True):
             seeds = random.Random(None if request.seed is None else str(request.seed))  # an int would lose its sign
             for _ in range(request.n or 1):
-                seqs.append(Sequence(prompt, *self._rules(request, prompt, count, ends), seeds.getrandbits(62)))
+                sampling, stop = self._rules(request, prompt, count, ends)
+                seqs.append(Sequence(prompt, Request(sampling, stop, seeds.getrandbits(62))))
         return seqs
 
     def _num_new_tokens(self, request: GenerationRequest, prompt: list[int], param: str) -> int:
@@ -142,7 +145,7 @@ class RequestProcessor:
                 400, f"The schema cannot be compiled: {error}. Change it, or leave it out.", param
             ) from error
         for seq, matcher in zip(seqs, matchers, strict=True):
-            seq.grammar = matcher
+            seq.request = replace(seq.request, grammar=matcher)
         return True
 
     def _rules(

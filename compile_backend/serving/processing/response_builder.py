@@ -4,7 +4,7 @@ import time
 import uuid
 from dataclasses import dataclass, field
 
-from accelerate_awq.engine.sequence import Output, Sequence, Token
+from accelerate_awq.engine import Output, Sequence, Token
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.parsers.output_parser import Call, Parser, Text
 from accelerate_awq.serving.processing.detokenizer import Detokenizer, TextStream
@@ -62,7 +62,7 @@ class ResponseBuilder:
 
     @property
     def num_cached_tokens(self) -> int:
-        return sum(seq.num_cached for seq in self.prompts)
+        return sum(seq.stats.num_cached for seq in self.prompts)
 
     @property
     def num_new_tokens(self) -> int:
@@ -106,7 +106,9 @@ class ResponseBuilder:
         if self.has_logprobs:
             choice.tokens.append(token)
             choice.offsets.append(choice.length)
-        text = choice.stream.add(None if token.id in choice.seq.stop.eos_token_ids else token.id, reason is not None)
+        text = choice.stream.add(
+            None if token.id in choice.seq.request.stop.eos_token_ids else token.id, reason is not None
+        )
         choice.finish = "stop" if choice.stream.is_stopped else reason
         choice.length += len(text)
         for part in choice.parser.feed(text, is_last=choice.finish is not None):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from accelerate_awq.engine.sequence import Sequence, Token
+from accelerate_awq.engine import Sequence, Token
 from accelerate_awq.serving.parsers.output_parser import Call
 from accelerate_awq.serving.processing.detokenizer import Detokenizer, TextStream
 from accelerate_awq.serving.processing.request_processor import EngineRequest
@@ -95,7 +95,7 @@ class CompletionBuilder(_Choices):
         if self._echoes and not choice.has_begun:
             prompt, starts = self._echoes[choice.index // (self.request.n or 1)]
             text, offsets = prompt + text, starts + offsets
-            tokens = [Token(choice.seq.token_ids[0]), *(choice.seq.prompt_logprobs or ()), *tokens]
+            tokens = [Token(choice.seq.token_ids[0]), *choice.seq.prompt_logprobs, *tokens]
         logprobs = {
             "tokens": (self.detokenizer.spelling(token.id)[0] for token in tokens),
             "token_logprobs": (None if token.logprob is None else _finite(token.logprob) for token in tokens),

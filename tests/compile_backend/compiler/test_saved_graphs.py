@@ -27,17 +27,17 @@ def entry(tmp_path, monkeypatch):
 
 def is_loaded(model, batch=1):
     assert_same_generation(model, twin_of(model), prompt(9, batch))
-    return engine_of(model).runner.num_loaded > 0
+    return engine_of(model)._model.num_loaded > 0
 
 
 def test_small_and_large_steps_are_each_found():
     model = accelerate_awq(tiny("llama"))
     for batch in (1, 20, 4):  # above 16 tokens torch computes a float32 layer, in a graph of its own
         is_loaded(model, batch)
-    assert (engine_of(model).runner.num_loaded, compilations(model)) == (STEP_GRAPHS, STEP_GRAPHS + 1)
+    assert (engine_of(model)._model.num_loaded, compilations(model)) == (STEP_GRAPHS, STEP_GRAPHS + 1)
     later = accelerate_awq(tiny("llama"))
     assert all(is_loaded(later, batch) for batch in (20, 1))
-    assert engine_of(later).runner.num_loaded == compilations(later) == STEP_GRAPHS + 1
+    assert engine_of(later)._model.num_loaded == compilations(later) == STEP_GRAPHS + 1
 
 
 def test_other_weights_and_lengths_need_no_tracing(monkeypatch):
@@ -57,7 +57,7 @@ def test_a_setting_that_changes_later_is_noticed():
     assert is_loaded(model, batch=3)
     model.model.layers[1].self_attn.scaling *= 1.01
     is_loaded(model)
-    assert compilations(model) > engine_of(model).runner.num_loaded
+    assert compilations(model) > engine_of(model)._model.num_loaded
 
 
 def test_patched_code_is_never_served_from_disk(monkeypatch):

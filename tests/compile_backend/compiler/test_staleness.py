@@ -82,7 +82,7 @@ def test_with_a_value_that_cannot_be_read_nothing_is_reused_or_loaded():
     accelerate_awq(model)
     for _ in range(2):
         model.generate(TEXT, **SHORT)
-    assert (last_request(model).cached, engine_of(model).runner.num_loaded) == (0, 0)
+    assert (last_request(model).cached, engine_of(model)._model.num_loaded) == (0, 0)
     assert "a change in model.layers.0.note could go unnoticed" in explain(model)
 
 

@@ -12,11 +12,22 @@ from hypothesis import strategies as st
 from transformers import GenerationConfig
 
 from accelerate_awq import accelerate_awq, explain, quantize
-from accelerate_awq.engine import lm_head
-from accelerate_awq.engine.sequence import SamplingParams, Sequence, StopRules
+from accelerate_awq.engine import SamplingParams, screening
+from accelerate_awq.engine.execution import lm_head
 from support.families import FAMILIES, tiny_of
 from support.graphs import simulated_graphs
-from support.models import compilations, engine_of, number_tokenizer, prompt, summary, tiny, twin_of
+from support.models import (
+    batch_fallback,
+    compilations,
+    engine_of,
+    number_tokenizer,
+    open_engine,
+    prompt,
+    sequence,
+    summary,
+    tiny,
+    twin_of,
+)
 
 
 def ids(length, seed=0):
@@ -40,16 +51,10 @@ def small(qwen):
 
 
 @contextmanager
-def session_of(model, tokens=1024, rows=8):
-    with model.generate.engines.session() as session:
-        session.engine.fix_cache(tokens // 16)
-        session.engine.scheduler.max_num_seqs = rows
-        yield session
-        assert session.engine.blocks.num_free == tokens // 16
-
-
-def sequence(tokens, count, sampling=SamplingParams(), seed=0):  # noqa: B008
-    return Sequence(tokens, sampling, StopRules(count), seed)
+def sized_engine(model, tokens=1024, rows=8):
+    with open_engine(model, cache_tokens=tokens, max_batch=rows) as engine:
+        yield engine
+        assert (engine.stats().cache_tokens, engine.stats().held_tokens) == (tokens, 0)
 
 
 def test_generate_batch_equals_each_prompt_alone(qwen):
@@ -61,7 +66,7 @@ def test_generate_batch_equals_each_prompt_alone(qwen):
         assert result.generated_tokens == alone(qwen.twin, tokens, 20, repetition_penalty=1.3, eos_token_id=7)
         assert (result.prompt_ids, len(result.timestamps)) == (tokens, len(result.generated_tokens))
         assert result.is_finished()
-    assert qwen.model.generate.last_batch is None
+    assert batch_fallback(qwen.model) is None
 
 
 @pytest.mark.parametrize("row", ["mistral", "qwen3", "phi3", "gemma2", "cohere", "mixtral", "llama with longrope"])
@@ -69,7 +74,7 @@ def test_families_keep_their_fusions(row):
     model = accelerate_awq(quantize(tiny_of(row), method="rtn"))
     prompts, count = ([ids(3), ids(9)], 7) if "rope" in row else ([ids(3), ids(20)], 12)
     assert batched(model, prompts, max_new_tokens=count) == [alone(twin_of(model), tokens, count) for tokens in prompts]
-    assert model.generate.last_batch is None
+    assert batch_fallback(model) is None
     if "rope" in row:  # an answer that crosses the change of frequencies is whole too
         assert batched(model, prompts, max_new_tokens=12) == [alone(twin_of(model), tokens, 12) for tokens in prompts]
     assert summary(model).ops == Counter({op: 2 * n for op, n in FAMILIES[row][1].items()}) + Counter(["norm_linears"])
@@ -80,17 +85,17 @@ def test_families_keep_their_fusions(row):
 @given(seed=st.integers(0, 1000), tokens=st.sampled_from([96, 160, 1024]))
 def test_requests_that_join_leave_and_share_get_their_own_answers(qwen, small, seed, tokens):
     luck, seqs = random.Random(seed), []
-    with session_of(small, tokens, rows=4) as session:
+    with sized_engine(small, tokens, rows=4) as engine:
         for _ in range(8):
             text = ids(50, luck.randrange(2))[: luck.randint(1, 50)] + ids(luck.randint(0, 9), luck.randrange(99))
             seqs.append(sequence(text, luck.randint(1, 30)))
-            session.add(seqs[-1:])
+            engine.add(seqs[-1:])
             for _ in range(luck.randrange(6)):
-                session.engine.step()
-            session.engine.abort([luck.choice(seqs)] * (luck.random() < 0.2))
-        session.engine.complete(seqs)
+                engine.step()
+            engine.abort([luck.choice(seqs)] * (luck.random() < 0.2))
+        engine.complete(seqs)
     for seq in seqs:
-        assert len(seq.output_ids) == seq.stop.max_new_tokens or seq.finish_reason == "abort"
+        assert len(seq.output_ids) == seq.request.stop.max_new_tokens or seq.finish_reason == "abort"
         expected = qwen.twin(seq.as_tensor()).logits[0, seq.prompt_len - 1 : -1]
         chosen = expected.gather(1, seq.as_tensor()[0, seq.prompt_len :, None])[:, 0]
         assert (chosen > expected.amax(1) - 1e-3).all()
@@ -98,26 +103,25 @@ def test_requests_that_join_leave_and_share_get_their_own_answers(qwen, small, s
 
 
 def test_a_shared_prefix_is_computed_once_and_a_full_pool_preempts(qwen, small):
-    seqs = [sequence(ids(35, 7) + ids(5, seed), 50) for seed in (1, 2)]
-    with session_of(small, tokens=128) as session:
-        before = session.engine.scheduler.num_preemptions
-        session.add(seqs)
-        for seq in seqs:  # so that neither ends before the other has grown
-            seq.drafter = None
-        session.engine.complete(seqs)
-    assert ([seq.num_cached for seq in seqs], engine_of(small).scheduler.num_preemptions - before) == ([0, 32], 1)
+    """Without drafts, neither ends before the other has grown."""
+    seqs = [sequence(ids(35, 7) + ids(5, seed), 50, speculate=False) for seed in (1, 2)]
+    with sized_engine(small, tokens=128) as engine:
+        before = engine.stats().num_preemptions
+        engine.add(seqs)
+        engine.complete(seqs)
+    assert ([seq.stats.num_cached for seq in seqs], engine_of(small).stats().num_preemptions - before) == ([0, 32], 1)
     assert [seq.output_ids for seq in seqs] == [alone(qwen.twin, seq.token_ids[:40].tolist(), 50) for seq in seqs]
 
 
 def test_one_step_takes_answers_and_slices_of_several_prompts(small, monkeypatch):
     steps, seqs = [], [sequence(ids(length, length), 9) for length in (5, 100, 300)]
-    with session_of(small) as session:
-        step = session.engine.runner.step
-        monkeypatch.setattr(session.engine.runner, "step", lambda batch, *a: steps.append(batch) or step(batch, *a))
-        session.add(seqs[:1])
-        session.engine.step()
-        session.add(seqs[1:])
-        session.engine.complete(seqs)
+    with sized_engine(small) as engine:
+        step = engine._runner.sample
+        monkeypatch.setattr(engine._runner, "sample", lambda batch, *a: steps.append(batch) or step(batch, *a))
+        engine.add(seqs[:1])
+        engine.step()
+        engine.add(seqs[1:])
+        engine.complete(seqs)
     assert [[item.stop - item.start for item in batch] for batch in steps[:4]] == [
         [5],
         [1, 100, 156],
@@ -129,9 +133,9 @@ def test_one_step_takes_answers_and_slices_of_several_prompts(small, monkeypatch
 def test_a_seed_gives_the_same_answer_in_any_company(qwen, small):
     def sampled(*others):
         seqs = [*(sequence(ids(9), 6, other) for other in others), sequence(ids(5), 12, wild, seed=3)]
-        with session_of(small) as session:
-            session.add(seqs)
-            session.engine.complete(seqs)
+        with sized_engine(small) as engine:
+            engine.add(seqs)
+            engine.complete(seqs)
         return seqs[-1].output_ids
 
     wild = SamplingParams(1.5, top_p=0.9)
@@ -161,12 +165,12 @@ def test_generate_batch_obeys_what_generate_obeys(qwen, options):
     assert expected != [alone(qwen.twin, tokens, 10) for tokens in prompts]
     assert batched(qwen.model, prompts, max_new_tokens=10, **options) == expected
     assert [alone(qwen.model, tokens, 10, **options) for tokens in prompts] == expected
-    assert (qwen.model.generate.last_batch is None) == ("num_beams" not in options)
+    assert (batch_fallback(qwen.model) is None) == ("num_beams" not in options)
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 def test_logits_that_are_not_finite_are_an_error_of_that_request_alone(value, monkeypatch):
-    monkeypatch.setattr(lm_head, "MIN_BYTES", 0)
+    monkeypatch.setattr(screening, "MIN_BYTES", 0)
     model = accelerate_awq(tiny("llama"))
     model.model.embed_tokens.weight.data[2] = value
     good, bad = model.generate_batch([ids(4), [5, 2]], max_new_tokens=5).values()
@@ -181,7 +185,7 @@ def test_logits_that_are_not_finite_are_an_error_of_that_request_alone(value, mo
 def test_the_screened_head_changes_nothing(qwen, monkeypatch):
     prompts, calls, call = [ids(3), ids(20)], [], lm_head.ScreenedHead.__call__
     expected = batched(qwen.model, prompts, repetition_penalty=1.5)
-    monkeypatch.setattr(lm_head, "MIN_BYTES", 0)
+    monkeypatch.setattr(screening, "MIN_BYTES", 0)
     monkeypatch.setattr(lm_head.ScreenedHead, "__call__", lambda *a: calls.append(1) or call(*a))
     assert batched(qwen.model, prompts, repetition_penalty=1.5) == expected
     assert len(calls) == 20
@@ -189,9 +193,9 @@ def test_the_screened_head_changes_nothing(qwen, monkeypatch):
 
 def test_a_failed_prompt_harms_no_other(qwen, small):
     good, bad = seqs = [sequence(tokens, 5) for tokens in (ids(4), [1 << 20, 5])]
-    with session_of(small) as session:
-        session.add(seqs)
-        session.engine.complete(seqs)
+    with sized_engine(small) as engine:
+        engine.add(seqs)
+        engine.complete(seqs)
     assert (good.output_ids, type(bad.error)) == (alone(qwen.twin, ids(4), 5), IndexError)
 
 

@@ -8,10 +8,9 @@ import torch
 from transformers import DynamicCache
 
 from accelerate_awq import accelerate_awq, explain, quantize
-from accelerate_awq.engine.sequence import Sequence, StopRules
-from accelerate_awq.generation.obstacles import NO_DRAFTS
+from accelerate_awq.generation.fallback_reasons import NO_DRAFTS
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
-from accelerate_awq.model_patches.paged.kv_cache import stock_states
+from accelerate_awq.model_patches.paged.cache_specs import states_of
 from support.architectures import compare, judge, tiny_architecture
 from support.graphs import simulated_graphs
 from support.models import (
@@ -20,7 +19,9 @@ from support.models import (
     engine_of,
     last_request,
     number_tokenizer,
+    open_engine,
     prompt,
+    sequence,
     summary,
     tally,
     twin_of,
@@ -54,7 +55,7 @@ def alone(twin, ids, **options):
 
 def contents(cache):
     kept = [(getattr(layer, "keys", None), getattr(layer, "values", None)) for layer in cache.layers]
-    states = [stock_states(layer, is_conv) for layer in cache.layers for is_conv in (True, False)]
+    states = [states_of(layer, is_conv) for layer in cache.layers for is_conv in (True, False)]
     return int(cache.get_seq_length()), kept, states
 
 
@@ -101,7 +102,6 @@ def test_what_a_recurrent_state_rules_out_is_explained():
     model, twin = pair("lfm2")
     ids = prompt(4).repeat(1, 3)
     assert alone(model, ids, prompt_lookup_num_tokens=2) == alone(twin, ids)
-    assert "prefix cache off, because a recurrent state" in explain(model)
     assert NO_DRAFTS in explain(model)
     holes = torch.tensor([[1, 1, 0, 1, 1]])
     assert_same_generation(model, twin, prompt(5), attention_mask=holes, **SHORT)
@@ -112,18 +112,13 @@ def test_what_a_recurrent_state_rules_out_is_explained():
 def test_sequences_that_are_cut_and_pre_empted_give_their_own_answers(name):
     model, twin = pair(name)
     prompts = [prompt(length, seed=length) for length in (14, 30, 13)]
-    seqs = [Sequence(ids[0].tolist(), stop=StopRules(40)) for ids in prompts]
-    with copy.deepcopy(model).generate.engines.session() as session:
-        engine = session.engine
-        engine.fix_cache(6)
-        engine.scheduler.token_budget = 7
-        session.add(seqs)
-        for seq in seqs:  # so that none ends before the others have grown
-            seq.drafter = None
+    # Without drafts, none ends before the others have grown.
+    seqs = [sequence(ids[0].tolist(), 40, speculate=False) for ids in prompts]
+    with open_engine(model, cache_tokens=96, max_prefill_tokens=7) as engine:
+        engine.add(seqs)
         engine.complete(seqs)
-        assert engine.scheduler.num_preemptions
-        for allocator in filter(None, (engine.blocks.full, engine.blocks.window, engine.blocks.states)):
-            assert len(allocator.free) == allocator.num_blocks
+        assert engine.stats().num_preemptions
+        assert all(manager.pool.num_free == manager.pool.num_blocks for manager in engine._cache.managers)
     assert [seq.output_ids for seq in seqs] == [alone(twin, ids, max_new_tokens=40) for ids in prompts]
 
 
@@ -139,19 +134,19 @@ def test_a_state_survives_steps_that_are_recorded_checked_and_padded():
 def test_a_window_frees_the_blocks_behind_it_and_its_text_can_still_be_reused():
     model, twin = pair(WINDOWS)
     ids = prompt(700)
-    with model.generate.engines.session() as session:
-        window, held = session.engine.blocks.window, []
-        session.add([seq := Sequence(ids[0].tolist(), stop=StopRules(5))])
-        seq.drafter = None
+    with open_engine(model) as engine:
+        window, held = engine._cache.managers[1].pool, []
+        engine.add([seq := sequence(ids[0].tolist(), 5, speculate=False)])
         while seq.finish_reason is None:
-            session.engine.step()
-            held.append(window.num_blocks - len(window.free))
+            engine.step()
+            held.append(window.num_blocks - window.num_free)
     assert max(held) <= (256 + 64 + 6) // 16 + 2
     assert held[-2] == 5  # of 44
     assert seq.output_ids == alone(twin, ids) == alone(model, ids)
     assert last_request(model).cached >= 640
 
-    window.by_hash.clear()  # as when other texts have taken the window's blocks, and left the others
+    for block_hash in list(window._by_hash):  # as when other texts have taken the window's blocks, and left the others
+        window.evict(block_hash)
     assert alone(model, ids) == seq.output_ids
     assert last_request(model).cached == 0
 
@@ -161,7 +156,7 @@ def test_a_limit_on_mamba_s_step_holds_in_prompts_as_in_transformers():
     twin = twin_of(model)
     assert_same_generation(accelerate_awq(model), twin, prompt(9), 1e-4, **SHORT)
     assert tally(model) == (4, {})
-    assert engine_of(model).runner.cache.states.members
+    assert engine_of(model)._model.cache.prefill_differs
 
 
 def test_the_server_answers_on_the_text_of_a_hybrid_in_a_wrapper(tmp_path):

@@ -80,7 +80,7 @@ def test_sigint_at_each_call_and_return_leaves_the_next_call_right(model, name, 
         where = Path(target[2].co_filename).name, target
         assert (caught is not None) == bool(sent), where
         assert signal.getsignal(signal.SIGINT) is signal.default_int_handler, where
-        assert (engine.num_sessions, engine.scheduler.has_work) == (0, False), where
+        assert (model.generate.engines._entries[-1].num_sessions, engine.has_work) == (0, False), where
         assert call(model) == expected, where
         num_sent += len(sent)
     assert num_sent > 0.9 * len(chosen) > 30
@@ -111,7 +111,7 @@ def test_a_handler_that_the_caller_sets_meanwhile_stays():
 @pytest.mark.parametrize("kind", ["stopping_criteria", "logits_processor"])
 def test_the_callers_code_in_a_batch_may_generate(model, kind):
     def rule(input_ids, scores, **_):
-        assert not engine_of(model)._lock.locked()
+        assert not engine_of(model)._lock._lock.locked()
         with ThreadPoolExecutor(1) as pool:
             inner.append(pool.submit(model.generate, TEXT, **SHORT).result())
         return torch.tensor([input_ids.shape[1] >= 24]) if kind == "stopping_criteria" else scores

@@ -9,7 +9,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
-from accelerate_awq.engine import memory
+from accelerate_awq.custom_ops.runtime import memory
+from accelerate_awq.engine.kv_cache import sizing
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from support.models import GREEDY, compilations, prompt, tally
 from support.processes import run_python
@@ -119,9 +120,9 @@ def test_a_request_that_cannot_fit_is_refused_with_the_numbers(qwen):
 
 def test_an_answer_that_outgrows_the_memory_is_stopped(qwen, monkeypatch):
     model = qwen.load()
-    monkeypatch.setattr(memory, "_INITIAL_TOKENS", 256)
+    monkeypatch.setattr(sizing, "_INITIAL_TOKENS", 256)
     assert qwen.continues(model)
-    monkeypatch.setattr(memory, "free_bytes", lambda _: 0)
+    monkeypatch.setattr(sizing, "free_bytes", lambda _: 0)
     with pytest.raises(torch.OutOfMemoryError, match=r"holds 256 tokens .* a text of 257 does not fit\. Use a smaller"):
         model.generate(prompt(250), eos_token_id=None, **GREEDY)
     assert qwen.continues(model)

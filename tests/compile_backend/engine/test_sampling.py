@@ -4,11 +4,13 @@ import pytest
 import torch
 import transformers as hf
 
-from accelerate_awq.engine.batch import BatchShape, InputBuffers
-from accelerate_awq.engine.sampler import Sampler
-from accelerate_awq.engine.sequence import FOREVER, Bias, SamplingParams, Scheduled, Sequence
+from accelerate_awq.engine import FOREVER, Bias, SamplingParams
+from accelerate_awq.engine.execution.inputs import InputBuffers
+from accelerate_awq.engine.execution.sampler import Sampler
+from accelerate_awq.engine.execution.shapes import BatchShape
+from accelerate_awq.engine.step import Scheduled
 from accelerate_awq.generation.rules import sampling_params
-from accelerate_awq.model_patches.paged.kv_cache import KVCache, LayerSpec
+from support.models import sequence
 
 CPU = torch.device("cpu")
 VOCABULARY = 8192
@@ -45,21 +47,15 @@ def params(processors, do_sample=True):
 
 def choose(seqs, scores, in_place=False):
     batch = [Scheduled(seq, len(seq.token_ids) - 1, len(seq.token_ids), 1) for seq in seqs]
-    for seq in seqs:
-        seq.block_table = [1]
-    sampler, inputs = (
-        Sampler(CPU, False),
-        InputBuffers(BatchShape.of(batch), KVCache([LayerSpec(((1, 1), (1, 1)), torch.float32)], 2, CPU, list)),
-    )
+    inputs = InputBuffers(BatchShape.of(batch), [], CPU)
     inputs.fill(batch)
-    sampler.begin(batch, {})
-    sampler.bind(inputs, is_recorded=False)
-    sampler.choose(scores if in_place else scores.expand(len(seqs), -1).clone(), inputs)
-    return torch.tensor([token.id for token in sampler.fetch()()])
+    step = Sampler(CPU, False).prepare(batch, inputs, is_captured=False)
+    step.sample(scores if in_place else scores.expand(len(seqs), -1).clone())
+    return torch.tensor([token.id for token in step.fetch()()])
 
 
 def draws(processors, scores, count):
-    seqs = [Sequence(SEEN[0].tolist(), params(processors), seed=seed) for seed in range(count)]
+    seqs = [sequence(SEEN[0].tolist(), sampling=params(processors), seed=seed) for seed in range(count)]
     return torch.cat([choose(seqs[start : start + 500], scores) for start in range(0, count, 500)])
 
 
@@ -95,7 +91,7 @@ def test_all_that_tie_with_the_kth_stay_in(ties):
 def test_greedy_takes_the_first_of_equals():
     scores = logits().repeat(2, 1)
     scores[0, [7000, 300, 310]] = scores[1, [8191]] = 9.0
-    assert choose([Sequence([1]), Sequence([1])], scores).tolist() == [300, 8191]
+    assert choose([sequence([1]), sequence([1])], scores).tolist() == [300, 8191]
 
 
 @pytest.mark.parametrize("settings", [(1.3,), (0.7,), (1.3, 2)], ids=str)
@@ -104,7 +100,7 @@ def test_a_penalty_gives_transformers_scores_to_the_bit(settings):
     scores[0, :3] = torch.tensor([-torch.inf, torch.finfo().min, 0])
     ids = torch.stack((torch.arange(12) % 5, torch.arange(12) * 7))
     expected = processor(ids, scores.clone())
-    choose([Sequence(row, params([processor])) for row in ids.tolist()], scores, in_place=True)
+    choose([sequence(row, sampling=params([processor])) for row in ids.tolist()], scores, in_place=True)
     assert torch.equal(scores, expected)
 
 
@@ -116,7 +112,7 @@ def test_each_row_samples_from_its_own_distribution():
         SamplingParams(1.0, top_k=2): scores.where(scores > 0, -torch.inf).softmax(0),
         openai: torch.tensor([0.0, 1.0, 0.0, 2.0]).softmax(0),
     }
-    seqs = [Sequence([1], sampling, seed=seed) for seed in range(rows) for sampling in expected]
+    seqs = [sequence([1], sampling=sampling, seed=seed) for seed in range(rows) for sampling in expected]
     for seq in seqs:
         seq.token_ids.extend([0, 0])
     for own, shares in zip(choose(seqs, scores).view(rows, -1).T, expected.values(), strict=True):

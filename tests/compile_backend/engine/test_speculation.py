@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from transformers import StoppingCriteria
 
 from accelerate_awq import accelerate_awq, explain, quantize
-from accelerate_awq.engine.drafter import Drafter
-from accelerate_awq.engine.sequence import SamplingParams, Sequence, StopRules
+from accelerate_awq.engine import OutputKind, SamplingParams
+from accelerate_awq.engine.spec_decode.ngram import NgramIndex
 from support.architectures import tiny_architecture
-from support.models import Tokens, last_request, prompt, stop_tokenizer, tiny, twin_of
+from support.models import Tokens, last_request, open_engine, prompt, sequence, stop_tokenizer, tiny, twin_of
 
 
 @pytest.fixture(scope="module")
@@ -27,16 +27,16 @@ def both(model, call):
 
 
 def answer(model, seq):
-    with accelerate_awq(model).generate.engines.session() as session:
-        session.add([seq])
+    with open_engine(accelerate_awq(model)) as engine:
+        engine.add([seq])
         outputs = []
         while seq.finish_reason is None:
-            outputs += session.engine.step()
+            outputs += engine.step()
     return [output.token for output in outputs]
 
 
 def guesses(text, prompt_len, count=4, prediction=()):
-    return [token for token, _ in islice(Drafter(prompt_len, prediction).guesses(text), count)]
+    return [token for token, _ in islice(NgramIndex(prompt_len, prediction).continuation(text), count)]
 
 
 def test_the_longest_match_is_followed_and_the_latest_wins_a_tie():
@@ -53,7 +53,7 @@ def test_a_prediction_is_followed_from_its_start_and_found_again_after_a_change(
 
 def test_a_request_whose_guesses_fail_comes_to_doubt_them():
     failing = [token for index in range(40) for token in (1, 2, 100 + index)]
-    chances = [next(Drafter(known).guesses([*failing, 1, 2]))[1] for known in (len(failing) + 2, 1)]
+    chances = [next(NgramIndex(known).continuation([*failing, 1, 2]))[1] for known in (len(failing) + 2, 1)]
     assert chances[1] < chances[0] / 3
 
 
@@ -129,9 +129,8 @@ def test_generate_batch_gives_the_same_answers(model):
 def test_a_prediction_saves_steps_and_changes_no_log_probability(model):
     def run(prediction):
         sampling = SamplingParams(1.0, presence_penalty=0.5, frequency_penalty=0.2, top_logprobs=3)
-        seq = Sequence([5, 6, 7], sampling, StopRules(60), seed=3)
-        seq.prediction = prediction
-        return answer(model, seq), seq.num_steps
+        seq = sequence([5, 6, 7], 60, sampling, seed=3, prediction=tuple(prediction))
+        return answer(model, seq), seq.stats.num_steps
 
     tokens, steps = run([])
     predicted = [token.id for token in tokens]
@@ -165,17 +164,15 @@ class Pattern:
 
 
 def test_what_a_grammar_forces_is_drafted(model):
-    seq = Sequence([5, 6, 7], SamplingParams(1.0), StopRules(40), seed=1)
-    seq.grammar = Pattern()
+    seq = sequence([5, 6, 7], 40, SamplingParams(1.0), seed=1, grammar=Pattern())
     answer(model, seq)
-    assert (seq.finish_reason, seq.grammar.length) == ("length", 40)
-    assert seq.num_steps <= 12
+    assert (seq.finish_reason, seq.request.grammar.length) == ("length", 40)
+    assert seq.stats.num_steps <= 12
 
 
 def test_a_prompt_is_scored_as_by_the_twin(model):
     ids = prompt(150)
-    seq = Sequence(ids[0].tolist(), SamplingParams(top_logprobs=2), StopRules(1))
-    seq.prompt_logprobs = []
+    seq = sequence(ids[0].tolist(), 1, SamplingParams(top_logprobs=2), output=OutputKind.PROMPT_LOGPROBS)
     answer(model, seq)
     expected = twin_of(model).float()(ids).logits[0, :-1].log_softmax(1).gather(1, ids[0, 1:, None])[:, 0]
     assert [token.id for token in seq.prompt_logprobs] == ids[0, 1:].tolist()
@@ -184,14 +181,12 @@ def test_a_prompt_is_scored_as_by_the_twin(model):
 
 def test_a_full_batch_and_a_text_without_repeats_get_no_drafts(model):
     def drafts(texts):
-        with accelerate_awq(model).generate.engines.session() as session:
-            seqs = [Sequence(text) for text in texts]
-            for seq in seqs:
-                seq.drafter = Drafter(seq.prompt_len)
-            return list(session.engine.speculator.drafts(seqs).values())
+        with open_engine(accelerate_awq(model)) as engine:
+            seqs = [sequence(text) for text in texts]
+            return list(engine._speculator.drafts(seqs).values())
 
     repeating = list(range(30)) + list(range(20))
-    assert drafts([repeating])[0][:2] == [20, 21]
+    assert drafts([repeating])[0][:2] == (20, 21)
     assert drafts([repeating] * 32) == drafts([list(range(50))]) == []
     assert drafts([repeating, [*range(100, 120), 19]]) == drafts([repeating, [100]])  # nor from another's text
 

@@ -9,12 +9,12 @@ from transformers.generation import utils
 
 from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
-from accelerate_awq.model_patches import hf_compat
 from support.models import assert_same_generation, last_request, prompt, tally, tiny, twin_of
+
+pytestmark = pytest.mark.usefixtures("moved_names")
 
 
 def rename(monkeypatch, name):
-    monkeypatch.setattr(hf_compat, "moved", {})
     monkeypatch.setattr(GenerationMixin, f"{name}_v2", getattr(GenerationMixin, name), raising=False)
     monkeypatch.delattr(GenerationMixin, name)
     for mode, method in utils.GENERATION_MODES_MAPPING.items():

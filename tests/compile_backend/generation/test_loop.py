@@ -14,7 +14,8 @@ from transformers.generation.streamers import BaseStreamer
 from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.custom_ops.cpu.build import supported_isas
 from accelerate_awq.custom_ops.devices.cpu import CPU, native_kernels
-from accelerate_awq.engine import lm_head
+from accelerate_awq.engine import screening
+from accelerate_awq.engine.execution import lm_head
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from support.devices import registered
 from support.models import GREEDY, assert_same_generation, engine_of, last_request, prompt, tally, tiny, twin_of
@@ -25,7 +26,7 @@ PENALISES_PADDING = "prompt_ignore_length" not in inspect.getsource(GenerationMi
 
 @pytest.fixture(autouse=True)
 def any_head_pays(monkeypatch):
-    monkeypatch.setattr(lm_head, "MIN_BYTES", 0)
+    monkeypatch.setattr(screening, "MIN_BYTES", 0)
     monkeypatch.setattr(lm_head, "MIN_SHARE", 0)
 
 
@@ -125,10 +126,10 @@ def test_logits_that_are_capped_after_the_head_are_not_screened():
 
 def test_a_long_prompt_goes_through_in_chunks(qwen, monkeypatch):
     qwen.model.generate(prompt(3), **GREEDY)
-    rows, step = [], (runner := engine_of(qwen.model).runner).step
-    monkeypatch.setattr(runner, "step", lambda *a: rows.append(sum(x.stop - x.start for x in a[0])) or step(*a))
+    rows, step = [], (runner := engine_of(qwen.model)._runner).sample
+    monkeypatch.setattr(runner, "sample", lambda *a: rows.append(sum(x.stop - x.start for x in a[0])) or step(*a))
     inputs = padded(2, 700)
-    monkeypatch.setattr(engines := qwen.model.generate.engines, "options", replace(engines.options, prefix_cache=False))
+    monkeypatch.setattr(engines := qwen.model.generate.engines, "config", replace(engines.config, prefix_cache=False))
     output = assert_same_generation(qwen.model, qwen.twin, inputs.pop("inputs"), max_new_tokens=1, **inputs)
     assert max(rows) == 256
     assert output[CACHE_ARGUMENT].get_seq_length() == 700

@@ -12,6 +12,7 @@ from accelerate_awq.custom_ops.devices import Device, device_for
 from accelerate_awq.custom_ops.fallback.torch_int4 import builtin_kernels
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Samples
+from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference
 from accelerate_awq.model_patches.layers.linear import awq_layers
 from support.devices import registered
@@ -46,7 +47,7 @@ def test_the_layout_loses_nothing_and_the_kernel_is_right(kernels, group, groups
     precision = torch.float32 if dtype == torch.float32 else torch.bfloat16
     assert difference(result, x.float() @ weight.dequantize().T + bias, precision) is None
     assert result.dtype == dtype
-    assert not kernels.tuning_log.fallbacks
+    assert not fallback_log.reasons(kernels.tuning_log)
 
 
 @given(

@@ -14,8 +14,8 @@ import torch
 from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.runtime import graph_capture
 from accelerate_awq.custom_ops.runtime.graph_capture import BrokenCapture, CudaGraphCapturer
+from accelerate_awq.custom_ops.runtime.memory import free_bytes
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
-from accelerate_awq.engine.memory import free_bytes
 from support.processes import run_python
 
 CARD = torch.device("cpu")

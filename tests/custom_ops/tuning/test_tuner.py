@@ -12,6 +12,7 @@ from accelerate_awq.custom_ops.device_registry import TuningLog
 from accelerate_awq.custom_ops.devices import Device, Kernel, Kernels
 from accelerate_awq.custom_ops.devices.cpu import CPU
 from accelerate_awq.custom_ops.ops import OPS
+from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.custom_ops.tuning import faults, tuner
 from support.devices import registered
@@ -94,7 +95,7 @@ def test_a_kernel_that_may_lose_to_its_reference_says_whether_it_has(config, pay
     kernel = tuner.TunedKernel(Matmuls(config, tuner.REFERENCE), tuning_log := TuningLog(), COMPILER)
     assert kernel.pays(*ARGUMENTS) == pays
     assert torch.equal(kernel(*ARGUMENTS), OPS["awq_matmul"].reference(*ARGUMENTS))
-    assert tuning_log.fallbacks == {}
+    assert fallback_log.reasons(tuning_log) == []
 
 
 def test_a_stale_or_damaged_entry_is_measured_again(timed, tmp_path):
@@ -140,7 +141,7 @@ def test_a_lack_of_memory_is_not_held_against_a_kernel():
         kernel(*ARGUMENTS)
     tunable.configs = ["quick"]
     kernel(*ARGUMENTS)
-    assert ([*tuning_log.choices.values()], tuning_log.fallbacks) == (["quick"], {})
+    assert ([*tuning_log.choices.values()], fallback_log.reasons(tuning_log)) == (["quick"], [])
 
 
 def test_a_timing_that_fails_leaves_the_default(monkeypatch):

@@ -253,6 +253,7 @@ def test_layers_offloaded_to_disk(tmp_path, qwen):
 
 
 @pytest.mark.parametrize("gone", ["conversion_mapping", "core_model_loading", "core_model_loading.rename_source_key"])
+@pytest.mark.usefixtures("moved_names")
 def test_loading_survives_with_one_warning_when_transformers_moves_its_renaming(tmp_path, qwen, monkeypatch, gone):
     module, _, name = gone.partition(".")
     rest = {key: item for key, item in vars(sys.modules[f"transformers.{module}"]).items() if key != name}
@@ -262,7 +263,6 @@ def test_loading_survives_with_one_warning_when_transformers_moves_its_renaming(
             raise ModuleNotFoundError(path)
         return SimpleNamespace(**rest) if path == f"transformers.{module}" else sys.modules[path]
 
-    monkeypatch.setattr(hf_compat, "moved", {})
     monkeypatch.setattr(hf_compat, "import_module", import_module)
     with pytest.warns(FallbackWarning, match="must have their names in the model") as warnings:
         (model := qwen.load(mode="eager")).save_pretrained(tmp_path)

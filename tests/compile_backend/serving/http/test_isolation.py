@@ -9,15 +9,14 @@ import pytest
 from starlette.datastructures import Headers
 
 from accelerate_awq import accelerate_awq, quantize
-from accelerate_awq.engine.sequence import Sequence, StopRules
 from accelerate_awq.generation.config import ConfigReader
-from accelerate_awq.serving.commands import News
+from accelerate_awq.serving.commands import Commands
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.http.access import Access, parse_hosts
-from accelerate_awq.serving.lane import Lane
-from accelerate_awq.serving.processing.request_processor import RequestProcessor
+from accelerate_awq.serving.processing.request_processor import EngineRequest, RequestProcessor
 from accelerate_awq.serving.request import ChatRequest
-from support.models import number_tokenizer, prompt, tiny
+from accelerate_awq.serving.worker import Worker
+from support.models import number_tokenizer, open_engine, prompt, sequence, tiny
 from support.servers import CHAT, COMPLETE, ask, send, serving, wait_for
 
 HELLO = [{"role": "user", "content": "5 6 7"}]
@@ -173,20 +172,18 @@ def test_a_stream_that_is_not_read_waits_without_its_blocks_and_then_goes_on(ser
 
 
 def test_further_choices_give_up_their_blocks_to_another_request(model):
-    choices = [Sequence([5 + index], stop=StopRules(250)) for index in range(6)]
-    other = Sequence(prompt(400)[0].tolist(), stop=StopRules(1))
-    with model.generate.engines.session() as session:
-        session.engine.fix_cache(64)
-        lane = Lane(session)
-        lane.add(choices)
-        while lane.cache_used() < 0.9:
-            lane.step()
-        lane.add([other])
-        for _ in range(2):  # what it needs alone
-            lane.step()
+    choices = [sequence([5 + index], 250) for index in range(6)]
+    other = sequence(prompt(400)[0].tolist(), 1)
+    with open_engine(model, cache_tokens=1024) as engine:
+        worker = Worker({"": engine}, None)
+        worker.step(Commands([EngineRequest("", choices, {})]))
+        while engine.stats().held_tokens < 0.9 * 1024:
+            worker.step(Commands())
+        worker.step(Commands([EngineRequest("", [other], {})]))
+        worker.step(Commands())  # two steps are what it needs alone
         assert other.finish_reason == "length"
-        while lane.has_work:
-            lane.step()
+        while worker.has_work:
+            worker.step(Commands())
     for seq in choices[::5]:
         ids = seq.as_tensor()
         assert model.generate(ids[:, :1], do_sample=False, max_new_tokens=250).tolist() == ids.tolist()
@@ -200,20 +197,22 @@ def served(model):
 
 def test_a_prediction_is_indexed_once_however_many_choices_there_are(served):
     chat = ChatRequest(messages=HELLO, n=128, prediction={"type": "content", "content": "8 9"})
-    assert [seq.prediction for seq in served.process_chat(chat).seqs if seq.prediction] == [[8, 9]]
+    assert [seq.request.prediction for seq in served.process_chat(chat).seqs if seq.request.prediction] == [(8, 9)]
 
 
 def test_another_rank_makes_the_same_sequences_from_plain_data(served):
     def described(seq):
-        kinds = tuple(map(type, seq.sampling.processors))
-        return vars(seq) | {"sampling": replace(seq.sampling, processors=kinds)}
+        kinds = tuple(map(type, seq.request.sampling.processors))
+        request = vars(seq.request) | {"sampling": replace(seq.request.sampling, processors=kinds)}
+        return vars(seq) | {"request": request}
 
     chat = ChatRequest(
         messages=HELLO, n=2, top_p=0.5, logit_bias={7: 2}, presence_penalty=1, logprobs=True, max_tokens=9
     )
-    sent = News([served.process_chat(chat)], [3], [([4], True)])
-    sent.arrivals[0].seqs[0].cache_scope = "a"
-    got = News.of(json.loads(json.dumps(sent.as_data())), served)
-    assert list(map(described, got.arrivals[0].seqs)) == list(map(described, sent.arrivals[0].seqs))
-    assert got.arrivals[0].seqs[0].sampling.processors
-    assert (got.departures, got.pauses) == ([3], [[[4], True]])
+    sent = Commands([served.process_chat(chat)], [3], [([4], True)])
+    first = sent.additions[0].seqs[0]
+    first.request = replace(first.request, cache_scope="a")
+    got = Commands.of(json.loads(json.dumps(sent.as_data())), served)
+    assert list(map(described, got.additions[0].seqs)) == list(map(described, sent.additions[0].seqs))
+    assert got.additions[0].seqs[0].request.sampling.processors
+    assert (got.aborts, got.pauses) == ([3], [[[4], True]])

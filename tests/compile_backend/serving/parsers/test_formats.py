@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import ByT5Tokenizer
 
-from accelerate_awq.engine.sequence import Output, Token
+from accelerate_awq.engine import Output, Token
 from accelerate_awq.generation.config import ConfigReader
 from support.markup import FAMILIES, byte_tokenizer, chat_template, fallback_tokenizer
 from support.models import number_tokenizer, tiny
@@ -22,7 +22,7 @@ pytest.importorskip("openai")
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
-from accelerate_awq.serving.commands import News
+from accelerate_awq.serving.commands import Commands
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.processing.detokenizer import Detokenizer, TextStream
 from accelerate_awq.serving.processing.request_processor import RequestProcessor
@@ -90,7 +90,7 @@ class Model:
         return found[0]
 
     def grammar(self, **fields):
-        return next(iter(self.admit(**fields).choices)).grammar
+        return next(iter(self.admit(**fields).choices)).request.grammar
 
     def allows(self, text, **fields):
         ids = [*self.ids(text), self.tokenizer.eos_token_id]
@@ -242,10 +242,12 @@ def test_masks_for_a_draft_are_those_of_its_steps_and_change_nothing():
     masks = grammar.bitmask([*ids, model.tokenizer.eos_token_id, 5])
     assert (masks.shape, masks.dtype) == ((len(ids) + 1, 13), np.int32)
     assert np.array_equal(grammar.bitmask([*ids[:3], *model.ids("{{")]), masks[:4])
-    sent = News(
+    sent = Commands(
         [model.served.process_chat(ChatRequest(messages=[{"role": "user", "content": "Hi"}], **fields))]
     ).as_data()
-    grammar = News.of(json.loads(json.dumps(sent)), model.served).arrivals[0].seqs[0].grammar  # as another rank has it
+    grammar = (
+        Commands.of(json.loads(json.dumps(sent)), model.served).additions[0].seqs[0].request.grammar
+    )  # as another rank has it
     for token, mask in zip(ids, masks, strict=False):
         assert np.array_equal(grammar.bitmask([])[0], mask)
         grammar.accept(token)

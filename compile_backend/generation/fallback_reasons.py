@@ -1,15 +1,14 @@
-"""Why a request or one call of `forward` must run eagerly. None means that nothing is in the way."""
+"""Why a call of `generate`, or one of `forward` within it, must run eagerly. None means that nothing is against it."""
 
 from collections.abc import Callable, Mapping
 
-from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import LinearAttentionCacheLayerMixin
 
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 
 FOREIGN_CACHE = "the caller's cache is not a DynamicCache like the model's own"
-NO_DRAFTS = "a draft cannot be taken back out of a recurrent state"
+NO_DRAFTS = "transformers' own drafts need every recurrent state in its cache"
 
 _STEP_ARGUMENTS = {"input_ids", "position_ids", "attention_mask", "use_cache", "return_dict", CACHE_ARGUMENT}
 _STEP_ARGUMENTS.add("tokenizer")  # for stop strings; older transformers hands it on to a forward that ignores it
@@ -45,16 +44,6 @@ def in_call(kwargs: Mapping[str, object]) -> str | None:
         return NO_DRAFTS
     if (mask := kwargs.get("attention_mask")) is not None and getattr(mask, "ndim", None) != 2:
         return "the attention mask has more than two dimensions"
-    return None
-
-
-def in_mask(mask: Tensor, columns: int, num_logits: int, has_windows: bool) -> str | None:
-    if mask.shape[1] != columns:
-        return "the attention mask is not as long as the text"
-    if not mask[:, -num_logits:].all():
-        return "logits are wanted for padding"
-    if has_windows and (mask[:, :-1] > mask[:, 1:]).any():
-        return "the attention mask has holes, which a sliding window or a recurrent state counts"
     return None
 
 

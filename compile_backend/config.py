@@ -1,0 +1,54 @@
+"""The engine's options. Each field is also a keyword of `accelerate_awq` and `load`, and a flag of the commands.
+
+The command line imports this to show its help, so it must not import torch.
+"""
+
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "eager")
+
+
+def _option(default: Any, meaning: str, *, least: int | None = None, unset: str | None = None) -> Any:
+    """`unset` says what happens with a default of None."""
+    return field(default=default, metadata={"meaning": meaning, "least": least, "unset": unset})
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    mode: str = _option("reduce-overhead", "A torch.compile mode, or eager.")
+    activations: str | None = _option(None, "int8 speeds up prompts on a CPU, at some accuracy.")
+    screen: bool = _option(True, "Give a large output head a 6-bit copy, which saves time and changes no result.")
+    prefix_cache: bool = _option(True, "Reuse what was computed for a text that begins the same.")
+    speculate: bool = _option(True, "Check draft tokens in each step, which saves steps.")
+    max_batch: int | None = _option(None, "Answers in one step.", least=1, unset="32 on a CPU, otherwise 256")
+    max_prefill_tokens: int | None = _option(
+        None, "Prompt tokens in one step.", least=1, unset="256 on a CPU, otherwise 2048"
+    )
+    cache_tokens: int | None = _option(None, "The cache for all requests together.", least=16, unset="by free memory")
+
+    def __post_init__(self) -> None:
+        if self.mode not in MODES:
+            raise ValueError(f"The mode {self.mode!r} is unknown. Choose from {', '.join(MODES[:-1])} and eager.")
+        if self.activations not in (None, "int8"):
+            hint = """Pass "int8", or None for the model's own dtype."""
+            raise ValueError(f"activations={self.activations!r} is unknown. {hint}")
+        for option in fields(self):
+            least = option.metadata["least"]
+            given = getattr(self, option.name)
+            if least is not None and given is not None and (type(given) is not int or given < least):
+                raise ValueError(f"{option.name} is {given!r}. Give a whole number of {least} or more, or None.")
+
+    @staticmethod
+    def of(options: dict[str, Any]) -> "EngineConfig":
+        unknown = options.keys() - OPTION_NAMES
+        if unknown:
+            raise TypeError(f"There is no option {min(unknown)!r}. Choose from {', '.join(OPTION_NAMES)}.")
+        return EngineConfig(**options)
+
+    @property
+    def int8_activations(self) -> bool:
+        return self.activations == "int8"
+
+
+OPTION_NAMES = tuple(option.name for option in fields(EngineConfig))

@@ -1,0 +1,31 @@
+"""The identities of a text's full blocks, under which the prefix cache finds them."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+
+from accelerate_awq.model_patches.paged.cache_specs import BLOCK_SIZE
+
+
+@dataclass
+class BlockHashes:
+    """A block's hash stands for `root` and for all tokens up to the block's end."""
+
+    root: bytes  # all else that the cache's contents depend on: the weights, the owner and the positions
+    max_tokens: int  # later ones are not shared
+    known: list[bytes] = field(default_factory=list)
+
+    def count(self, num_tokens: int) -> int:
+        """How many blocks with a hash this many tokens fill."""
+        return min(num_tokens, self.max_tokens) // BLOCK_SIZE
+
+    def of(self, token_ids: "array[int]", index: int) -> bytes:
+        while len(self.known) <= index:
+            start = len(self.known) * BLOCK_SIZE
+            before = self.known[-1] if self.known else self.root
+            self.known.append(hashlib.sha256(before + token_ids[start : start + BLOCK_SIZE].tobytes()).digest())
+        return self.known[index]
+
+    def truncated(self, num_tokens: int) -> "BlockHashes":
+        """A copy for a text that shares only its first `num_tokens` with this one."""
+        return BlockHashes(self.root, self.max_tokens, self.known[: num_tokens // BLOCK_SIZE])

@@ -1,0 +1,148 @@
+"""One pass through the model for a batch: fill its inputs, and call it or replay its CUDA graph."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from accelerate_awq.custom_ops.weights.screen import Screen
+from accelerate_awq.engine.execution.cuda_graphs import CudaGraphRunner
+from accelerate_awq.engine.execution.inputs import InputBuffers
+from accelerate_awq.engine.execution.lm_head import DENSE_HEAD, LMHead, ScreenedHead
+from accelerate_awq.engine.execution.paged_model import Forward, PagedModel
+from accelerate_awq.engine.execution.sampler import Sampler, SamplingStep
+from accelerate_awq.engine.execution.shapes import BatchShape
+from accelerate_awq.engine.kv_cache.manager import CacheManager
+from accelerate_awq.engine.step import Scheduled
+from accelerate_awq.model_patches.parallel import ranks
+
+_CHECKED_LOGITS = 256  # of each row, by which a replay is compared with a direct call
+_MAX_SHAPES = 256  # that are kept ready, apart from those with a CUDA graph
+
+
+class _Bound(NamedTuple):
+    inputs: InputBuffers
+    forward: Forward
+    addresses: int | None  # a hash of those of all that it reads and writes, if it is to be captured
+
+
+class Sampled(NamedTuple):
+    step: SamplingStep
+    is_screened: bool
+
+
+class ModelRunner:
+    def __init__(self, model: PagedModel, managers: list[CacheManager]) -> None:
+        self.model = model
+        self.cuda_graphs: CudaGraphRunner | None = None
+        self.screen: Screen | None = None
+        self._managers = managers
+        self._sampler = Sampler(model.decoder.device, model.is_tensor_parallel)
+        self._bound: dict[BatchShape, _Bound] = {}
+        self._inputs: dict[BatchShape, InputBuffers] = {}
+        self._captured_inputs: dict[BatchShape, InputBuffers] = {}  # CUDA graphs hold their addresses
+        model.cache.before_moving.append(self._bound.clear)
+
+    def reset(self) -> None:
+        """Let go of the weights, the cache and the sequences, which may have changed by the next step."""
+        self._bound.clear()
+        self._sampler.forget()
+
+    def logits(self, batch: list[Scheduled]) -> Tensor:
+        """`[rows, vocabulary]` in float32, which the next call may overwrite."""
+        inputs, forward, addresses = self._prepare(batch)
+        num_rows = sum(item.num_logits for item in batch)
+        if self.cuda_graphs is not None and addresses is not None:
+            return self.cuda_graphs.run((inputs.shape,), addresses, lambda: forward.logits(DENSE_HEAD))[:num_rows]
+        if not num_rows:
+            return forward.run_layers()[0].new_empty(0)
+        return forward.logits(DENSE_HEAD).float()
+
+    def sample(self, batch: list[Scheduled]) -> Sampled:
+        """Launch the layers, the head and the choice of tokens, as one replay if possible. Nothing is waited for."""
+        inputs, forward, addresses = self._prepare(batch)
+        step = self._sampler.prepare(batch, inputs, is_captured=addresses is not None)
+        is_one_graph = addresses is not None and step.metadata.is_capturable
+        head: LMHead = DENSE_HEAD
+        if forward.head_spec is not None and (is_one_graph or self.cuda_graphs is None):
+            head = self._screened_head(batch, step) or DENSE_HEAD
+
+        def whole_step() -> Tensor:
+            step.feed()
+            logits = forward.logits(head)
+            step.sample(logits.to(torch.float32, copy=True) if step.tensors.shape.penalizes else logits)
+            return logits[:, :_CHECKED_LOGITS]
+
+        if self.cuda_graphs is None or addresses is None:
+            if step.metadata.rows:
+                step.feed()
+                step.sample(forward.logits(head))
+            else:
+                forward.run_layers()
+        elif is_one_graph:
+            key = inputs.shape, step.tensors.shape, head.key
+            self.cuda_graphs.run(key, addresses, whole_step, (inputs.batch.input_ids, step.tensors.tokens))
+        else:  # the graph of the model alone serves all settings
+            step.feed()
+            step.sample(self.cuda_graphs.run((inputs.shape,), addresses, lambda: forward.logits(DENSE_HEAD)))
+        return Sampled(step, head is not DENSE_HEAD)
+
+    def _screened_head(self, batch: list[Scheduled], step: SamplingStep) -> ScreenedHead | None:
+        top_k = step.metadata.screened_top_k
+        if self.screen is None or top_k is None or not all(item.num_logits for item in batch):
+            return None
+        return ScreenedHead.of(self.screen, len(step.metadata.rows), top_k, step.bitmasks, step.lowered_ids)
+
+    def _prepare(self, batch: list[Scheduled]) -> _Bound:
+        model = self.model
+        if model.decoder.rotaries:  # each chunk of a prompt is rotated as the whole would be
+            model.update_rope(max(len(item.seq.token_ids) + item.seq.request.position_offset for item in batch) - 1)
+        shape = BatchShape.of(batch)
+        may_compile = shape.is_decode or shape.tokens <= model.decoder.max_traced_prompt
+        is_captured = may_compile and self._captures(shape)
+        if is_captured:
+            shape = shape.padded(reads_whole_table=not model.mixes_prefill)
+        elif not shape.logits:  # the graph selects at least one row
+            shape = shape._replace(logits=1)
+        if shape.has_embeds:
+            bound = self._bind_embeds(batch[0], shape, may_compile)
+        else:
+            bound = self._bound.get(shape) or self._bind(shape, may_compile, is_captured)
+        bound.inputs.fill(batch)
+        return bound
+
+    def _captures(self, shape: BatchShape) -> bool:
+        if self.cuda_graphs is None or self.model.eager_reason is not None:
+            return False
+        return shape.is_worth_capturing and (shape.is_decode or self.model.mixes_prefill)
+
+    def _bind(self, shape: BatchShape, may_compile: bool, is_captured: bool) -> _Bound:
+        inputs = self._inputs_for(shape)
+        forward = self.model.forward_for(inputs.batch, shape.is_decode, may_compile)
+        addresses = None
+        if is_captured and forward.graph is not None:
+            self._captured_inputs[shape] = inputs
+            places = (x.data_ptr() if isinstance(x, Tensor) else x for x in forward.graph.args)
+            addresses = hash((forward.graph.func, *places))
+            if self.model.is_tensor_parallel:  # if one rank must capture again, all must
+                addresses = hash(tuple(ranks.from_all(addresses)))
+        if len(self._bound) >= _MAX_SHAPES:
+            self._bound.clear()
+        self._bound[shape] = _Bound(inputs, forward, addresses)
+        return self._bound[shape]
+
+    def _bind_embeds(self, item: Scheduled, shape: BatchShape, may_compile: bool) -> _Bound:
+        assert item.seq.request.prompt_embeds is not None
+        inputs = self._inputs_for(shape)
+        embeds = item.seq.request.prompt_embeds[item.start : item.stop].clone(memory_format=torch.contiguous_format)
+        batch = inputs.batch._replace(inputs_embeds=embeds)
+        return _Bound(inputs, self.model.forward_for(batch, shape.is_decode, may_compile), None)
+
+    def _inputs_for(self, shape: BatchShape) -> InputBuffers:
+        inputs = self._captured_inputs.get(shape) or self._inputs.get(shape)
+        if inputs is None:
+            if len(self._inputs) >= _MAX_SHAPES:
+                self._inputs.clear()
+            inputs = InputBuffers(shape, self._managers, self.model.decoder.device)
+            self._inputs[shape] = inputs
+        return inputs

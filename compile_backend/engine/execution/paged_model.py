@@ -1,0 +1,151 @@
+"""The model's own `forward` over the paged cache, as a compiled graph or eagerly."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from accelerate_awq.compiler.backend import Summary, uses_inductor
+from accelerate_awq.compiler.fingerprint import Fingerprint
+from accelerate_awq.compiler.function import CompiledFunction
+from accelerate_awq.compiler.passes.head import HeadSpec
+from accelerate_awq.compiler.tracing import CaptureError
+from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
+from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.runtime import fallback_log
+from accelerate_awq.engine.execution.lm_head import LMHead
+from accelerate_awq.model_patches.paged import attention
+from accelerate_awq.model_patches.paged.decoder import Decoder, SelectingHead
+from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
+from accelerate_awq.model_patches.paged.kv_cache import KVCache, LayerCache
+from accelerate_awq.model_patches.paged.rotaries import frequencies_at
+from accelerate_awq.model_patches.parallel import ranks
+
+ForwardFunction = Callable[[PreTrainedModel, list[LayerCache], ForwardBatch], Tensor]
+
+
+class Forward(NamedTuple):
+    """One pass through the model, bound to its inputs."""
+
+    run_layers: Callable[[], Sequence[Tensor]]
+    head_spec: HeadSpec | None = None  # None if the head could not be cut off, so that `run_layers` gives the logits
+    graph: partial[Sequence[Tensor]] | None = None  # None if it is eager
+
+    def logits(self, head: LMHead) -> Tensor:
+        """`[rows, vocabulary]`."""
+        results = self.run_layers()
+        logits = results[0] if self.head_spec is None else head(self.head_spec.inputs(results))
+        return logits[:, 0]
+
+
+class PagedModel:
+    """For one structure of a model. Its weights are lent with `bind`, so that the model is free to drop them."""
+
+    def __init__(self, decoder: Decoder, cache: KVCache, mode: str, fingerprint: Fingerprint) -> None:
+        self.decoder = decoder
+        self.cache = cache
+        self.mode = mode
+        self.is_tensor_parallel = ranks.is_split(decoder.model)
+        # `preparation.py` settles these:
+        self.eager_reason: str | None = "the step is being checked"
+        self.own_attention_reason: str | None = None  # why the op `paged_attention` cannot stand for the model's
+        self.skips_inductor = False
+
+        self.summary: Summary | None = None  # of the latest graph
+        self._device = device_for(decoder.device)
+        self._functions: dict[tuple[ForwardFunction, bool], CompiledFunction] = {}  # and whether it takes embeddings
+        self._is_fingerprint_complete = fingerprint.is_complete
+        # All ranks must take one path through the collectives, whatever their disks hold.
+        is_saved = fingerprint.is_complete and not (self.is_tensor_parallel or uses_inductor(self._device, mode))
+        self._disk_key = fingerprint.key if is_saved else None
+        self._frequencies = {name: x.clone() for name, x in self._frequencies_at(0).items()}
+        self.bind(fingerprint.tensors)
+
+    @property
+    def mixes_prefill(self) -> bool:
+        """Whether a step can have several tokens of one sequence beside others. Only the kernel does that cheaply."""
+        has_kernel = "paged_attention" in self._device.kernels.by_op and self.decoder.dtype in FLOAT_TYPES
+        is_refused = self.summary is not None and "paged_attention" in self.summary.without_kernel
+        return has_kernel and not is_refused and self.own_attention_reason is None
+
+    @property
+    def ends_at_hidden_states(self) -> bool:
+        return self.summary is not None and self.summary.ends_at_hidden_states
+
+    @property
+    def num_compiled(self) -> int:
+        return sum(function.num_compiled for function in self._functions.values())
+
+    @property
+    def num_loaded(self) -> int:
+        return sum(function.num_loaded for function in self._functions.values())
+
+    def bind(self, weights: dict[str, Tensor]) -> None:
+        self.weights = weights
+        self._proxy: tuple[PreTrainedModel, SelectingHead] | None = None
+        for function in self._functions.values():  # only Dynamo's guards can tell whether the others still hold
+            function.graphs = [graph for graph in function.graphs if self._is_fingerprint_complete and graph.is_named]
+
+    def update_rope(self, last_position: int) -> None:
+        """Give a dynamic RoPE the frequencies that it has in a text that reaches this far."""
+        for name, frequencies in self._frequencies_at(last_position).items():
+            self._frequencies[name].copy_(frequencies)
+
+    def forward_for(self, batch: ForwardBatch, is_decode: bool, may_compile: bool) -> Forward:
+        function: ForwardFunction = attention.paged_forward
+        if self.own_attention_reason is not None:
+            function = attention.gathered_decode if is_decode else attention.gathered_prefill
+        if may_compile and self.eager_reason is None:
+            try:
+                return self._compiled(function, batch)
+            except CaptureError as error:
+                if batch.inputs_embeds is None:
+                    self.stop_compiling(str(error))
+                else:
+                    fallback_log.record(self, f"embeddings are prefilled eagerly, because tracing failed with {error}")
+        return Forward(lambda: [function(*self._arguments(batch))])
+
+    def stop_compiling(self, cause: str) -> None:
+        self.eager_reason = f"the step could not be compiled ({cause})"
+        self.summary = None
+        fallback_log.record(self, f"the decode step is eager, because {self.eager_reason}")
+
+    def discard_saved_graphs(self) -> None:
+        for function in self._functions.values():
+            function.discard_saved()
+
+    def _compiled(self, function: ForwardFunction, batch: ForwardBatch) -> Forward:
+        takes_embeds = batch.inputs_embeds is not None
+        if (function, takes_embeds) not in self._functions:
+            key = self._disk_key and f"{self._disk_key}-{'embeds' if takes_embeds else 'ids'}"
+            self._functions[function, takes_embeds] = CompiledFunction(function, self.mode, key)
+        tensors = self.weights | self._frequencies
+        varying: dict[str, tuple[int, ...]] = {}
+        for name, tensor, dims in batch.named_tensors():
+            tensors[name] = tensor
+            varying[name] = dims
+        for name, tensor, dim in self.cache.named_tensors():
+            tensors[name] = tensor
+            varying[name] = (dim,)
+        graph = self._functions[function, takes_embeds].graph_for(tensors, varying, partial(self._arguments, batch))
+        if graph.compiled.failure is not None:
+            fallback_log.record(self, f"the step is called directly, because {graph.compiled.failure}")
+        if not takes_embeds:
+            self.summary = graph.compiled.summary
+        call = graph.bind(tensors, self.skips_inductor)
+        return Forward(call, graph.compiled.head, call)
+
+    def _arguments(self, batch: ForwardBatch) -> tuple[PreTrainedModel, list[LayerCache], ForwardBatch]:
+        if self._proxy is None:
+            model, head = self.decoder.stand_in(self._frequencies)
+            if self.own_attention_reason is None:
+                model = attention.with_paged_attention(model)
+            self._proxy = model, head
+        model, head = self._proxy
+        head.logits_indices = batch.logits_indices
+        return model, self.cache.layers, batch
+
+    def _frequencies_at(self, position: int) -> dict[str, Tensor]:
+        return frequencies_at(self.decoder.rotaries, position, self.decoder.device)

@@ -1,0 +1,124 @@
+"""Finding the fastest way to run a model that still gives its own logits."""
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from accelerate_awq.compiler.backend import replays_graphs, uses_inductor
+from accelerate_awq.compiler.fingerprint import Fingerprint
+from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.runtime import fallback_log
+from accelerate_awq.custom_ops.runtime.notices import first_line
+from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
+from accelerate_awq.custom_ops.tuning.tuner import passing_shapes
+from accelerate_awq.engine.errors import DEVICE_FAULT_HINT, Unsupported
+from accelerate_awq.engine.execution.cuda_graphs import CudaGraphRunner
+from accelerate_awq.engine.execution.executor import split_into_passes
+from accelerate_awq.engine.execution.model_runner import ModelRunner
+from accelerate_awq.engine.execution.paged_model import PagedModel
+from accelerate_awq.engine.execution.probe import Probe, without_tuning
+from accelerate_awq.engine.kv_cache.coordinator import CacheCoordinator
+from accelerate_awq.engine.sequence import Sequence
+from accelerate_awq.engine.step import Scheduled
+from accelerate_awq.model_patches import hf_compat
+from accelerate_awq.model_patches.paged.decoder import Decoder
+from accelerate_awq.model_patches.paged.kv_cache import KVCache
+from accelerate_awq.model_patches.parallel import ranks
+
+_FIRST_BLOCKS = 7  # unlike any other size in the first step, which Dynamo traces
+# Rounding grows from layer to layer, so logits get a wide margin, as a share of their norm.
+_TOLERANCES = {torch.float16: 0.1, torch.bfloat16: 0.25}
+_FINE_TOLERANCE = 0.01
+
+
+class Preparation:
+    """Each way of running the model is checked against the probe before it is chosen."""
+
+    def __init__(self, model: PreTrainedModel, mode: str, fingerprint: Fingerprint) -> None:
+        decoder = Decoder(model)
+        self._probe = Probe.of(decoder)
+        self.vocab_size = self._probe.logits.shape[1]
+        self.model = PagedModel(decoder, KVCache(self._probe.specs, _FIRST_BLOCKS, model.device), mode, fingerprint)
+        self.cache = CacheCoordinator(self.model.cache, self.model.is_tensor_parallel)
+        self.runner = ModelRunner(self.model, self.cache.managers)
+
+    def run(self, eager_reason: str | None) -> None:
+        """Raises `Unsupported` if the model does not work with a paged cache at all."""
+        model = self.model
+        with without_tuning(model.decoder):
+            self._choose_attention()
+        model.eager_reason = eager_reason
+        if eager_reason is None:
+            self._compile()
+        if model.eager_reason is None and replays_graphs(device_for(model.decoder.device), model.mode):
+            self.runner.cuda_graphs = CudaGraphRunner(model.decoder.device, model.is_tensor_parallel)
+
+    def _choose_attention(self) -> None:
+        problem = self._problem()
+        if problem is None:
+            return
+        model = self.model
+        model.own_attention_reason = f"with ours the step {problem}"
+        model.bind(model.weights)
+        for layer, spec in zip(model.cache.layers, self._probe.specs, strict=True):
+            if layer.attention is not None and spec.attention is not None:
+                layer.attention.spec = spec.attention  # without the mask that the failed step has noted
+        upstream = model.decoder.model
+        if model.cache.is_recurrent or not hf_compat.takes_static_cache(upstream) or self._problem():
+            raise Unsupported(f"{type(upstream).__name__} does not work with a paged cache: its step {problem}")
+
+    def _compile(self) -> None:
+        model = self.model
+        problem = self._problem()
+        if problem and model.num_loaded:
+            model.discard_saved_graphs()
+            problem = self._problem()
+        if problem and uses_inductor(device_for(model.decoder.device), model.mode):
+            model.skips_inductor = True
+            reason = f"the step is called directly, because in its self-check Inductor's {problem}"
+            problem = self._problem()
+            if problem is None:
+                fallback_log.record(model, reason)
+        if problem:
+            model.stop_compiling(f"in its self-check it {problem}")
+
+    def _problem(self) -> str | None:
+        """What is wrong with a step as the model would run it now. All ranks agree."""
+        decoder = self.model.decoder
+        expected = self._probe.logits[[1, 2, 0, 1, 3, 2]]
+        problem = None
+        try:
+            with passing_shapes():
+                actual = self._two_steps()
+            error = float(((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)).max())
+            if expected.isfinite().all() and not error <= _TOLERANCES.get(decoder.dtype, _FINE_TOLERANCE):
+                problem = f"gave logits that are {error:.0%} off"
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:
+            raise_if_broken(decoder.device, "the check of a step", DEVICE_FAULT_HINT)
+            problem = f"failed with {first_line(failure)}"
+        finally:
+            self.runner.reset()
+            self.cache.free_all()
+        if self.model.is_tensor_parallel:
+            return next(filter(None, ranks.from_all(problem)), None)
+        return problem
+
+    def _two_steps(self) -> Tensor:
+        """The logits of two prompts of unequal lengths in one step, and then of a token of each."""
+        long = Sequence(self._probe.token_ids)
+        short = Sequence(self._probe.token_ids)
+        self.cache.attach(long)
+        self.cache.attach(short)
+        prefill = [Scheduled(long, 0, 3, 2), Scheduled(short, 0, 2, 2)]
+        decode = [Scheduled(long, 3, 4, 1), Scheduled(short, 2, 3, 1)]
+        logits = []
+        for batch in (prefill, decode):
+            for item in reversed(batch):  # so that a block's number is not that of its row
+                self.cache.allocate(item)
+            for own in split_into_passes(batch, self.model.mixes_prefill):
+                logits.append(self.runner.logits(own).to("cpu", copy=True))
+            for item in batch:
+                self.cache.commit(item.seq, item.stop)
+        return torch.cat(logits)

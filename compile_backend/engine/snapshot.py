@@ -1,0 +1,84 @@
+"""A model as one call finds it. It may have been moved, cast, adapted or trained since the last."""
+
+import hashlib
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from accelerate_awq.compiler.fingerprint import Fingerprint, all_modules
+from accelerate_awq.config import EngineConfig
+from accelerate_awq.custom_ops import torch_compat
+from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.model_patches import hf_compat
+from accelerate_awq.model_patches.layers.packed import PackedModule
+from accelerate_awq.model_patches.parallel import ranks
+
+
+class ModelSnapshot:
+    """What takes time is read only when it is first needed."""
+
+    def __init__(self, model: PreTrainedModel, config: EngineConfig) -> None:
+        self.model = model
+        self.config = config
+        self._modules = all_modules(model)
+        for _, module in self._modules:
+            if isinstance(module, PackedModule):
+                if module.int8 != config.int8_activations:
+                    module.int8 = config.int8_activations
+                module.bind()
+        self.interference = _interference(model, self._modules)
+        self._checksums: dict[int, int] = {}
+
+    @property
+    def eager_reason(self) -> str | None:
+        return 'mode is "eager"' if self.config.mode == "eager" else self.interference
+
+    @cached_property
+    def fingerprint(self) -> Fingerprint:
+        return Fingerprint(self.model, self._modules)
+
+    @cached_property
+    def no_prefix_cache_reason(self) -> str | None:
+        if not self.config.prefix_cache:
+            return "prefix_cache=False"
+        if self.fingerprint.unread:
+            return f"a change in {self.fingerprint.unread[0]} could go unnoticed"
+        if self.interference is not None:
+            return self.interference
+        foreign = self.fingerprint.foreign_packages - {"peft"}  # PEFT keeps all its state in the modules
+        return f"a change in what {min(foreign)} computes could go unnoticed" if foreign else None
+
+    @cached_property
+    def weights_hash(self) -> bytes:
+        """Stands for the values of all tensors, on all ranks."""
+        checksums = self.checksums_of([tensor for tensor in self.fingerprint.tensors.values() if not tensor.is_meta])
+        everything = ranks.from_all(checksums) if ranks.is_split(self.model) else checksums
+        return hashlib.sha256(repr(everything).encode()).digest()
+
+    def checksums_of(self, tensors: list[Tensor]) -> list[int]:
+        for device in {tensor.device for tensor in tensors}:
+            new = {id(x): x for x in tensors if x.device == device and id(x) not in self._checksums}
+            if new:
+                checksums = device_for(device).kernels.checksums(list(new.values()))
+                self._checksums.update(zip(new, checksums, strict=True))
+        return [self._checksums[id(tensor)] for tensor in tensors]
+
+
+def _interference(model: PreTrainedModel, modules: list[tuple[str, nn.Module]]) -> str | None:
+    """What takes part in the model's calls and would be left out of a graph."""
+    if torch.is_autocast_enabled(model.device.type):
+        return "autocast is on"
+    if torch_compat.has_global_module_hooks():
+        return "a global forward hook is set"
+    for path, module in modules:
+        if hf_compat.dispatch_hook(module) is not None:
+            return "the model is spread or offloaded by a device_map"
+        if module is not model and hf_compat.has_foreign_hooks(module):
+            return f"{path} has a forward hook"
+        if "forward" in vars(module) and getattr(module.forward, "__self__", None) is not module:
+            return f"the forward of {path or 'the model'} was replaced"
+        if module.training and getattr(module, "gradient_checkpointing", False):
+            return "the model is in training mode with gradient checkpointing"
+    return None

@@ -1,0 +1,35 @@
+"""What an engine tells about itself."""
+
+from dataclasses import dataclass
+
+from accelerate_awq.compiler.backend import Summary
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    """Its load. This takes no time to read, also from another thread."""
+
+    num_running: int
+    num_waiting: int
+    num_preemptions: int  # since it was built
+    cache_tokens: int  # that the cache has room for
+    held_tokens: int  # the room that sequences hold
+    cached_tokens: int  # that a prompt could reuse
+
+
+@dataclass(frozen=True)
+class EngineReport:
+    """How it runs the model. A reason is None where nothing is in the way."""
+
+    summary: Summary | None  # of the step's graph
+    num_compiled: int  # graphs
+    num_loaded: int  # of those, from an earlier process
+    num_captured: int | None  # CUDA graphs, on a device that has them
+    own_attention_reason: str | None
+    no_screen_reason: str | None
+    no_prefix_cache_reason: str | None
+    no_speculation_reason: str | None
+    proposer: str
+    cache_bytes: int
+    max_idle_bytes: int
+    fallbacks: list[str]
