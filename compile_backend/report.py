@@ -17,7 +17,7 @@ from accelerate_awq.model_patches.layers.linear import awq_layers, dense_layers
 from accelerate_awq.model_patches.loading.plan import listed
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
 from accelerate_awq.model_patches.loading.stored import StoredLinear
-from accelerate_awq.model_patches.parallel.ranks import is_split
+from accelerate_awq.model_patches.parallel.ranks import is_tensor_parallel
 
 
 def describe(model: PreTrainedModel) -> str:
@@ -74,7 +74,7 @@ def _weights(model: PreTrainedModel) -> list[tuple[str, str]]:
 
 
 def _shards(model: Any) -> list[tuple[str, str]]:
-    if not is_split(model):
+    if not is_tensor_parallel(model):
         return []
     shards = model.shards
     split = f"rank {shards.rank} of {shards.world}; {len(shards.inputs)} blocks are split, each with one all-reduce"

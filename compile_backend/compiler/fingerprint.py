@@ -20,7 +20,7 @@ from accelerate_awq import custom_ops, model_patches
 from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.paged.rotaries import is_moving
+from accelerate_awq.model_patches.paged.dynamic_rope import is_dynamic_rope
 
 _KNOWN_PACKAGES = {"torch", "transformers", "accelerate_awq", "huggingface_hub", "kernels", *sys.stdlib_module_names}
 _PLAIN = {type(None), bool, int, float, str, torch.dtype, torch.device}
@@ -67,7 +67,7 @@ class Fingerprint:
                     if type(item) is FunctionType and not name.startswith("__"):
                         self._read_code(item)
                 self.facts.append(_modified(getattr(source, "__file__", None)))
-        self._read(path, module.config if is_moving(module) else vars(module))
+        self._read(path, module.config if is_dynamic_rope(module) else vars(module))
 
     def _is_new(self, item: object, path: str) -> bool:
         return self._seen.setdefault(id(item), path) is path

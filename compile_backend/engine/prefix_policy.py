@@ -48,4 +48,4 @@ def _is_known_by_its_tokens(seq: Sequence, model: PagedModel) -> bool:
     if seq.next_output is OutputKind.PROMPT_LOGPROBS:
         return False
     # Such a caller may go on to where a dynamic RoPE changes its frequencies.
-    return not (request.output is OutputKind.LOGITS and model.decoder.rotaries)
+    return not (request.output is OutputKind.LOGITS and model.decoder.dynamic_ropes)

@@ -54,7 +54,7 @@ class ModelSnapshot:
     def weights_hash(self) -> bytes:
         """Stands for the values of all tensors, on all ranks."""
         checksums = self.checksums_of([tensor for tensor in self.fingerprint.tensors.values() if not tensor.is_meta])
-        everything = ranks.from_all(checksums) if ranks.is_split(self.model) else checksums
+        everything = ranks.all_gather(checksums) if ranks.is_tensor_parallel(self.model) else checksums
         return hashlib.sha256(repr(everything).encode()).digest()
 
     def checksums_of(self, tensors: list[Tensor]) -> list[int]:

@@ -99,7 +99,7 @@ class WarmUp:
             return 0
         seqs = self._full_batch(self._scheduler.max_prefill_tokens, context, replace(_SAMPLED, top_logprobs=20))
         taken = peak_bytes(self._decoder.device, lambda: self._run(seqs))
-        return 2 * (max(ranks.from_all(taken)) if self._runner.model.is_tensor_parallel else taken)
+        return 2 * (max(ranks.all_gather(taken)) if self._runner.model.is_tensor_parallel else taken)
 
     def _run_every_size(self, context: int) -> None:
         """Tune and capture the step for every size of batch that differs, and for each range of prompt lengths.

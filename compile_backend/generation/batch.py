@@ -47,7 +47,7 @@ class GenerateBatch:
         if persistent_manager:
             theirs.append("persistent_manager")
         if theirs:
-            if ranks.is_split(model):
+            if ranks.is_tensor_parallel(model):
                 raise ValueError(f"A model that is split over ranks does not take {theirs[0]}. Leave it out.")
             self._note(f"ran on transformers' engine, because ours does not take {theirs[0]}")
             options = (continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup)
@@ -138,8 +138,8 @@ def _sequences(engine: Engine, reader: ConfigReader, prompts: list[list[int]], t
     requests: dict[str, tuple[list[int], Request]] = {}
     for index, prompt in enumerate(prompts):
         wanted_length = len(prompt) + _max_new_tokens(reader.config, prompt, index, None)
-        if decoder.rotaries and wanted_length > decoder.rotary_limit:
-            raise Unsupported(f"the rotary's frequencies change after {decoder.rotary_limit} tokens")
+        if decoder.dynamic_ropes and wanted_length > decoder.rope_limit:
+            raise Unsupported(f"the rotary's frequencies change after {decoder.rope_limit} tokens")
         count = _max_new_tokens(reader.config, prompt, index, decoder.context_length)
         for name in _names(index, reader.config):
             sampling, stop = reader.rules_for(prompt, engine.vocab_size, max_new_tokens=count)

@@ -27,7 +27,7 @@ from accelerate_awq.generation.stats import CallStats
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from accelerate_awq.model_patches.parallel import ranks
-from accelerate_awq.model_patches.stand_ins import shallow_copy
+from accelerate_awq.model_patches.proxies import shallow_copy
 
 _EXTRA_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
 
@@ -43,7 +43,7 @@ class GenerateCall:
 
     def run(self) -> Any:
         arguments = self._arguments
-        if ranks.is_split(self._model):
+        if ranks.is_tensor_parallel(self._model):
             if arguments.setting("max_time") is not None:
                 raise ValueError(rules.NO_MAX_TIME)
             if arguments.setting("do_sample"):
@@ -185,8 +185,8 @@ class GenerateCall:
         logits = getattr(outputs, "logits", None)
         if logits is None:
             return outputs
-        if ranks.is_split(self._model):  # ranks whose arithmetic differs in the last bit must still agree
-            logits = ranks.first_ones_tensor(logits)
+        if ranks.is_tensor_parallel(self._model):  # ranks whose arithmetic differs in the last bit must still agree
+            logits = ranks.broadcast_tensor(logits)
             outputs["logits"] = logits
         if not self._arguments.setting("remove_invalid_values") and not logits[:, -1].amax(-1).isfinite().all():
             raise NonFiniteLogits

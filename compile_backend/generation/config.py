@@ -12,7 +12,7 @@ import transformers as hf
 from accelerate_awq.engine import SamplingParams, StopRules, Unsupported
 from accelerate_awq.generation import rules
 from accelerate_awq.model_patches.parallel import ranks
-from accelerate_awq.model_patches.stand_ins import shallow_copy
+from accelerate_awq.model_patches.proxies import shallow_copy
 
 _MAX_REMEMBERED = 4096
 _NOT_BY_ROW = {"num_beams": 1, "guidance_scale": 1, "token_healing": False, "penalty_alpha": 0, "dola_layers": None}
@@ -28,7 +28,7 @@ class ConfigReader:
         self.config = copy.deepcopy(config or model.generation_config)
         self.config.update(**model.generation_config.to_dict(), defaults_only=True, allow_custom_entries=True)
         self._arguments = self.config.update(**changes)
-        if self.config.max_time is not None and ranks.is_split(model):
+        if self.config.max_time is not None and ranks.is_tensor_parallel(model):
             raise ValueError(rules.NO_MAX_TIME)
         if self.config.stop_strings and self._tokenizer is None:
             raise ValueError("stop_strings needs the model's tokenizer. Pass it as `tokenizer`.")

@@ -53,10 +53,10 @@ def make_rows(engine: Engine, caches: OpenCaches, prepared: Prepared, arguments:
     stop = rules.stop_rules(prepared.criteria, visible_length)
     if sampling.processors or (sampling.has_penalties and visible_length != length):
         raise Unsupported("a logits processor needs transformers' own ids")
-    if engine.decoder.rotaries:
+    if engine.decoder.dynamic_ropes:
         positions = call.get("position_ids")
         first_new = length if positions is None else max(length, int(positions.max()) + 1)
-        if first_new + stop.max_new_tokens > engine.decoder.rotary_limit:
+        if first_new + stop.max_new_tokens > engine.decoder.rope_limit:
             raise Unsupported("the rotary's frequencies would change")
     engine.check_room(num_rows, length + max((arguments.setting("min_new_tokens") or 0) - 1, 0))
 

@@ -11,7 +11,7 @@ from accelerate_awq.engine import FOREVER, Bias, SamplingParams, StopRules
 
 NO_MAX_TIME = "With max_time the ranks would stop at different tokens. Use max_new_tokens."
 
-_CUTS = {  # from last to first, as the sampler applies them
+_FILTERS = {  # from last to first, as the sampler applies them
     hf.MinPLogitsWarper: "min_p",
     hf.TopPLogitsWarper: "top_p",
     hf.TopKLogitsWarper: "top_k",
@@ -27,8 +27,8 @@ def sampling_params(
     settings: dict[str, Any] = {"temperature": 1.0}
     if rest and type(rest[-1]) is hf.LogitNormalization:
         rest.pop()
-    for kind, name in _CUTS.items():
-        if rest and type(rest[-1]) is kind and _is_plain_cut(rest[-1]):
+    for kind, name in _FILTERS.items():
+        if rest and type(rest[-1]) is kind and _is_plain_filter(rest[-1]):
             settings[name] = getattr(rest.pop(), name)
     if rest and type(rest[0]) is hf.RepetitionPenaltyLogitsProcessor:
         ignored = rest[0].prompt_ignore_length
@@ -57,7 +57,7 @@ def stop_rules(criteria: Iterable[hf.StoppingCriteria], length: int) -> StopRule
     return StopRules(max_new_tokens, eos_token_ids, tuple(rest))
 
 
-def _is_plain_cut(warper: object) -> bool:
+def _is_plain_filter(warper: object) -> bool:
     return getattr(warper, "filter_value", -math.inf) == -math.inf and getattr(warper, "min_tokens_to_keep", 1) == 1
 
 

@@ -85,7 +85,7 @@ class Worker:
 
     def _broadcast(self, commands: Commands | None) -> Commands | None:
         """The first rank's."""
-        data = ranks.first_ones(None if commands is None else commands.as_data())
+        data = ranks.broadcast(None if commands is None else commands.as_data())
         if commands is not None or data is None:
             return commands
         return Commands.of(data, self._processor)

@@ -13,7 +13,7 @@ from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
 from accelerate_awq.model_patches.formats import GEMM, Format, Geometry
 from accelerate_awq.model_patches.layers.frozen import FrozenWeight
 from accelerate_awq.model_patches.layers.packed import PackedModule
-from accelerate_awq.model_patches.stand_ins import shallow_copy
+from accelerate_awq.model_patches.proxies import shallow_copy
 
 
 class AwqLinear(PackedModule, nn.Linear):

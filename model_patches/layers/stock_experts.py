@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.torch_compat import PARAMETERS
 from accelerate_awq.model_patches import hf_compat
-from accelerate_awq.model_patches.stand_ins import shallow_copy
+from accelerate_awq.model_patches.proxies import shallow_copy
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,7 @@ from accelerate_awq.model_patches.paged.cache_specs import (
 from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
 from accelerate_awq.model_patches.paged.kv_cache import CacheEntry, LayerCache
 from accelerate_awq.model_patches.paged.recurrent import StateLayer, class_with_our_ops
-from accelerate_awq.model_patches.stand_ins import with_changes
+from accelerate_awq.model_patches.proxies import with_changes
 
 _NAME = "accelerate_awq_paged"
 # The mask already holds all that these say.

@@ -1,7 +1,7 @@
 """Convolution, delta-rule and Mamba layers over a packed batch and the pool of states.
 
 Such a layer takes every token for a step of decoding, and hands its state to one of a few functions that all families
-of transformers share by name. A stand-in for the layer runs the same code, with those names bound to our ops.
+of transformers share by name. A proxy of the layer runs the same code, with those names bound to our ops.
 """
 
 import inspect
@@ -131,7 +131,7 @@ def _mamba(
 
 
 def class_with_our_ops(module: nn.Module) -> type:
-    """A subclass for `module`'s stand-in, or its own class if its `forward` calls none of those functions."""
+    """A subclass for `module`'s proxy, or its own class if its `forward` calls none of those functions."""
     base: type = type(module)
     return _subclass(base, tuple(getattr(module, "time_step_limit", None) or _NO_LIMIT))
 

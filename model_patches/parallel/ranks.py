@@ -36,11 +36,11 @@ def join(device: torch.device) -> torch.device:
     return device
 
 
-def is_split(model: nn.Module) -> bool:
+def is_tensor_parallel(model: nn.Module) -> bool:
     return "shards" in vars(model)
 
 
-def from_all(item: Item) -> list[Item]:
+def all_gather(item: Item) -> list[Item]:
     """Each rank's `item`. It travels as JSON, so nothing that arrives is run."""
     own, count = _encoded(item), dist.get_world_size()
     sizes = [own.new_zeros(1, dtype=torch.long) for _ in range(count)]
@@ -51,20 +51,20 @@ def from_all(item: Item) -> list[Item]:
     return list(map(_decoded, found))
 
 
-def first_ones(item: Item) -> Item:
+def broadcast(item: Item) -> Item:
     """Rank 0's `item`, which travels as JSON."""
     own = _encoded(item)
-    size = int(first_ones_tensor(own.new_tensor([len(own)], dtype=torch.long)))
-    return _decoded(first_ones_tensor(own if dist.get_rank() == 0 else own.new_empty(size)))
+    size = int(broadcast_tensor(own.new_tensor([len(own)], dtype=torch.long)))
+    return _decoded(broadcast_tensor(own if dist.get_rank() == 0 else own.new_empty(size)))
 
 
-def first_ones_tensor(tensor: Tensor) -> Tensor:
+def broadcast_tensor(tensor: Tensor) -> Tensor:
     dist.broadcast(tensor := tensor.contiguous(), 0)
     return tensor
 
 
 def share_seed() -> None:
-    torch.manual_seed(first_ones(int(torch.randint(1 << 62, ()))))
+    torch.manual_seed(broadcast(int(torch.randint(1 << 62, ()))))
 
 
 def _encoded(item: object) -> Tensor:

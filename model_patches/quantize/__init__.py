@@ -20,13 +20,13 @@ from accelerate_awq.model_patches.layers.stock_experts import stock_experts
 from accelerate_awq.model_patches.loading.gemm_config import float_layers, gemm_config, warn_of_group_size
 from accelerate_awq.model_patches.loading.plan import listed
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
+from accelerate_awq.model_patches.proxies import with_changes
 from accelerate_awq.model_patches.quantize import corpus
 from accelerate_awq.model_patches.quantize.awq import calibrate
 from accelerate_awq.model_patches.quantize.blocks import decoder_blocks
 from accelerate_awq.model_patches.quantize.progress import Progress
 from accelerate_awq.model_patches.quantize.quality import Quality, compare
 from accelerate_awq.model_patches.quantize.rounding import round_to_nearest
-from accelerate_awq.model_patches.stand_ins import with_changes
 
 METHODS = ("awq", "rtn")
 GROUP_SIZES = (128, 64, 32)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.torch_compat import PARAMETERS
-from accelerate_awq.model_patches.stand_ins import with_changes
+from accelerate_awq.model_patches.proxies import with_changes
 
 
 class Enough(Exception):

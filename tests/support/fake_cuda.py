@@ -162,7 +162,7 @@ def compile_ours(model, tokens=1, seqs=1):
         torch_compat.mark_varying(tensor, dims)
     for _, tensor, dim in cache.named_tensors():
         torch_compat.mark_varying(tensor, (dim,))
-    stand_in, head = Decoder(model).stand_in({})
+    stand_in, head = Decoder(model).proxy({})
     head.logits_indices = batch.logits_indices
     arguments = attention.with_paged_attention(stand_in), cache.layers, batch
     calls = []

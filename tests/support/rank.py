@@ -36,7 +36,7 @@ def check_everything(name, folder):
     torch.manual_seed(int(os.environ["RANK"]))
     for extra in ({}, {"num_beams": 2}):
         sampled = model.generate(prompt(4), do_sample=True, temperature=2.0, max_new_tokens=8, **extra).tolist()
-        assert all(other == sampled for other in ranks.from_all(sampled))
+        assert all(other == sampled for other in ranks.all_gather(sampled))
     with pytest.raises(ValueError, match="only a part"):
         model.save_pretrained(folder)
     with pytest.raises(ValueError, match="max_time"):
@@ -98,6 +98,6 @@ if __name__ == "__main__":
     found["shares"] = list(map(share_of, folders))
     check_doubt("qwen2-gemm")
     check_moved_weight("qwen2-gemm")
-    everyone = ranks.from_all(found)
+    everyone = ranks.all_gather(found)
     if os.environ["RANK"] == "0":
         print(json.dumps(everyone))

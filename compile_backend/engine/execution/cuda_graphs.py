@@ -67,7 +67,7 @@ class CudaGraphRunner:
             return result
         problem = self._capture(key, addresses, step, result) if graph is None else self._check(graph, result, tokens)
         if self._is_tensor_parallel:
-            problem = next(filter(None, ranks.from_all(problem)), None)
+            problem = next(filter(None, ranks.all_gather(problem)), None)
         if problem is None:
             return result
         self._is_broken = True

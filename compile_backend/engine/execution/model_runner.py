@@ -95,7 +95,7 @@ class ModelRunner:
 
     def _prepare(self, batch: list[Scheduled]) -> _Bound:
         model = self.model
-        if model.decoder.rotaries:  # each chunk of a prompt is rotated as the whole would be
+        if model.decoder.dynamic_ropes:  # each chunk of a prompt is rotated as the whole would be
             model.update_rope(max(len(item.seq.token_ids) + item.seq.request.position_offset for item in batch) - 1)
         shape = BatchShape.of(batch)
         may_compile = shape.is_decode or shape.tokens <= model.decoder.max_traced_prompt
@@ -125,7 +125,7 @@ class ModelRunner:
             places = (x.data_ptr() if isinstance(x, Tensor) else x for x in forward.graph.args)
             addresses = hash((forward.graph.func, *places))
             if self.model.is_tensor_parallel:  # if one rank must capture again, all must
-                addresses = hash(tuple(ranks.from_all(addresses)))
+                addresses = hash(tuple(ranks.all_gather(addresses)))
         if len(self._bound) >= _MAX_SHAPES:
             self._bound.clear()
         self._bound[shape] = _Bound(inputs, forward, addresses)

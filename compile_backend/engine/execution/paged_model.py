@@ -18,9 +18,9 @@ from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.engine.execution.lm_head import LMHead
 from accelerate_awq.model_patches.paged import attention
 from accelerate_awq.model_patches.paged.decoder import Decoder, SelectingHead
+from accelerate_awq.model_patches.paged.dynamic_rope import frequencies_at
 from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
 from accelerate_awq.model_patches.paged.kv_cache import KVCache, LayerCache
-from accelerate_awq.model_patches.paged.rotaries import frequencies_at
 from accelerate_awq.model_patches.parallel import ranks
 
 ForwardFunction = Callable[[PreTrainedModel, list[LayerCache], ForwardBatch], Tensor]
@@ -47,7 +47,7 @@ class PagedModel:
         self.decoder = decoder
         self.cache = cache
         self.mode = mode
-        self.is_tensor_parallel = ranks.is_split(decoder.model)
+        self.is_tensor_parallel = ranks.is_tensor_parallel(decoder.model)
         # `preparation.py` settles these:
         self.eager_reason: str | None = "the step is being checked"
         self.own_attention_reason: str | None = None  # why the op `paged_attention` cannot stand for the model's
@@ -139,7 +139,7 @@ class PagedModel:
 
     def _arguments(self, batch: ForwardBatch) -> tuple[PreTrainedModel, list[LayerCache], ForwardBatch]:
         if self._proxy is None:
-            model, head = self.decoder.stand_in(self._frequencies)
+            model, head = self.decoder.proxy(self._frequencies)
             if self.own_attention_reason is None:
                 model = attention.with_paged_attention(model)
             self._proxy = model, head
@@ -148,4 +148,4 @@ class PagedModel:
         return model, self.cache.layers, batch
 
     def _frequencies_at(self, position: int) -> dict[str, Tensor]:
-        return frequencies_at(self.decoder.rotaries, position, self.decoder.device)
+        return frequencies_at(self.decoder.dynamic_ropes, position, self.decoder.device)

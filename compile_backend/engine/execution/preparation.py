@@ -102,7 +102,7 @@ class Preparation:
             self.runner.reset()
             self.cache.free_all()
         if self.model.is_tensor_parallel:
-            return next(filter(None, ranks.from_all(problem)), None)
+            return next(filter(None, ranks.all_gather(problem)), None)
         return problem
 
     def _two_steps(self) -> Tensor:

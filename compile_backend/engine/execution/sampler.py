@@ -123,7 +123,7 @@ class SamplingStep:
             self._apply_processors(logits)
         ops.dispatch("sample_into", logits, *tensors.filters, tensors.seeds, seq_lens, tensors.tokens)
         if self._sampler.is_tensor_parallel:  # ranks whose arithmetic differs in the last bit must still agree
-            tensors.tokens.copy_(ranks.first_ones_tensor(tensors.tokens))
+            tensors.tokens.copy_(ranks.broadcast_tensor(tensors.tokens))
         if logprobs is not None:
             self._logprobs = _reported(logprobs, tensors.tokens.clamp(min=0), metadata.top_logprobs or 0)
 

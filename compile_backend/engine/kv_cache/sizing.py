@@ -33,7 +33,7 @@ class MemoryLimit:
 
     def available_bytes(self) -> int:
         own = free_bytes(self.cache.device) + self.cache.nbytes
-        return min(ranks.from_all(own)) if self._is_tensor_parallel else own
+        return min(ranks.all_gather(own)) if self._is_tensor_parallel else own
 
     def max_blocks(self, group: CacheGroup) -> int:
         """Windows and recurrent states take what their sequences need, also beside a fixed number of tokens."""

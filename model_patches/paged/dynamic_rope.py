@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.torch_compat import BUFFERS
-from accelerate_awq.model_patches.stand_ins import with_changes
+from accelerate_awq.model_patches.proxies import with_changes
 
 
-def is_moving(module: nn.Module) -> bool:
+def is_dynamic_rope(module: nn.Module) -> bool:
     kind = vars(module).get("rope_type")
     return kind is not None and ("dynamic" in str(kind) or "longrope" in str(kind))
 
 
-def moving_rotaries(model: nn.Module) -> dict[str, nn.Module]:
-    return {path: module for path, module in model.named_modules() if is_moving(module)}
+def dynamic_ropes(model: nn.Module) -> dict[str, nn.Module]:
+    return {path: module for path, module in model.named_modules() if is_dynamic_rope(module)}
 
 
 def frequencies_at(rotaries: Mapping[str, nn.Module], position: int, device: torch.device) -> dict[str, Tensor]:
@@ -33,7 +33,7 @@ def frequencies_at(rotaries: Mapping[str, nn.Module], position: int, device: tor
 
 
 def with_frequencies(model: PreTrainedModel, frequencies: Mapping[str, Tensor]) -> PreTrainedModel:
-    paths = {rotary: path for path, rotary in moving_rotaries(model).items()} if frequencies else {}
+    paths = {rotary: path for path, rotary in dynamic_ropes(model).items()} if frequencies else {}
 
     def changes(module: nn.Module) -> dict[str, object]:
         if module not in paths:
