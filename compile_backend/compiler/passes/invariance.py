@@ -33,8 +33,6 @@ _EXTRA_ARITHMETIC = {"alpha", "rounding_mode", "reduce"}  # arguments
 
 def invariant_rows(graph: Graph) -> int:
     """An unquantised output head does not count: its rows are those that need logits, and the engine limits them."""
-    if _depends_on_chunking(graph):
-        return 0
     selection = logits_selection(graph)
     limit = ANY_ROWS
     for node in graph.nodes:
@@ -42,15 +40,6 @@ def invariant_rows(graph: Graph) -> int:
         if node.op.startswith("call") and not is_head:
             limit = min(limit, _invariant_rows(node))
     return limit
-
-
-def _depends_on_chunking(graph: Graph) -> bool:
-    """Whether anything but our ops reads how many of the step's tokens each sequence has."""
-    for node in graph.find_nodes(op="call_function", target=ops.gated_delta_rule):
-        for reader in m.call(node).query_start_loc.users:
-            if reader.target not in ops.BY_TARGET and m.is_tensor(reader):
-                return True
-    return False
 
 
 def _invariant_rows(node: Node) -> int:

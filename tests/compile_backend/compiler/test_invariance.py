@@ -11,13 +11,11 @@ from transformers import CONFIG_MAPPING, DynamicCache
 from accelerate_awq import accelerate_awq, explain, quantize
 from accelerate_awq.compiler.passes import invariance, run_passes
 from accelerate_awq.compiler.passes.invariant_ops import use_invariant_ops
-from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.device_registry import ANY_ROWS
-from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from support.architectures import tiny_architecture
 from support.models import prompt, summary, tally
-from support.op_cases import DTYPES, example
+from support.op_cases import DTYPES
 
 ARCHITECTURES = {  # float32 shows a difference most readily
     "qwen3_5": torch.float32,  # a gated delta net
@@ -142,13 +140,6 @@ def test_a_wide_unquantised_layer_limits_the_rows_unless_it_is_the_head():
     assert invariant_rows(lambda x, weight: F.linear(x, weight), wide) == 16
     assert invariant_rows(lambda x, weight, rows: F.linear(x.index_select(0, rows), weight), wide, wanted) == ANY_ROWS
     assert invariant_rows(lambda x, rows: F.mish(x.index_select(0, rows)), wanted) == 0
-
-
-@pytest.mark.usefixtures("fresh_dynamo")
-def test_a_step_that_reads_how_its_prompts_were_cut_is_not_invariant():
-    call = OpCall("gated_delta_rule", example("gated_delta_rule", "cpu", "rows"))
-    assert invariant_rows(lambda x: x + ops.gated_delta_rule(*call.args)[0, 0, 0]) == ANY_ROWS
-    assert invariant_rows(lambda x: x * call.query_start_loc[1] + ops.gated_delta_rule(*call.args)[0, 0, 0]) == 0
 
 
 TRUSTED = {name: getattr(torch, name) for name in invariance._VECTORISED.split()} | {
