@@ -51,7 +51,7 @@ class ChatTemplate:
         variables: Mapping[str, object] | None = None,
         add_generation_prompt: bool = True,
     ) -> list[str]:
-        """The prompt's text, in the pieces that `encode` takes. A message's content is a string."""
+        """The prompt's text, in the pieces that `encode` takes. A message's content is a string or None."""
         if taken := self._reserved.intersection(variables or ()):
             raise TemplateRefusal(f"{min(taken)} is not a variable that a request may set. Leave it out.")
         if not tools:  # of several templates, the one for tools is chosen by a list, even an empty one
@@ -133,7 +133,11 @@ class ChatTemplate:
     def _with_thought_apart(self, message: Message) -> Message:
         """The template would split this itself, but cannot once the spelling has been cut."""
         content = message["content"]
-        if message["role"] != "assistant" or _END_OF_THOUGHT not in content or _END_OF_THOUGHT not in self.source:
+        if (
+            message["role"] != "assistant"
+            or _END_OF_THOUGHT not in (content or "")
+            or _END_OF_THOUGHT not in self.source
+        ):
             return message
         thought, _, answer = content.partition(_END_OF_THOUGHT)
         thought = thought.strip().removeprefix("<think>").strip()

@@ -18,6 +18,16 @@ _MAX_REMEMBERED = 4096
 _NOT_BY_ROW = {"num_beams": 1, "guidance_scale": 1, "token_healing": False, "penalty_alpha": 0, "dola_layers": None}
 _NOT_RULES = {"stop_strings": None, "num_return_sequences": 1, "cache_implementation": None, "use_cache": False}
 
+_FILTERS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}  # with the values that change nothing
+# These hold neither the prompt nor a state, and come after the repetition penalty and before the filters.
+_SHAREABLE = (
+    hf.InfNanRemoveLogitsProcessor,
+    hf.NoBadWordsLogitsProcessor,
+    hf.NoRepeatNGramLogitsProcessor,
+    hf.StopStringCriteria,
+    hf.SuppressTokensLogitsProcessor,
+)
+
 
 class ConfigReader:
     """transformers prepares the processors and criteria, so a setting means here just what it means there."""
@@ -71,6 +81,34 @@ class ConfigReader:
         config = copy.copy(self.config)
         vars(config).update({"max_length": None} | changes)
         return shallow_copy(self._model, {"generation_config": config})
+
+
+class ConfigDefaults:
+    """A generation config, read once, for requests that bring their own temperature, filters and penalty."""
+
+    def __init__(self, reader: ConfigReader, vocab_size: int) -> None:
+        self._reader = reader
+        self._vocab_size = vocab_size
+        config = reader.config
+        filters: dict[str, Any] = dict(_FILTERS)
+        for name in _FILTERS:
+            if config.do_sample and getattr(config, name) is not None:
+                filters[name] = max(getattr(config, name), 0)
+        sampling, self.stop = self._prepared([0], config.min_new_tokens or 1, _FILTERS | {"repetition_penalty": 1.0})
+        self.sampling = replace(sampling, **filters, repetition_penalty=config.repetition_penalty or 1.0)
+        rules_are_shareable = all(type(rule) in _SHAREABLE for rule in (*sampling.processors, *self.stop.criteria))
+        self._depends_on_prompt = bool(config.min_length) or not rules_are_shareable
+
+    def rules_for(self, prompt: list[int], count: int, settings: dict[str, Any]) -> tuple[SamplingParams, StopRules]:
+        """For `count` new tokens. `settings` has the temperature, the filters and the repetition penalty."""
+        if self._depends_on_prompt:
+            return self._prepared(prompt, count, settings)
+        return replace(self.sampling, **settings), replace(self.stop, max_new_tokens=count)
+
+    def _prepared(self, prompt: list[int], count: int, settings: dict[str, Any]) -> tuple[SamplingParams, StopRules]:
+        do_sample = bool(settings["temperature"])
+        changes = settings if do_sample else settings | dict.fromkeys(_FILTERS)
+        return self._reader.rules_for(prompt, self._vocab_size, **changes, do_sample=do_sample, max_new_tokens=count)
 
 
 def eos_token_ids(config: hf.GenerationConfig) -> frozenset[int]:

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible server. It needs the `serve` extra."""
+"""A server for OpenAI's and Anthropic's APIs. It needs the `serve` extra."""

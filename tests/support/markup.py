@@ -1,5 +1,7 @@
 """Small tokenizers, and chat templates that write tool calls as each family of models does."""
 
+from functools import cache
+
 from tokenizers import ByteLevelBPETokenizer, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
@@ -62,13 +64,22 @@ def chat_template(calls=FAMILIES["Hermes"][0]):
 def byte_tokenizer(family="Hermes"):
     """Byte-level, with a few merges and under 320 tokens."""
     calls, special, added = FAMILIES[family]
-    bytewise = ByteLevelBPETokenizer()
-    bytewise.train_from_iterator(['{"name": "the weather", "arguments": {}}'] * 2, vocab_size=290, show_progress=False)
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=bytewise._tokenizer, eos_token="<|im_end|>")
+    return tokenizer_of(special, added, chat_template(calls))
+
+
+def tokenizer_of(special, added, template):
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer.from_str(_bytes()), eos_token="<|im_end|>")
     tokenizer.add_tokens(["<|im_start|>", *special], special_tokens=True)
     tokenizer.add_tokens(added)
-    tokenizer.chat_template = chat_template(calls)
+    tokenizer.chat_template = template
     return tokenizer
+
+
+@cache
+def _bytes():
+    bytewise = ByteLevelBPETokenizer()
+    bytewise.train_from_iterator(['{"name": "the weather", "arguments": {}}'] * 2, vocab_size=290, show_progress=False)
+    return bytewise.to_str()
 
 
 def fallback_tokenizer():

@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from accelerate_awq.serving.errors import APIError
+from accelerate_awq.serving.http.error_response import error_response
 from accelerate_awq.serving.request import SamplingFields
 
 _HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([a-z0-9_.-]+?)\.?)(?::[0-9]*)?")
@@ -26,15 +27,16 @@ class Access:
     shares_prefixes: bool = False
 
     def check_key(self, headers: Headers) -> None:
-        given = _bearer_key(headers).encode("latin-1")
-        matches = [hmac.compare_digest(given, key.encode()) for key in self.api_keys]
+        given = [key.encode("latin-1") for key in _keys(headers)]
+        matches = [hmac.compare_digest(one, key.encode()) for one in given for key in self.api_keys]
         if matches and not any(matches):
-            raise APIError(401, "Send the server's API key as `Authorization: Bearer KEY`.", code="invalid_api_key")
+            problem = "Send the server's API key as `Authorization: Bearer KEY` or `x-api-key: KEY`."
+            raise APIError(401, problem, code="invalid_api_key")
 
     def cache_scope(self, headers: Headers, request: SamplingFields) -> str:
         if self.shares_prefixes:
             return ""
-        owner = [_bearer_key(headers), request.user, request.safety_identifier, request.cache_salt]
+        owner = [*_keys(headers), request.user, request.safety_identifier, request.cache_salt]
         return hashlib.sha256(json.dumps(owner).encode()).hexdigest()
 
     def answers_to(self, header: str, address: str) -> bool:
@@ -70,7 +72,7 @@ class HostCheck:
             await self._app(scope, receive, send)
             return
         error = APIError(421, "This server does not answer to that host name. Start it with --allowed-hosts NAME.")
-        await error.response()(scope, receive, send)
+        await error_response(error, scope["path"])(scope, receive, send)
 
 
 def parse_origins(options: list[str]) -> tuple[str, ...]:
@@ -97,6 +99,7 @@ def _host_name(text: str) -> str | None:
     return None if match is None else match[1] or match[2]
 
 
-def _bearer_key(headers: Headers) -> str:
+def _keys(headers: Headers) -> tuple[str, str]:
+    """As OpenAI's clients send one, and as Anthropic's do."""
     scheme, _, key = headers.get("authorization", "").partition(" ")
-    return key if scheme.lower() == "bearer" else ""
+    return key if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")

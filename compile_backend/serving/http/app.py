@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from fastapi import Depends, FastAPI, Request
@@ -17,13 +17,14 @@ from accelerate_awq.serving.async_engine import AsyncEngine
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.http.access import Access, HostCheck
 from accelerate_awq.serving.http.bodies import SMALL_BODY_BYTES, BodyBudget, json_body
+from accelerate_awq.serving.http.error_response import error_response
 from accelerate_awq.serving.http.request_log import RequestLog
 from accelerate_awq.serving.http.streaming import EngineResponse
 from accelerate_awq.serving.processing.request_processor import RequestProcessor
 from accelerate_awq.serving.processing.response_builder import ResponseBuilder
 from accelerate_awq.serving.protocols import tokenize as tokens
-from accelerate_awq.serving.protocols.completions import ChatBuilder, CompletionBuilder
-from accelerate_awq.serving.protocols.responses import ResponsesBuilder
+from accelerate_awq.serving.protocols.dispatch import start_response
+from accelerate_awq.serving.protocols.messages_request import CountTokensRequest, MessagesRequest
 from accelerate_awq.serving.protocols.responses_request import ResponsesRequest
 from accelerate_awq.serving.request import (
     ChatRequest,
@@ -53,16 +54,12 @@ def create_app(processor: RequestProcessor, service: AsyncEngine, access: Access
         pool = small if len(body) < SMALL_BODY_BYTES else large
         return await asyncio.get_running_loop().run_in_executor(pool, lambda: work(parse(kind, body)))
 
-    async def reply(request: Request, kind: type[Kind], admit: Callable[[Kind], ResponseBuilder]) -> Response:
-        def admit_if_room(fields: Kind) -> ResponseBuilder:
+    async def generate(request: Request, kind: type[Kind]) -> Response:
+        def start(fields: Kind) -> ResponseBuilder:
             service.check_room(1)
-            builder = admit(fields)
-            cache_scope = access.cache_scope(request.headers, builder.request)
-            for seq in builder.choices:
-                seq.request = replace(seq.request, cache_scope=cache_scope)
-            return builder
+            return start_response(processor, fields, partial(access.cache_scope, request.headers))
 
-        return EngineResponse(service, await read(request, kind, admit_if_room))
+        return EngineResponse(service, await read(request, kind, start))
 
     def card(name: str) -> Json:
         found = {"id": name, "object": "model", "created": created, "owned_by": "accelerate-awq"}
@@ -73,23 +70,26 @@ def create_app(processor: RequestProcessor, service: AsyncEngine, access: Access
 
     @app.post("/v1/chat/completions", dependencies=guarded)
     async def chat(request: Request) -> Response:
-        return await reply(
-            request, ChatRequest, lambda chat: ChatBuilder(processor.detokenizer, chat, processor.process_chat(chat))
-        )
+        return await generate(request, ChatRequest)
 
     @app.post("/v1/completions", dependencies=guarded)
     async def complete(request: Request) -> Response:
-        def admit(fields: CompletionRequest) -> ResponseBuilder:
-            return CompletionBuilder(processor.detokenizer, fields, processor.process_completion(fields))
-
-        return await reply(request, CompletionRequest, admit)
+        return await generate(request, CompletionRequest)
 
     @app.post("/v1/responses", dependencies=guarded)
     async def respond(request: Request) -> Response:
-        def admit(fields: ResponsesRequest) -> ResponseBuilder:
-            return ResponsesBuilder(processor.detokenizer, chat := fields.as_chat(), processor.process_chat(chat))
+        return await generate(request, ResponsesRequest)
 
-        return await reply(request, ResponsesRequest, admit)
+    @app.post("/v1/messages", dependencies=guarded)
+    async def messages(request: Request) -> Response:
+        return await generate(request, MessagesRequest)
+
+    @app.post("/v1/messages/count_tokens", dependencies=guarded)
+    async def count_tokens(request: Request) -> Response:
+        def count(fields: CountTokensRequest) -> Response:
+            return JSONResponse({"input_tokens": len(tokens.chat_tokens(processor, fields.as_chat()))})
+
+        return await read(request, CountTokensRequest, count)
 
     @app.post("/tokenize", dependencies=guarded)
     async def tokenize(request: Request) -> Response:
@@ -120,13 +120,13 @@ def create_app(processor: RequestProcessor, service: AsyncEngine, access: Access
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def refuse(_: Request, error: Exception) -> Response:
+    async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
-            routes = "/v1/chat/completions, /v1/completions or /v1/responses"
+            routes = "/v1/chat/completions, /v1/completions, /v1/responses or /v1/messages"
             error = APIError(error.status_code, f"{error.detail}. POST to {routes}.")
-        return (
-            error if isinstance(error, APIError) else APIError(500, "The server failed; its log says why.")
-        ).response()
+        if not isinstance(error, APIError):
+            error = APIError(500, "The server failed; its log says why.")
+        return error_response(error, request.scope["path"])
 
     for kind in (APIError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)

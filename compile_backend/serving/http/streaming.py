@@ -1,4 +1,4 @@
-"""Sending an answer, in slices, so that the event loop is never held for long."""
+"""Sending a response, in slices, so that the event loop is never held for long."""
 
 import asyncio
 import json
@@ -14,6 +14,8 @@ from accelerate_awq.serving.output_queue import OutputQueue
 from accelerate_awq.serving.processing.response_builder import ResponseBuilder
 from accelerate_awq.serving.request import Json
 from accelerate_awq.serving.structured_output.grammar import GrammarError
+
+KEEP_ALIVE_SECONDS = 5.0  # a stream is silent for at most twice as long
 
 _SLICE = 64 << 10  # characters
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -67,22 +69,52 @@ class EngineResponse(Response):
         await _write(send, _pieces(self._builder.whole()), is_last=True)
 
     async def _stream(self, inbox: OutputQueue, send: Send) -> None:
-        async def emit(events: list[Json]) -> None:
-            for event in events:
-                name = f"event: {event['type']}\n" if "type" in event else ""
-                pieces = _pieces(event) if builder.has_logprobs else [_encode(event)]
-                await _write(send, chain([name, "data: "], pieces, ["\n\n"]))
-
         builder = self._builder
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        stream = _EventStream(builder, send)
+        keeping_alive = asyncio.ensure_future(stream.keep_alive())
         try:
-            await emit(builder.first_events())
+            await stream.emit(builder.first_events())
             while not builder.is_finished:
-                await emit(await self._next(inbox))
-            await emit(builder.last_events())
+                await stream.emit(await self._next(inbox))
+            await stream.emit(builder.last_events())
         except APIError as error:
-            await emit([builder.error_event(error)])
+            await stream.emit([builder.error_event(error)])
+        finally:
+            keeping_alive.cancel()
         await _write(send, [builder.trailer], is_last=True)
+
+
+class _EventStream:
+    """Server-sent events. Clients give up on a silent stream, as during a long prompt or in the queue."""
+
+    def __init__(self, builder: ResponseBuilder, send: Send) -> None:
+        self._builder = builder
+        self._send = send
+        self._lock = asyncio.Lock()  # nothing may come between the slices of an event
+        self._was_silent = True
+
+    async def emit(self, events: list[Json]) -> None:
+        if not events:
+            return
+        async with self._lock:
+            self._was_silent = False
+            for event in events:
+                name = f"event: {event['type']}\n" if "type" in event else ""
+                pieces = _pieces(event) if self._builder.has_logprobs else [_encode(event)]
+                await _write(self._send, chain([name, "data: "], pieces, ["\n\n"]))
+
+    async def keep_alive(self) -> None:
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self._was_silent and not self._lock.locked():
+                events = self._builder.keep_alive_events()
+                if events:
+                    await self.emit(events)
+                else:
+                    async with self._lock:
+                        await _write(self._send, [": keep-alive\n\n"])
+            self._was_silent = True
 
 
 async def _write(send: Send, pieces: Iterable[str], is_last: bool = False) -> None:

@@ -1,68 +1,89 @@
 """Which of the formats one model uses, found by what its chat template writes."""
 
 import json
-import re
+from collections.abc import Container, Iterator
+from dataclasses import astuple
+from enum import Enum, auto
 
+from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerBase
 
-from accelerate_awq.generation.chat_template import ChatTemplate, TemplateRefusal
-from accelerate_awq.serving.parsers.formats import CALL_FORMATS, REASONING_MARKERS
+from accelerate_awq.generation.chat_template import ChatTemplate
+from accelerate_awq.serving.parsers.formats import CALL_FORMATS, LAYOUTS, THINK, Layout
+from accelerate_awq.serving.parsers.markup import Markup
+from accelerate_awq.serving.parsers.probe import probe
 from accelerate_awq.serving.request import Json
 
-MARK = "\ufdd0"  # a noncharacter. It goes before a marker that came as its token, and was not merely spelled
+
+class Start(Enum):
+    """Where a prompt leaves the model."""
+
+    BEFORE_REASONING = auto()
+    IN_REASONING = auto()
+    AFTER_REASONING = auto()
+    IN_CONTENT = auto()
 
 
 class OutputFormat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate) -> None:
-        added = {token.content: (token_id, token.special) for token_id, token in tokenizer.added_tokens_decoder.items()}
-        written = _probe(template)
+        added: dict[int, AddedToken] = tokenizer.added_tokens_decoder
+        ids = {token.content: token_id for token_id, token in added.items()}
+        written, self.conventions = probe(template)
         self.name = next((name for name, each in CALL_FORMATS.items() if each.sample in written), None)
-        self.calls = calls = CALL_FORMATS[self.name] if self.name else None
-        self.reasoning = next(
-            (pair for pair in REASONING_MARKERS if pair[1] in template.source or pair[1] in added), None
-        )
-        # The model's own description of its answers serves where none of ours does. It gives no grammar.
-        self.own: Json | None = None if calls else getattr(tokenizer, "response_template", None)
-        self.takes_tools = bool(calls or (written and self.own and "tool_calls" in self.own["fields"]))
-        self.end_ids = {added[text][0] for text in (calls.end_tokens if calls else ()) if text in added}
+        self.calls = CALL_FORMATS[self.name] if self.name else None
+        self.end_ids = {ids[text] for text in (self.calls.end_tokens if self.calls else ()) if text in ids}
 
-        markers = [*(self.reasoning or ()), *((calls.opening, calls.closing, *calls.inner_tokens) if calls else ())]
-        self.token_ids = {  # by llguidance's rule for the tokens that no text in a grammar can stand for
-            text: token_id
-            for text, (token_id, is_special) in added.items()
-            if (is_special or (text[0], text[-1]) == ("<", ">")) and any(marker.startswith(text) for marker in markers)
+        # Some models begin with <think> although nothing shows it. They are understood, but no grammar offers it.
+        layout = (self.calls and self.calls.layout) or _layout_in(template.source, ids)
+        self.has_reasoning = layout is not None
+        self.layout = layout or THINK
+
+        around_text = list(_texts(astuple(self.layout)))
+        all_markup = "\0".join([*around_text, *_texts(astuple(self.calls)[1:] if self.calls else ())])
+        tokens = {key: token for key, token in added.items() if _is_atomic(token) and token.content in all_markup}
+        self.markup = Markup(tokens)
+        special = {token.content for token in tokens.values() if token.special}
+        self.special_markup = {text for text in around_text if special.intersection(self.markup.split(text))}
+        hidden = special.intersection(word for text in around_text for word in self.markup.split(text))
+        self.visible_spellings = {
+            ord(self.markup.stand_ins[token_id]): "" if token.content in hidden else token.content
+            for token_id, token in tokens.items()
         }
-        self._tokens = re.compile(f"({'|'.join(map(re.escape, self.token_ids)) or '(?!)'})")
-        described = json.dumps(self.own, ensure_ascii=False).replace("\\", "")
-        self.own_markers = {token_id: text for text, (token_id, _) in added.items() if self.own and text in described}
 
-    def split(self, text: str) -> list[str]:
-        """Into markers that are tokens, and the texts between them."""
-        return list(filter(None, self._tokens.split(text)))
+        # The model's own description of its answers serves where none of ours does. It gives no grammar.
+        self.response_template: Json | None = None if self.calls else getattr(tokenizer, "response_template", None)
+        described = json.dumps(self.response_template or {}, ensure_ascii=False).replace("\\", "")
+        self.response_template_tokens = {token_id: text for text, token_id in ids.items() if text in described}
+        describes_calls = self.response_template is not None and "tool_calls" in self.response_template["fields"]
+        self.takes_tools = self.calls is not None or (bool(written) and describes_calls)
 
-    def pattern(self, marker: str) -> str:
-        return "".join(MARK * (part in self.token_ids) + re.escape(part) for part in self.split(marker))
-
-    def reasoning_state(self, prompt: str) -> str:
-        """How a prompt leaves the model's thought: "open", "optional" or "closed"."""
+    def start_after(self, prompt: str) -> Start:
         end = prompt[-64:].rstrip()
-        if self.reasoning is None or end.endswith(self.reasoning[1]):
-            return "closed"
-        return "open" if end.endswith(self.reasoning[0].rstrip()) else "optional"
+        if end.endswith(self.layout.content_starts):
+            return Start.IN_CONTENT
+        if end.endswith(self.layout.reasoning_start):
+            return Start.IN_REASONING
+        if not self.has_reasoning or end.endswith(self.layout.reasoning_end):
+            return Start.AFTER_REASONING
+        return Start.BEFORE_REASONING
 
 
-def _probe(template: ChatTemplate) -> str:
-    """A conversation with a call, without white space. Empty if the model would not see its tools or their results."""
-    parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "?"}}, "required": ["key"]}
-    tool = {"type": "function", "function": {"name": "f", "description": "Zebra", "parameters": parameters}}
-    call = {"id": "a" * 9, "type": "function", "function": {"name": "f", "arguments": {"key": "value"}}}
-    messages: list[Json] = [
-        {"role": "user", "content": "?"},
-        {"role": "assistant", "content": "", "tool_calls": [call]},
-        {"role": "tool", "content": "Yak", "name": "f", "tool_call_id": call["id"]},
-    ]
-    try:
-        text = "".join("".join(template.render(messages, [tool])).split())
-    except TemplateRefusal:
-        return ""
-    return text if "Zebra" in text and "Yak" in text else ""
+def _layout_in(source: str, added: Container[str]) -> Layout | None:
+    for layout in LAYOUTS:
+        if layout.reasoning_end in source:
+            return layout
+    return next((layout for layout in LAYOUTS if layout.reasoning_end in added), None)
+
+
+def _is_atomic(token: AddedToken) -> bool:
+    """llguidance's rule for the tokens that no text in a grammar can stand for."""
+    text = token.content
+    return len(text.strip()) > 1 and (token.special or (text.startswith("<") and text.endswith(">")))
+
+
+def _texts(fields: tuple[object, ...]) -> Iterator[str]:
+    for field in fields:
+        if isinstance(field, str):
+            yield field
+        elif isinstance(field, tuple):
+            yield from _texts(field)

@@ -1,134 +1,151 @@
-"""An answer's text as it comes, told apart into thought, content and tool calls."""
+"""An answer's text as it comes, told apart into reasoning, content and tool calls."""
 
-import json
-import uuid
-from typing import Any, NamedTuple
+from collections.abc import Mapping
 
-from transformers.utils.chat_parsing import ResponseParser
-
-from accelerate_awq.serving.parsers.formats import NO_ANCHOR, CallFormat, Calls
-from accelerate_awq.serving.parsers.output_format import MARK, OutputFormat
+from accelerate_awq.serving.parsers.calls import CallReader
+from accelerate_awq.serving.parsers.formats import Envelope
+from accelerate_awq.serving.parsers.output_format import OutputFormat, Start
+from accelerate_awq.serving.parsers.parts import Part, Text
+from accelerate_awq.serving.parsers.scanner import AT_END, END, Malformed, Pattern, Reader, Scanner
 from accelerate_awq.serving.parsers.tools import ToolUse
-from accelerate_awq.serving.request import Json
-
-_REASONING_FIELDS = ("reasoning_content", "thinking")
-_UNREADABLE = (ValueError, KeyError, TypeError, RecursionError)
-
-
-class Text(NamedTuple):
-    text: str
-    is_reasoning: bool = False
-
-
-class Call(NamedTuple):
-    id: str
-    name: str
-    arguments: str
 
 
 class Parser:
     """For plain text. Its subclasses find more in it."""
 
     def __init__(self) -> None:
-        self.markers: dict[int, str] = {}  # the tokens that must reach it, and as what
+        self.markers: Mapping[int, str] = {}  # the tokens that must reach it, and as what
         self.in_reasoning = False
 
-    def feed(self, text: str, is_last: bool) -> list[Text | Call]:
+    def feed(self, text: str, is_last: bool) -> list[Part]:
         return [Text(text)] if text else []
 
 
-class _EventParser(Parser):
-    def __init__(self, parser: ResponseParser) -> None:
+class FormatParser(Parser):
+    """For one of our formats. What only looks like a call, or is cut short, comes back as text."""
+
+    def __init__(self, output_format: OutputFormat, tools: ToolUse, start: Start, is_constrained: bool) -> None:
+        """If the answer `is_constrained`, calls are looked for only where the grammar holds them to their schemas."""
         super().__init__()
-        self._parser, self._strips = parser, False
-        self._parts(parser.initial_events)
+        self.markers = output_format.markup.stand_ins
+        self.in_reasoning = start is Start.IN_REASONING
+        self._format = output_format
+        self._calls = output_format.calls if tools.allowed else None
+        self._tools = tools
+        self._is_constrained = is_constrained
+        self._parts: list[Part] = []
+        self._space: list[str] = []  # held back, as it belongs to the markup if any follows
+        self._skips_space = self.in_reasoning
+        self._scanner = Scanner()
+        if start is not Start.IN_CONTENT and not self.in_reasoning:
+            self._scanner.feed(output_format.markup.as_read(output_format.layout.message_start))
+        self._reader = self._answer(start)
 
-    def feed(self, text: str, is_last: bool) -> list[Text | Call]:
-        return self._parts(self._parser.feed(text) + (self._parser.finalize()[1] if is_last else []))
-
-    def _parts(self, events: list[Json]) -> list[Text | Call]:
-        parts: list[Text | Call] = []
-        for event in events:
-            kind, name = event["type"], event["field"]
-            if kind == "region_chunk" and name in ("content", *_REASONING_FIELDS):
-                text = event["text"].replace(MARK, "")
-                if text := text.lstrip() if self._strips else text:
-                    parts.append(Text(text, name != "content"))
-                    self._strips = False
-            elif name in _REASONING_FIELDS:
-                self.in_reasoning, self._strips = kind == "region_open", True
-            elif (kind, name) == ("region_close", "tool_calls"):
-                parts += self._calls(event["value"])
-                self._strips = isinstance(parts[-1], Call)
+    def feed(self, text: str, is_last: bool) -> list[Part]:
+        self._scanner.feed(text + END if is_last else text)
+        next(self._reader, None)
+        parts = self._parts.copy()
+        self._parts.clear()
         return parts
 
-    def _calls(self, value: Any) -> list[Text | Call]:
-        raise NotImplementedError
+    def _answer(self, start: Start) -> Reader[None]:
+        layout = self._format.layout
+        pattern = self._format.markup.pattern
+        reasoning_start = pattern(layout.message_start + layout.reasoning_start)
+        reasoning_end = pattern(layout.reasoning_end)
+        around_content = [layout.message_start + markup for markup in layout.content_starts]
+        around_content += filter(None, (layout.content_end, layout.answer_end))
+        openings = self._openings()
 
+        in_any_text = [reasoning_start] if layout.reasoning_start in self._format.special_markup else []
+        in_any_text += map(pattern, around_content)
+        unknown_message = [pattern(layout.message_start)] if layout.message_start else []
+        in_content = [*in_any_text, *openings, *unknown_message]
+        in_reasoning = [reasoning_end, *in_any_text] if self._is_constrained else [reasoning_end, *in_content]
 
-class FormatParser(_EventParser):
-    """For one of our formats. What only looks like a call, or is cut short, comes back as content."""
+        is_at_start = start is not Start.IN_CONTENT
+        while True:
+            if is_at_start and not self.in_reasoning:
+                is_at_start = yield from self._start(reasoning_start)
+            found = yield from self._scanner.read_until(in_reasoning if self.in_reasoning else in_content, self._write)
+            if found.pattern is AT_END:
+                break
+            if found.pattern in openings:
+                yield from self._section(found.text, is_bare=openings[found.pattern])
+            elif found.pattern is reasoning_start or self.in_reasoning:
+                self._switch(to_reasoning=found.pattern is reasoning_start)
+        if not self.in_reasoning:
+            self._add("")
 
-    def __init__(self, output_format: OutputFormat, tools: ToolUse, reasoning_state: str) -> None:
-        fields: Json = {"content": {}}
-        if output_format.reasoning and reasoning_state != "closed":
-            opening, closing = map(output_format.pattern, output_format.reasoning)
-            opening = r"\A\0" if reasoning_state == "open" else rf"\A\s{{0,8}}{opening}"
-            fields["reasoning_content"] = {"open_pattern": opening, "close_pattern": rf"\n{{0,2}}{closing}"}
-        self._format, self._tools = output_format.calls if tools.allowed else None, tools
-        if (calls := self._format) is not None:
-            opening = output_format.pattern(calls.opening)
-            opening = rf"\s{{0,8}}{opening}" + (r"|\A\s{0,8}\{" if calls.is_bare else "")
-            fields["tool_calls"] = {"open_pattern": f"(?P<opening>{opening})", "transform": ["{opening}", "{content}"]}
-            fields["tool_calls"] |= {"content_args": {"strip": False}}
-            if calls.closing:
-                fields["tool_calls"]["close_pattern"] = f"(?<={output_format.pattern(calls.closing)})"
-        super().__init__(ResponseParser(NO_ANCHOR | {"fields": fields}, prefix=""))
-        self.markers = {token_id: MARK + text for text, token_id in output_format.token_ids.items()}
-        if reasoning_state == "open":
-            self.feed("\0", is_last=False)
+    def _openings(self) -> dict[Pattern, bool]:
+        """What opens a section of calls, and whether that is a call without the format's opening."""
+        calls = self._calls
+        if calls is None:
+            return {}
+        pattern = self._format.markup.pattern
+        openings = {pattern(self._format.layout.message_start + calls.opening): False}
+        if calls.is_opening_optional and not isinstance(calls.arguments, Envelope) and not self._is_constrained:
+            openings[pattern("", calls.heads[0].lstrip())] = True
+        return openings
 
-    def _calls(self, value: list[str]) -> list[Text | Call]:
-        text = "".join(value).replace(MARK, "")
+    def _start(self, reasoning_start: Pattern) -> Reader[bool]:
+        """Read what counts only before any content. Tells whether that may still come."""
+        first = yield from self._scanner.peek(self._hold)
+        if (yield from self._scanner.match(reasoning_start)):
+            self._switch(to_reasoning=True)
+            return True
+        calls = self._calls
+        if first == "{" and calls and calls.is_opening_optional and isinstance(calls.arguments, Envelope):
+            yield from self._section("", is_bare=True)
+        return False
+
+    def _section(self, opening: str, is_bare: bool) -> Reader[None]:
+        assert self._calls is not None
+        markup = self._format.markup
+        reader = CallReader(self._scanner, markup, self._calls, self._tools, self._parts, not self._is_constrained)
+        was_reasoning = self.in_reasoning
+        self.in_reasoning = False
+        recorded = [opening.removeprefix(markup.as_read(self._format.layout.message_start))]
+        self._scanner.recorded = recorded
         try:
-            return _checked(self._read(text, self._format) if self._format else [])
-        except _UNREADABLE:
-            return [Text(text)]
+            has_more = True
+            while has_more:
+                has_more = yield from reader.call(is_bare)
+                self._switch(to_reasoning=False)
+                was_reasoning = False
+                recorded.clear()
+        except Malformed:
+            self._scanner.recorded = None
+            self.in_reasoning = was_reasoning and not reader.writer.has_begun
+            self._write(markup.spelled("".join(recorded)))
+            if reader.writer.has_begun and self._calls.closing:  # its arguments may quote another call
+                closing = [markup.pattern(self._calls.closing.lstrip())]
+                self._write((yield from self._scanner.read_until(closing, self._write)).text)
+        self._scanner.recorded = None
 
-    def _read(self, text: str, calls: CallFormat) -> Calls:
-        found = calls.read(text.strip().removeprefix(calls.opening).removesuffix(calls.closing), self._tools.offered)
-        names = [tool["function"]["name"] for tool in self._tools.offered]
-        return [] if calls.is_bare and not all(name in names for name, _ in found) else found
+    def _switch(self, to_reasoning: bool) -> None:
+        self.in_reasoning = to_reasoning
+        self._space.clear()
+        self._skips_space = True
 
+    def _write(self, text: str) -> None:
+        if not text.isascii():
+            text = text.translate(self._format.visible_spellings)
+        if self._skips_space:
+            text = text.lstrip()
+        visible = text.rstrip() if self.in_reasoning or self._calls else text
+        if visible:
+            self._skips_space = False
+            self._add(visible)
+        self._hold(text[len(visible) :])
 
-class OwnParser(_EventParser):
-    """For a tokenizer's `response_template`. From a call that cannot be read onwards, all is content."""
+    def _hold(self, space: str) -> None:
+        if space and not self._skips_space:
+            self._space.append(space)
 
-    def __init__(self, output_format: OutputFormat, tools: ToolUse, prompt: str) -> None:
-        offered: list[Any] = tools.offered
-        super().__init__(ResponseParser(output_format.own or {}, prefix=prompt, tools=offered))
-        self.markers, self._unsent, self._has_failed = output_format.own_markers, "", False
-
-    def feed(self, text: str, is_last: bool) -> list[Text | Call]:
-        self._unsent += text
-        try:
-            parts = None if self._has_failed else super().feed(text, is_last)
-        except _UNREADABLE:
-            parts, self._has_failed = None, True
-        if parts is None:
-            parts = Parser.feed(self, self._unsent, is_last)
-        self._unsent = "" if parts else self._unsent
-        return parts
-
-    def _calls(self, value: Json | list[Json]) -> list[Text | Call]:
-        functions = (call.get("function", call) for call in (value if isinstance(value, list) else [value]))
-        return _checked([(function["name"], function["arguments"]) for function in functions])
-
-
-def _checked(calls: Calls) -> list[Text | Call]:
-    if not calls or not all(isinstance(name, str) and isinstance(arguments, dict) for name, arguments in calls):
-        raise ValueError("no call")
-    return [
-        Call(f"call_{uuid.uuid4().hex[:24]}", name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
-        for name, arguments in calls
-    ]
+    def _add(self, text: str) -> None:
+        if self._space:
+            text = "".join(self._space) + text
+            self._space.clear()
+        if text:
+            self._parts.append(Text(text, self.in_reasoning))

@@ -42,28 +42,20 @@ class TextStream:
         self,
         detokenizer: Detokenizer,
         continues: bool = False,
-        stops: Sequence[str] = (),
         markers: Mapping[int, str] | None = None,
         skip_special_tokens: bool = True,
     ) -> None:
         """`continues` says that text comes before, so that a first space is kept. `markers` respell tokens."""
-        self._detokenizer, self._stops, self._markers = detokenizer, stops, markers or {}
-        self._skips, self._held, self.is_stopped = skip_special_tokens, "", False
+        self._detokenizer = detokenizer
+        self._markers = markers or {}
+        self._skips = skip_special_tokens
         self._start(detokenizer.anchor if continues else [])
 
     def add(self, token_id: int | None, is_last: bool) -> str:
+        text = ""
         if token_id is not None:
-            self._held += self._flush() + self._markers[token_id] if token_id in self._markers else self._step(token_id)
-        if is_last:
-            self._held += self._flush()
-        held, stops = self._held, self._stops
-        if found := [at for stop in stops if (at := held.find(stop)) >= 0]:
-            self.is_stopped = True
-            return held[: min(found)]
-        starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in stops))
-        safe = len(held) if is_last or not stops else next(starts, len(held))
-        self._held = held[safe:]
-        return held[:safe]
+            text = self._flush() + self._markers[token_id] if token_id in self._markers else self._step(token_id)
+        return text + self._flush() if is_last else text
 
     def _start(self, context: list[int]) -> None:
         self._stream, self._context, self._pending = DecodeStream(context, self._skips), context, list[int]()
@@ -85,6 +77,31 @@ class TextStream:
         text = self._detokenizer.after(self._context, self._pending, self._skips) if self._pending else ""
         self._start(self._detokenizer.anchor)
         return text
+
+
+class StopStrings:
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found: str | None = None
+
+    def add(self, text: str) -> str:
+        """What is certain to come before any of them."""
+        held = self._held + text
+        places = {stop: held.find(stop) for stop in self._stops if stop in held}
+        if places:
+            self.found = min(places, key=places.__getitem__)
+            self._held = ""
+            return held[: places[self.found]]
+        starts = (at for at in range(len(held)) if any(stop.startswith(held[at:]) for stop in self._stops))
+        safe = next(starts, len(held))
+        self._held = held[safe:]
+        return held[:safe]
+
+    def flush(self) -> str:
+        held = self._held
+        self._held = ""
+        return held
 
 
 class _Joiner:

@@ -2,14 +2,20 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from typing import get_args
 
 from transformers import PreTrainedTokenizerBase
 
 from accelerate_awq.generation.chat_template import ChatTemplate, TemplateRefusal
+from accelerate_awq.generation.seams import secret_mark
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.parsers.output_format import OutputFormat
-from accelerate_awq.serving.request import Json
+from accelerate_awq.serving.processing.conversation import template_messages, with_tools_described
+from accelerate_awq.serving.processing.roles import arranged
+from accelerate_awq.serving.request import ChatRequest, Effort, Json, reasoning_switch
 
+_EFFORTS = get_args(Effort)
 _SLICE = 1 << 16  # characters. A tokenizer takes over 100 bytes for each
 _SHORT = 1 << 12  # characters, for which that memory does not matter
 _TOKENS_PER_CUT = 64  # more than cutting a text can add
@@ -24,17 +30,44 @@ class PromptEncoder:
         self._tokenizer, self._template = tokenizer, ChatTemplate(tokenizer)
         self.output_format = OutputFormat(tokenizer, self._template)
         self._thread = ThreadPoolExecutor(1)
+        self._takes_effort = cache(self._try_effort)
 
-    def render(
-        self, messages: list[Json], tools: list[Json], variables: Json | None, add_generation_prompt: bool = True
-    ) -> list[str]:
+    def render_chat(self, chat: ChatRequest, tools: list[Json]) -> list[str]:
+        """The prompt's text, in the pieces that `encode_chat` takes."""
         if not self._template.source:
-            cure = "Use /v1/completions, or start the server with --chat-template."
-            raise APIError(400, f"This model has no chat template. {cure}", "messages")
+            hint = "Use /v1/completions, or start the server with --chat-template."
+            raise APIError(400, f"This model has no chat template. {hint}", "messages")
+        variables = self._reasoning_variables(chat.reasoning_effort) | (chat.chat_template_kwargs or {})
+        render = partial(self._template.render, variables=variables, add_generation_prompt=chat.starts_a_turn)
+        messages = template_messages(chat.messages, self.output_format)
+        if tools and not self.output_format.conventions.shows_tools:
+            messages = with_tools_described(messages, tools)
         try:
-            return self._template.render(messages, tools, variables, add_generation_prompt)
+            messages = arranged(messages, partial(render, tools=tools[:1]), self.output_format.conventions)
+            if chat.continue_final_message:
+                return _continued(messages, partial(render, tools=tools))
+            return render(messages, tools)
         except TemplateRefusal as error:
             raise APIError(400, str(error), "messages") from error
+
+    def _reasoning_variables(self, effort: Effort | None) -> Json:
+        """A template that knows only some efforts gets the nearest of those."""
+        if effort is None:
+            return {}
+        variables: Json = reasoning_switch(effort != "none")
+        distances = {other: abs(index - _EFFORTS.index(effort) - 0.25) for index, other in enumerate(_EFFORTS)}
+        for nearest in sorted(_EFFORTS if effort == "none" else _EFFORTS[1:], key=distances.__getitem__):
+            if self._takes_effort(nearest):
+                return variables | {"reasoning_effort": nearest}
+        return variables
+
+    def _try_effort(self, effort: str) -> bool:
+        variables = reasoning_switch(effort != "none") | {"reasoning_effort": effort}
+        try:
+            self._template.render([{"role": "user", "content": "?"}], variables=variables)
+        except TemplateRefusal:
+            return False
+        return True
 
     def encode_chat(self, pieces: list[str], limit: int) -> list[int]:
         """Raises `TooLong` for a text that is far over the `limit`. One that is near it is the caller's to refuse."""
@@ -69,3 +102,16 @@ class PromptEncoder:
         A text past a slice would hold the others up, and comes from one of the few that read large requests.
         """
         return self._thread.submit(encode).result() if _SHORT < length <= _SLICE else encode()
+
+
+def _continued(messages: list[Json], render: Callable[[list[Json]], list[str]]) -> list[str]:
+    """The prompt up to the end of the last message's text."""
+    *earlier, last = messages
+    if last["role"] != "assistant" or "tool_calls" in last:
+        raise APIError(400, "Only a last message of the assistant's, without calls, can be continued.", "messages")
+    mark = secret_mark()
+    pieces = render([*earlier, last | {"content": last["content"] + mark}])
+    for index, piece in enumerate(pieces):
+        if mark in piece:
+            return [*pieces[:index], piece.partition(mark)[0]]
+    raise APIError(400, "The model's chat template leaves out the message that is to be continued.", "messages")

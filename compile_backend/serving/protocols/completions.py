@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 
 from accelerate_awq.engine import Sequence, Token
-from accelerate_awq.serving.parsers.output_parser import Call
+from accelerate_awq.serving.parsers.parts import Arguments, Call
 from accelerate_awq.serving.processing.detokenizer import Detokenizer, TextStream
 from accelerate_awq.serving.processing.request_processor import EngineRequest
 from accelerate_awq.serving.processing.response_builder import Choice, ResponseBuilder
-from accelerate_awq.serving.request import CompletionRequest, Json
+from accelerate_awq.serving.request import ChatRequest, CompletionRequest, Json
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
 
@@ -26,7 +26,11 @@ class _Choices(ResponseBuilder):
         return bool(self.request.stream_options and self.request.stream_options.include_usage)
 
     def _events(self, choice: Choice) -> list[Json]:
-        return [self._body([self._choice(choice)]) | ({"usage": None} if self._ends_with_usage else {})]
+        chunk = self._body([self._choice(choice)])
+        options = self.request.stream_options
+        if options and options.include_usage:
+            chunk |= self._usage() if options.continuous_usage_stats else {"usage": None}
+        return [chunk]
 
     def _choice(self, choice: Choice) -> Json:
         raise NotImplementedError
@@ -37,28 +41,58 @@ class _Choices(ResponseBuilder):
 
     def _usage(self) -> Json:
         read, written = self.num_prompt_tokens, self.num_new_tokens
-        usage = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        return {"usage": usage | {"prompt_tokens_details": {"cached_tokens": self.num_cached_tokens}}}
+        usage: Json = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        usage["prompt_tokens_details"] = {"cached_tokens": self.num_cached_tokens}
+        reasoning = sum(choice.num_reasoning_tokens for choice in self.choices.values())
+        usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return {"usage": usage}
 
 
 class ChatBuilder(_Choices):
     id_prefix, kinds = "chatcmpl-", ("chat.completion", "chat.completion.chunk")
 
+    def __init__(self, detokenizer: Detokenizer, request: ChatRequest, engine_request: EngineRequest) -> None:
+        super().__init__(detokenizer, request, engine_request)
+        self._calls: dict[int, list[Call]] = {choice.index: [] for choice in self.choices.values()}  # sent so far
+
     def _choice(self, choice: Choice) -> Json:
         message: Json = {} if choice.has_begun else {"role": "assistant"}
-        message["content"] = choice.text() or (None if choice.num_calls else "")
-        if reasoning := choice.text(is_reasoning=True):
-            message["reasoning_content"] = reasoning
-        if calls := [part for part in choice.parts if isinstance(part, Call)]:
-            message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                | ({"index": index} if self.streams else {})
-                for index, call in enumerate(calls, choice.num_calls - len(calls))
-            ]
-        finish = "tool_calls" if choice.num_calls and choice.finish == "stop" else choice.finish
+        calls = self._tool_calls(choice)
+        message["content"] = choice.text() or (None if self._calls[choice.index] else "")
+        reasoning = choice.text(is_reasoning=True)
+        if reasoning:
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        if calls:
+            message["tool_calls"] = calls
+        finish = "tool_calls" if choice.awaits_results else choice.finish
         logprobs = {"content": map(self._logprobs, choice.tokens)} if self.has_logprobs else None
-        news = {"index": choice.index, "logprobs": logprobs, "finish_reason": finish}
-        return news | {"delta" if self.streams else "message": message}
+        fields = {"index": choice.index, "logprobs": logprobs, "finish_reason": finish}
+        return fields | {"delta" if self.streams else "message": message}
+
+    def _tool_calls(self, choice: Choice) -> list[Json]:
+        """An entry for each call that has begun or grown."""
+        calls = self._calls[choice.index]
+        num_sent = len(calls)
+        pieces: dict[int, list[str]] = {}
+        for part in choice.parts:
+            if isinstance(part, Call):
+                pieces[len(calls)] = []
+                calls.append(part)
+            elif isinstance(part, Arguments):
+                pieces.setdefault(len(calls) - 1, []).append(part.text)
+        return [self._tool_call(calls[i], i, "".join(texts), is_new=i >= num_sent) for i, texts in pieces.items()]
+
+    def _tool_call(self, call: Call, index: int, text: str, is_new: bool) -> Json:
+        kind, field = ("custom", "input") if call.is_custom else ("function", "arguments")
+        entry: Json = {kind: {field: text}}
+        if self.streams:
+            entry["index"] = index
+        if is_new:
+            entry["id"] = call.id
+            entry[kind]["name"] = call.name
+            if not (self.streams and call.is_custom):  # OpenAI's chunks know only the type function
+                entry["type"] = kind
+        return entry
 
     def _logprobs(self, token: Token) -> Json:
         def entry(token_id: int, logprob: float | None) -> Json:
@@ -102,8 +136,8 @@ class CompletionBuilder(_Choices):
             "top_logprobs": map(self._top_logprobs, tokens),
             "text_offset": iter(offsets),
         }
-        news = {"index": choice.index, "text": text, "finish_reason": choice.finish}
-        return news | {"logprobs": logprobs if self.has_logprobs else None}
+        fields = {"index": choice.index, "text": text, "finish_reason": choice.finish}
+        return fields | {"logprobs": logprobs if self.has_logprobs else None}
 
     def _top_logprobs(self, token: Token) -> dict[str, float] | None:
         if token.logprob is None:  # a prompt's first

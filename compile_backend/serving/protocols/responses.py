@@ -4,34 +4,42 @@ import uuid
 from itertools import count
 
 from accelerate_awq.serving.errors import APIError
-from accelerate_awq.serving.parsers.output_parser import Call, Text
+from accelerate_awq.serving.parsers.parts import Arguments, Call, CallEnd, Part, Text
 from accelerate_awq.serving.processing.detokenizer import Detokenizer
 from accelerate_awq.serving.processing.request_processor import EngineRequest
 from accelerate_awq.serving.processing.response_builder import Choice, ResponseBuilder
-from accelerate_awq.serving.request import ChatRequest, Json, Tool
+from accelerate_awq.serving.protocols.responses_request import ResponsesRequest
+from accelerate_awq.serving.request import ChatRequest, Json
+
+_ECHOED = {"instructions", "metadata", "temperature", "top_p", "max_output_tokens", "reasoning", "text"}
+_CALL_FIELDS = {"function_call": "arguments", "custom_tool_call": "input"}
 
 
 class ResponsesBuilder(ResponseBuilder):
-    id_prefix, trailer = "resp_", ""
+    id_prefix = "resp_"
+    trailer = ""
 
-    def __init__(self, detokenizer: Detokenizer, chat: ChatRequest, engine_request: EngineRequest) -> None:
+    def __init__(
+        self, detokenizer: Detokenizer, chat: ChatRequest, engine_request: EngineRequest, original: ResponsesRequest
+    ) -> None:
         super().__init__(detokenizer, chat, engine_request)
-        (self._choice,), self._numbers, choice = self.choices.values(), count(), chat.tool_choice or "auto"
-        self._settings = {
-            "tools": [{"type": "function"} | tool.function.model_dump() for tool in chat.tools or ()],
-            "tool_choice": {"type": "function", "name": choice.function.name} if isinstance(choice, Tool) else choice,
-            "parallel_tool_calls": chat.parallel_tool_calls is not False,
-            "temperature": chat.temperature,
-            "top_p": chat.top_p,
-            "max_output_tokens": chat.max_tokens,
-        }
+        (self._choice,) = self.choices.values()
+        self._numbers = count()
+        self._names = original.namespaced_names()
+        self._settings = dict.fromkeys(_ECHOED) | {"tools": [], "tool_choice": "auto"}
+        self._settings |= original.model_dump(include={*self._settings}, by_alias=True, exclude_none=True)
+        self._settings["parallel_tool_calls"] = chat.parallel_tool_calls is not False
         self._items: list[Json] = []  # that are done
-        self._open: Json | None = None  # the message or thought that is being written
+        self._open: Json | None = None  # the item that is being written
         self._texts: list[str] = []  # of that
 
     def first_events(self) -> list[Json]:
         response = self._response("in_progress")
         return [self._event(kind, response=response) for kind in ("created", "in_progress")]
+
+    def keep_alive_events(self) -> list[Json]:
+        """An event, as a client may time those and not the bytes."""
+        return [self._event("in_progress", response=self._response("in_progress") | {"output": []})]
 
     def last_events(self) -> list[Json]:
         return [self._event(self._status, response=self._response(self._status))]
@@ -54,10 +62,20 @@ class ResponsesBuilder(ResponseBuilder):
         events = [event for part in choice.parts for event in self._place(part)]
         return events + self._close(self._status) if choice.finish else events
 
-    def _place(self, part: Text | Call) -> list[Json]:
+    def _place(self, part: Part) -> list[Json]:
+        if isinstance(part, Text):
+            return self._place_text(part)
         if isinstance(part, Call):
-            return self._close("completed") + self._call(part)
-        kind, events = "reasoning" if part.is_reasoning else "message", []
+            return self._close("completed") + self._open_call(part)
+        assert self._open is not None
+        if isinstance(part, Arguments):
+            self._texts.append(part.text)
+            return [self._call_event(self._open, "delta", delta=part.text)]
+        return self._close_call(self._open, part)
+
+    def _place_text(self, part: Text) -> list[Json]:
+        kind = "reasoning" if part.is_reasoning else "message"
+        events = []
         if self._open is None or self._open["type"] != kind:
             events = self._close("completed")
             self._open = _item("rs", kind, summary=[]) if part.is_reasoning else _item("msg", kind, role="assistant")
@@ -66,15 +84,27 @@ class ResponsesBuilder(ResponseBuilder):
         self._texts.append(part.text)
         return [*events, self._text_event(self._open, "delta", delta=part.text)]
 
-    def _call(self, call: Call) -> list[Json]:
-        item = _item("fc", "function_call", call_id=call.id, name=call.name)
-        place = {"item_id": item["id"], "output_index": len(self._items)}
+    def _open_call(self, call: Call) -> list[Json]:
+        prefix, kind = ("ctc", "custom_tool_call") if call.is_custom else ("fc", "function_call")
+        self._open = _item(prefix, kind, call_id=call.id, name=call.name) | self._names.get(call.name, {})
+        self._open[_CALL_FIELDS[kind]] = ""
+        return [self._item_event("added", self._open)]
+
+    def _close_call(self, item: Json, end: CallEnd) -> list[Json]:
+        """One that broke off ends empty, so that no client acts on a part of it."""
+        text = {_CALL_FIELDS[item["type"]]: "".join(self._texts)}
+        self._open = None
+        self._texts = []
+        if not end.is_complete:
+            return [self._done(item | {"status": "incomplete"})]
         return [
-            self._item_event("added", item | {"arguments": ""}),
-            self._event("function_call_arguments.delta", **place, delta=call.arguments),
-            self._event("function_call_arguments.done", **place, name=call.name, arguments=call.arguments),
-            self._done(item | {"arguments": call.arguments, "status": "completed"}),
+            self._call_event(item, "done", name=item["name"], **text),
+            self._done(item | text | {"status": "completed"}),
         ]
+
+    def _call_event(self, item: Json, stage: str, **fields: object) -> Json:
+        kind = f"{item['type']}_{_CALL_FIELDS[item['type']]}.{stage}"
+        return self._event(kind, item_id=item["id"], output_index=len(self._items), **fields)
 
     def _close(self, status: str) -> list[Json]:
         if (item := self._open) is None:

@@ -1,30 +1,44 @@
 """The answers of /tokenize and /detokenize, in vLLM's shapes."""
 
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
 from accelerate_awq.serving.errors import APIError
-from accelerate_awq.serving.processing.conversation import template_messages, template_tools
+from accelerate_awq.serving.processing.conversation import tool_use
 from accelerate_awq.serving.processing.prompt_encoder import TooLong
 from accelerate_awq.serving.processing.request_processor import RequestProcessor
-from accelerate_awq.serving.request import DetokenizeRequest, Json, TokenizeRequest
+from accelerate_awq.serving.request import ChatRequest, DetokenizeRequest, Json, TokenizeRequest
 
 MAX_TOKENS = 1 << 17  # or the context, if that is longer. Clients count tokens to learn that a text does not fit
 
 
 def tokenize(processor: RequestProcessor, request: TokenizeRequest) -> Json:
-    processor.check_name(request.model)
-    prompts, limit = processor.prompts, max(processor.context, MAX_TOKENS)
-    try:
-        if request.messages is None:
-            ids = prompts.encode(request.prompt or "", request.add_special_tokens is not False, limit)
-        else:
-            messages = template_messages(request.messages, prompts.output_format)
-            tools = template_tools(request.tools or [], prompts.output_format)
-            pieces = prompts.render(messages, tools, request.chat_template_kwargs, request.add_generation_prompt)
-            ids = prompts.encode_chat(pieces, limit)
-        if len(ids) > limit:
-            raise TooLong
-    except TooLong:
-        raise APIError(400, f"The text has over {limit} tokens. Send it in parts.", "prompt") from None
+    if request.messages is None:
+        processor.check_name(request.model)
+        encode = partial(processor.prompts.encode, request.prompt or "", request.add_special_tokens is not False)
+        ids = _within_limit(processor, encode)
+    else:
+        names = TokenizeRequest.model_fields.keys() & ChatRequest.model_fields.keys()
+        ids = chat_tokens(processor, ChatRequest(**{name: getattr(request, name) for name in names}))
     return {"count": len(ids), "max_model_len": processor.context, "tokens": ids}
+
+
+def chat_tokens(processor: RequestProcessor, chat: ChatRequest) -> list[int]:
+    """Its prompt, also if that is too long for the context."""
+    processor.check_name(chat.model)
+    prompts = processor.prompts
+    pieces = prompts.render_chat(chat, tool_use(chat, prompts.output_format).offered)
+    return _within_limit(processor, partial(prompts.encode_chat, pieces))
+
+
+def _within_limit(processor: RequestProcessor, encode: Callable[[int], list[int]]) -> list[int]:
+    limit = max(processor.context, MAX_TOKENS)
+    with suppress(TooLong):
+        ids = encode(limit)
+        if len(ids) <= limit:
+            return ids
+    raise APIError(400, f"The text has over {limit} tokens. Send it in parts.", "prompt")
 
 
 def detokenize(processor: RequestProcessor, request: DetokenizeRequest) -> Json:

@@ -38,12 +38,12 @@ class Grammars:
         except ValueError as error:
             self._tokenizer = f"this model's tokenizer allows no grammar ({str(error)[:100]})"
 
-    def compile(self, source: str, count: int) -> list["Matcher"]:
-        if len(source) > _HARMLESS_BYTES:
+    def compile(self, source: str) -> "Matcher":
+        if len(source) > _HARMLESS_BYTES or source.startswith("{"):  # a list of grammars has one of the client's
             _try_apart(source)
-        first = Matcher(source, self)
-        first.bitmask([])  # some faults show only now
-        return [first, *(first.copy() for _ in range(count - 1))]
+        matcher = Matcher(source, self)
+        matcher.bitmask([])  # some faults show only now
+        return matcher
 
     def start(self, source: str) -> tuple[LLMatcher, int]:
         """A matcher, and the number of tokens in its masks."""
@@ -92,17 +92,24 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            problem = self._matcher.get_error().partition("\n")[0]
-            problem = problem.rpartition("failed to compile JSON schema: ")[2][:300]
-            raise GrammarError("no text satisfies it" if problem.startswith("NoExtension") else problem)
+            raise _grammar_error(self._matcher.get_error())
+
+
+def _grammar_error(report: str) -> GrammarError:
+    problem = report.partition("\n")[0].rpartition("failed to compile JSON schema: ")[2][:300]
+    return GrammarError("no text satisfies it" if problem.startswith("NoExtension") else problem)
 
 
 @lru_cache(256)
 def _try_apart(source: str) -> None:
     command = [sys.executable, trial.__file__]
     try:
-        subprocess.run(command, input=source.encode(), capture_output=True, timeout=MAX_COMPILE_SECONDS, check=True)
+        done = subprocess.run(
+            command, input=source.encode(), capture_output=True, timeout=MAX_COMPILE_SECONDS, check=True
+        )
     except subprocess.TimeoutExpired:
         raise GrammarError(f"it takes over {MAX_COMPILE_SECONDS} seconds") from None
     except subprocess.CalledProcessError:
         raise GrammarError("its references go too deep") from None
+    if done.stdout:
+        raise _grammar_error(done.stdout.decode())

@@ -1,100 +1,97 @@
-"""The grammar of an answer, in llguidance's Lark: a thought, then JSON, tool calls or text."""
+"""Writing a grammar in llguidance's Lark.
+
+Its lexer is greedy and never goes back. So a free text and the characters that end it are one terminal.
+"""
 
 import json
 
-from accelerate_awq.serving.errors import APIError
-from accelerate_awq.serving.parsers.formats import CallFormat
-from accelerate_awq.serving.parsers.output_format import OutputFormat
-from accelerate_awq.serving.parsers.tools import ToolUse
+from accelerate_awq.serving.parsers.formats import JSON, Syntax
+from accelerate_awq.serving.parsers.markup import Markup
+from accelerate_awq.serving.parsers.schemas import SchemaError
 from accelerate_awq.serving.request import Json
 
-MAX_SCHEMA_BYTES = 128 << 10  # of a request's schemas together
-MAX_SCHEMA_DEPTH = 64
-MAX_PATTERN_CHARACTERS = 1024  # a mask for a far longer one can take minutes
+TEXT = "/(?s:.*)/"
+SPACE = r"/[ \n]{1,4}/?"
 
-# With free white space a model can fill its answer with it. This also leaves more tokens forced.
-_LAYOUT = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
-
-
-def answer_grammar(output_format: OutputFormat, schema: Json | None, tools: ToolUse, reasoning_state: str) -> str:
-    schemas = [tool["function"]["parameters"] for tool in tools.allowed]
-    _check_size([schema or {}, *schemas], "tools" if schema is None else "response_format")
-    writer, options = _Writer(output_format), []
-    if schema is not None and not tools.is_required:
-        options.append(writer.json(schema))
-    if tools.allowed:
-        if output_format.calls is None:
-            problem = "This model's tool calls can be read, but not held to a schema."
-            raise APIError(400, f"{problem} Use tool_choice auto, without strict or response_format.", "tools")
-        options += writer.calls(output_format.calls, tools, has_json=bool(options))
-    reasoning = ""
-    if output_format.reasoning and reasoning_state != "closed":
-        rest = f"{writer.text_until(output_format.reasoning[1])} SPACE?"
-        reasoning = (
-            f"{rest} " if reasoning_state == "open" else f"({writer.literal(output_format.reasoning[0])} {rest})? "
-        )
-    terminals = ["TEXT: /(?s:.*)/", r"PROSE: /\s*[^\s{](?s:.*)/", r"SPACE: /[ \n]{1,2}/"]
-    return "\n".join([f"start: {reasoning}({' | '.join(options)})", *writer.rules, *terminals])
+_MAX_CHARACTERS = 4 << 20  # a definition that many arguments refer to is written for each
+_ID = "/[a-zA-Z0-9]{1,9}/"
 
 
-class _Writer:
-    def __init__(self, output_format: OutputFormat) -> None:
-        self._output_format, self.rules = output_format, list[str]()
+class Lark:
+    def __init__(self, markup: Markup) -> None:
+        self._markup = markup
+        self._lines: list[str] = []
+        self._names: dict[tuple[str, str], str] = {}
+        self._num_names = 0
+        self._size = 0
 
-    def literal(self, text: str) -> str:
-        ids = self._output_format.token_ids
-        return " ".join(
-            f"<[{ids[part]}]>" if part in ids else json.dumps(part) for part in self._output_format.split(text)
-        )
+    def source(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._lines])
 
-    def json(self, schema: Json) -> str:
-        return self._rule(f"%json {json.dumps(schema | _LAYOUT)}")
+    def new_name(self, kind: str = "rule") -> str:
+        self._num_names += 1
+        return f"{kind}_{self._num_names}"
 
-    def text_until(self, marker: str) -> str:
-        text = f"TEXT {self.literal(marker)}"
-        return text if marker in self._output_format.token_ids else self._rule(text, "[lazy]")
+    def define(self, name: str, body: str) -> None:
+        self._size += len(body)
+        if self._size > _MAX_CHARACTERS:
+            raise SchemaError("its grammar is too large")
+        self._lines.append(f"{name}: {body}")
 
-    def calls(self, calls: CallFormat, tools: ToolUse, has_json: bool) -> list[str]:
-        call = self._rule(" | ".join(self._call(calls, tool["function"]) for tool in tools.allowed))
-        more = f"({self.literal(calls.between)} {call})*" if calls.between and tools.is_parallel else ""
-        rest, opening = f"{self.literal(calls.start)} {call} {more} {self.literal(calls.end)}", calls.opening
-        if has_json:  # a bare call would begin as the JSON does
-            return [f"{self.literal(opening)} {rest}"]
-        if calls.is_bare:
-            return [f"{self.literal(opening)}? {rest}", *["PROSE"] * (not tools.is_required)]
-        return (
-            [f"{self.literal(opening)} {rest}"] if tools.is_required else ["TEXT", f"{self.text_until(opening)} {rest}"]
-        )
+    def rule(self, body: str) -> str:
+        return self._named("rule", body)
 
-    def _call(self, calls: CallFormat, function: Json) -> str:
-        schema = function["parameters"] | {"type": "object"}
-        if schema == {"type": "object", "properties": {}}:
-            schema["additionalProperties"] = False
-        head = calls.head.replace("NAME", function["name"])
-        return f"{self.literal(head)} {self.json(schema)} {self.literal(calls.tail)}"
+    def terminal(self, body: str) -> str:
+        return self._named("TERMINAL", body)
 
-    def _rule(self, body: str, options: str = "") -> str:
-        self.rules.append(f"{(name := f'rule_{len(self.rules)}')}{options}: {body}")
-        return name
+    def json(self, schema: Json, syntax: Syntax = JSON) -> str:
+        """With free white space a model can fill its answer with it. Without, more tokens are forced too."""
+        layout = {"whitespace_flexible": False, "item_separator": syntax.comma, "key_separator": syntax.members.assign}
+        return self.rule(f"%json {json.dumps(schema | {'x-guidance': layout})}")
+
+    def literal(self, markup: str, after: str = "", **placeholders: str) -> str:
+        """`markup`, `after` a text. That and what stands for each placeholder are expressions for terminals."""
+        meanings = {f"${name}": meaning for name, meaning in placeholders.items()} | {"$ID": _ID, "$PADDING": r'"\n"'}
+        items = []
+        run = [f"({after})"] if after else []
+        for word in self._markup.split(markup):
+            token_id = self._markup.token_ids.get(word)
+            if token_id is None and word != "\n":
+                run.append(meanings.get(word) or quoted(word))
+                continue
+            if run:
+                items.append(self.terminal(" ".join(run)))
+            items.append(SPACE if token_id is None else f"<[{token_id}]>")
+            run = []
+        if run:
+            items.append(self.terminal(" ".join(run)))
+        return " ".join(items)
+
+    def without(self, markup: str, text: str = TEXT) -> str:
+        """The texts among `text` that do not have `markup` in them. None has a token."""
+        words = self._markup.split(markup.partition("\n")[0])
+        if not words or any(word in self._markup.token_ids for word in words):
+            return text
+        return f"({text}) & ~({TEXT} {quoted(''.join(words))} {TEXT})"
+
+    def until(self, markup: str, text: str = TEXT) -> str:
+        """One of `text`, and then `markup`."""
+        return self.literal(markup, after=self.without(markup.removeprefix("$PADDING"), text))
+
+    def _named(self, kind: str, body: str) -> str:
+        if (kind, body) not in self._names:
+            self._names[kind, body] = self.new_name(kind)
+            self.define(self._names[kind, body], body)
+        return self._names[kind, body]
 
 
-def _check_size(schemas: list[Json], param: str) -> None:
-    if sum(len(json.dumps(schema)) for schema in schemas) > MAX_SCHEMA_BYTES:
-        raise APIError(400, f"A request's schemas may have {MAX_SCHEMA_BYTES >> 10} KB. Send smaller ones.", param)
-    level: list[object] = list(schemas)
-    for _ in range(MAX_SCHEMA_DEPTH):
-        if any(len(pattern) > MAX_PATTERN_CHARACTERS for each in level for pattern in _patterns(each)):
-            raise APIError(400, f"A pattern may have {MAX_PATTERN_CHARACTERS} characters. Shorten it.", param)
-        inner = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        level = [item for items in inner for item in items if isinstance(item, dict | list)]
-    if level:
-        raise APIError(400, f"A schema may be nested {MAX_SCHEMA_DEPTH} levels deep. Flatten it with $ref.", param)
+def quoted(text: str) -> str:
+    return json.dumps(text)
 
 
-def _patterns(schema: object) -> list[str]:
-    if not isinstance(schema, dict):
-        return []
-    keyed = schema.get("patternProperties")
-    return [
-        text for text in (schema.get("pattern"), *(keyed if isinstance(keyed, dict) else ())) if isinstance(text, str)
-    ]
+def either(options: list[str]) -> str:
+    return f"({' | '.join(options)})"
+
+
+def repeated(item: str, least: int, most: int | None) -> str:
+    return "" if most == 0 else f"({item}){{{least},{'' if most is None else most}}}"

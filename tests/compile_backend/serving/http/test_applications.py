@@ -120,11 +120,14 @@ def test_a_required_call_is_the_same_whole_and_streamed(server):
     options = ANSWER | {"tools": TOOLS, "tool_choice": "required", "seed": 1}
     whole = server.client.chat.completions.create(**options).choices[0]
     chunks = list(server.client.chat.completions.create(stream=True, **options))
-    streamed = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
+    streamed = {}
+    for call in (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()):
+        function = streamed.setdefault(call.index, {"name": call.function.name, "arguments": ""})
+        function["arguments"] += call.function.arguments
     assert (whole.finish_reason, whole.message.content) == (chunks[-1].choices[0].finish_reason, None)
-    assert [call.function.to_dict() for call in whole.message.tool_calls] == [x.function.to_dict() for x in streamed]
-    for call in streamed:
-        validate_call(call.function.name, call.function.arguments)
+    assert [call.function.to_dict() for call in whole.message.tool_calls] == list(streamed.values())
+    for function in streamed.values():
+        validate_call(**function)
 
 
 def test_responses_through_the_client_s_own_stream(server):

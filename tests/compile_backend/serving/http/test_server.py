@@ -123,7 +123,8 @@ BAD = [
     (CHAT, {"messages": [{"role": "tool", "tool_call_id": "a", "content": "5"}]}, 400, "no call before it"),
     (CHAT, {"messages": HELLO, "response_format": {"type": "json_schema"}}, 400, "needs json_schema.schema"),
     (CHAT, {"messages": HELLO, "chat_template_kwargs": {"chat_template": "5"}}, 400, "not a variable"),
-    (CHAT, {"messages": HELLO, "reasoning_effort": "low"}, 400, "does not support reasoning_effort"),
+    (CHAT, {"messages": HELLO, "reasoning_effort": "some"}, 400, "reasoning_effort"),
+    (CHAT, {"messages": HELLO, "verbosity": "low"}, 400, "does not support verbosity"),
     (CHAT, {"messages": HELLO, "skip_special_tokens": False}, 400, "does not support skip_special_tokens"),
     (CHAT, {"messages": HELLO, "max_tokens": 10**4300 - 1}, 400, "max_tokens"),
     (CHAT, {"messages": HELLO * 2049}, 400, "at most 2048 items"),
@@ -142,7 +143,7 @@ BAD = [
     (COMPLETE, {"prompt": ""}, 400, "must have tokens"),
     (COMPLETE, {"prompt": [5, 256]}, 400, "under 256"),
     (COMPLETE, {"prompt": "5 " * 20000}, 400, "20000 are its prompt"),
-    (COMPLETE, {"prompt": "5", "stop": ""}, 400, "stop"),
+    (COMPLETE, {"prompt": "5", "stop": "a" * 257}, 400, "at most 256 characters"),
     (COMPLETE, {"prompt": "5", "stop": ["a"] * 17}, 400, "at most 16 items"),
     ("/v1/embeddings", {}, 404, "Not Found"),
 ]
