@@ -1,13 +1,19 @@
 """Layers that keep more, or less, than a key and a value for each token: one architecture of each kind."""
 
 import copy
+import random
 from functools import cache
+from unittest import mock
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from transformers import DynamicCache
 
 from accelerate_awq import accelerate_awq, explain, quantize
+from accelerate_awq.custom_ops.device_registry import RowCost
+from accelerate_awq.engine import SamplingParams
 from accelerate_awq.generation.fallback_reasons import NO_DRAFTS
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from accelerate_awq.model_patches.paged.cache_specs import states_of
@@ -98,7 +104,7 @@ def test_a_caller_s_cache_is_continued_and_ends_as_the_twin_s(name):
         torch.testing.assert_close(*map(contents, caches), atol=1e-3, rtol=1e-3)
 
 
-def test_what_a_recurrent_state_rules_out_is_explained():
+def test_what_a_recurrent_state_rules_out_in_transformers_loop_is_explained():
     model, twin = pair("lfm2")
     ids = prompt(4).repeat(1, 3)
     assert alone(model, ids, prompt_lookup_num_tokens=2) == alone(twin, ids)
@@ -120,6 +126,119 @@ def test_sequences_that_are_cut_and_pre_empted_give_their_own_answers(name):
         assert engine.stats().num_preemptions
         assert all(manager.pool.num_free == manager.pool.num_blocks for manager in engine._cache.managers)
     assert [seq.output_ids for seq in seqs] == [alone(twin, ids, max_new_tokens=40) for ids in prompts]
+
+
+REUSING = [DELTA_NET, MAMBA_2, "lfm2", "qwen3_moe", WINDOWS]
+
+
+def answers(model, seqs, **options):
+    """They join one by one. Returns the number of pre-emptions."""
+    with open_engine(model, **options) as engine:
+        before = engine.stats().num_preemptions
+        for seq in seqs:
+            engine.add([seq])
+            engine.step()
+        engine.complete(seqs)
+        assert all(manager.pool.num_free == manager.pool.num_blocks for manager in engine._cache.managers)
+        return engine.stats().num_preemptions - before
+
+
+@pytest.mark.parametrize("name", REUSING)
+def test_drafts_cached_prefixes_and_pre_emption_change_no_token(name):
+    model, _ = pair(name)
+    seen = {"cached": 0, "accepted": 0, "rejected": 0, "pre-empted": 0}
+
+    @settings(max_examples=8, derandomize=True, deadline=None)
+    @given(st.integers(0, 999), st.sampled_from([112, 160, 1024]), st.sampled_from([5, 16, 256]), st.booleans())
+    def check(seed, cache_tokens, chunk, samples):
+        luck, shared = random.Random(seed), prompt(60, seed=seed)[0].tolist()
+        # Log-probabilities show a wrong state long before a token does.
+        sampling = SamplingParams(float(samples), top_logprobs=0)
+        texts = [shared[: luck.randint(18, 60)] + [luck.randrange(256)] * luck.randint(0, 3) for _ in range(3)]
+        plain = [sequence(text, 24, sampling, seed) for text in texts]
+        for seq in plain:
+            answers(model, [seq], speculate=False, prefix_cache=False)
+        next_turn = [*plain[0].token_ids[: -luck.randint(1, 9)], 7, 8]
+        plain.append(sequence(next_turn, 24, sampling, seed))
+        answers(model, plain[-1:], speculate=False, prefix_cache=False)
+
+        fast = []
+        for seq in plain:  # each expects its own answer, with mistakes
+            expected = tuple(luck.randrange(256) if luck.random() < 0.15 else token for token in seq.output_ids)
+            fast.append(sequence(seq.token_ids[: seq.prompt_len], 24, sampling, seed, prediction=expected))
+        seen["pre-empted"] += answers(model, fast[:3], cache_tokens=cache_tokens, max_prefill_tokens=chunk)
+        answers(model, fast[3:], cache_tokens=cache_tokens, max_prefill_tokens=chunk)
+        for ours, expected in zip(fast, plain, strict=True):
+            assert (ours.token_ids, logprobs[ours]) == (expected.token_ids, logprobs[expected])
+        seen["cached"] += sum(seq.stats.num_cached for seq in fast)
+
+    def noting(item, tokens, is_screened):
+        outputs = take_tokens(item, tokens, is_screened)
+        logprobs.setdefault(item.seq, []).extend(output.token.logprob for output in outputs)
+        seen["accepted"] += len(outputs) - 1
+        seen["rejected"] += len(tokens) - len(outputs)
+        return outputs
+
+    report, logprobs = explain(model), {}
+    assert "prefix_cache=False turns it off" in report
+    assert "speculate=False turns it off" in report
+    take_tokens = engine_of(model)._updater._take_tokens
+    cheap_rows = mock.patch.object(engine_of(model)._speculator, "_row_cost", RowCost(0.02, 0.02))  # on any CPU
+    with cheap_rows, mock.patch.object(engine_of(model)._updater, "_take_tokens", noting):
+        check()
+    assert min(seen.values()) > 0, seen
+
+
+@pytest.mark.parametrize("name", [DELTA_NET, "lfm2"])
+def test_a_recurrent_state_is_kept_near_the_ends_of_a_turn_and_where_prompts_part(name):
+    model, twin = pair(name)
+
+    def cached(*parts, **options):
+        ids = torch.cat(parts, 1)
+        assert alone(model, ids, **options) == alone(twin, ids, **options)
+        return last_request(model).cached
+
+    history, other = prompt(290, seed=5), prompt(40, seed=6)
+    answer = torch.tensor([alone(twin, history, max_new_tokens=80)])
+    assert cached(history, max_new_tokens=80) == 0
+    assert cached(history, answer, other) == 368
+    assert cached(history, answer[:, :-8], other) == 352  # a template has written the answer's end in another way
+    assert cached(history[:, :-6], other) == 272  # and the prompt's, as when it drops the start of a thought
+    assert cached(history[:, :100], other) == 0
+    assert cached(history[:, :100], other.flip(1)) == 96
+
+
+def test_a_long_answer_does_not_push_other_chats_states_out():
+    model, _ = pair("lfm2")
+    alone(model, prompt(70, seed=7))
+    alone(model, prompt(20, seed=8), max_new_tokens=700)
+    alone(model, prompt(70, seed=7))
+    assert last_request(model).cached == 64
+
+
+def test_a_returned_state_stops_where_a_criterion_does_also_inside_a_draft():
+    models = pair("lfm2")
+    ids = models[1].generate(prompt(4), **SHORT | {"max_new_tokens": 60}).repeat(1, 2)
+    stop = [lambda input_ids, scores, **_: torch.tensor([input_ids.shape[1] >= ids.shape[1] + 7])]
+    for options in ({"stopping_criteria": stop, "max_new_tokens": 30}, {"max_new_tokens": 9}):
+        outputs = [m.generate(ids, **SHORT | options, return_dict_in_generate=True) for m in models]
+        torch.testing.assert_close(*(contents(x[CACHE_ARGUMENT]) for x in outputs), atol=1e-3, rtol=1e-3)
+
+
+def test_overlapped_and_replayed_steps_reuse_states_and_take_drafts_back():
+    twin = pair(DELTA_NET)[1]
+    text = prompt(140, seed=9)
+    expected = alone(twin, text, max_new_tokens=40)
+    wrong_in_places = tuple(token if index % 7 else 0 for index, token in enumerate(expected, 1))
+    with simulated_graphs() as graphs:
+        model = copy.deepcopy(pair(DELTA_NET)[0])
+        explain(model)
+        engine_of(model)._speculator._row_cost = RowCost(0.02, 0.02)
+        for prediction in ((), wrong_in_places, wrong_in_places):
+            answers(model, [seq := sequence(text[0].tolist(), 40, prediction=prediction)])
+            assert seq.output_ids == expected
+        assert (seq.stats.num_cached, seq.stats.num_steps < 30, engine_of(model).overlaps) == (128, True, True)
+    assert graphs.replayed > 40
 
 
 def test_a_state_survives_steps_that_are_recorded_checked_and_padded():

@@ -117,6 +117,39 @@ def test_embeddings_as_input(qwen):
     embeddings = qwen.twin.get_input_embeddings()(prompt(9)).detach()
     assert_same_generation(qwen.model, qwen.twin, None, inputs_embeds=embeddings)
     assert tally(qwen.model) == (15, {})
+    assert (last_request(qwen.model).on_engine, last_request(qwen.model).eager_prompt) == (True, None)
+
+
+@pytest.mark.parametrize(
+    ("has_ids", "penalty", "on_engine"), [(False, 1.0, True), (True, 1.3, True), (False, 1.3, False)]
+)
+def test_embeddings_are_prefilled_in_chunks_and_never_share_a_prefix(qwen, has_ids, penalty, on_engine):
+    ids = prompt(300)
+    inputs = {"input_ids": ids} if has_ids else {}
+    for seed in (1, 2):
+        embeddings = qwen.twin.get_input_embeddings()(prompt(300, seed=seed)).detach()
+        options = GREEDY | inputs | {"inputs_embeds": embeddings, "repetition_penalty": penalty}
+        assert torch.equal(qwen.model.generate(**options), qwen.twin.generate(**options))
+        assert (last_request(qwen.model).on_engine, last_request(qwen.model).cached) == (on_engine, 0)
+
+
+def test_padded_rows_of_embeddings(qwen):
+    embeddings = qwen.twin.get_input_embeddings()(prompt(9, batch=3)).detach()
+    mask = (torch.arange(9) >= torch.tensor([[0], [8], [3]])).long()
+    assert_same_generation(qwen.model, qwen.twin, None, inputs_embeds=embeddings, attention_mask=mask)
+    assert last_request(qwen.model).on_engine
+
+
+def test_the_sizes_of_a_batch_and_of_the_cache_are_options(qwen):
+    model = qwen.load(cache_tokens=64, max_batch=2, max_prefill_tokens=5)
+    assert qwen.continues(model)
+    with pytest.raises(torch.OutOfMemoryError, match="The KV cache holds 64 tokens"):
+        model.generate(prompt(65), **GREEDY)
+    assert accelerate_awq(model).generate(prompt(65), **GREEDY).shape[1] == 81
+    with pytest.raises(ValueError, match=r"max_batch is 0. Give a whole number of 1 or more"):
+        accelerate_awq(model, max_batch=0)
+    with pytest.raises(TypeError, match=r"There is no option 'speculative'. Choose from mode, "):
+        accelerate_awq(model, speculative=True)
 
 
 def test_a_checkpoint_s_own_use_cache_false_does_not_slow_it(qwen, monkeypatch):
