@@ -63,12 +63,14 @@ class Engine:
         self.dynamic_caches = DynamicCacheBridge(self._cache, self._lock.held)
 
     def add(self, seqs: Collection[Sequence]) -> None:
-        """Queue sequences that are new, paused or extended."""
+        """Queue sequences that are new, withdrawn or extended."""
         snapshot = self._bound_snapshot()
         plan_prefix_reuse([seq for seq in seqs if not seq.num_computed], self._model, snapshot, self.has_work)
         self._screening.prepare_for(seqs, snapshot)
         with self._lock.held():
             for seq in seqs:
+                if seq.num_computed and self._pending is not None:
+                    self._pending.step.dropped.add(seq)
                 self._scheduler.add(seq)
 
     def abort(self, seqs: Iterable[Sequence]) -> None:
@@ -79,8 +81,8 @@ class Engine:
                     self._scheduler.finish(seq, "abort")
                 self._cache.free(seq)
 
-    def pause(self, seqs: Iterable[Sequence]) -> None:
-        """Take sequences out, with no blocks, until they are added again."""
+    def withdraw(self, seqs: Iterable[Sequence]) -> None:
+        """Take sequences out, with no blocks, until they are added again. A pending token still comes."""
         with self._lock.held():
             for seq in seqs:
                 self._scheduler.withdraw(seq)
@@ -96,23 +98,25 @@ class Engine:
     def step(self) -> list[Output]:
         """Returns the tokens that have become known. A sequence may get several, or none yet.
 
+        They may be another thread's. So where threads share an engine, each reads `token_ids` of its own sequences.
+
         With overlap, a step stays pending when this returns. The next call schedules and executes its own step first,
         and only then waits for the pending one's tokens. So the device has work queued while the host does its part.
         """
         with self._lock.held():
             outputs = []
             if self._pending is not None and not self._is_worth_overlapping(self._pending):
-                outputs += self._update()
+                outputs += self._update()  # the step before, without overlap after all
             step = self._scheduler.schedule(None if self._pending is None else self._pending.step)
             outputs += [Output(seq, None, "error") for seq in step.failed]
             try:
                 launch = self._executor.execute(step)
             except Exception as error:
                 return outputs + self._recover(step, error)
-            outputs += self._update()  # of the step before, if that is still pending
+            outputs += self._update()  # the step before, while the device works on this one
             self._pending = _Pending(step, launch)
             if not (self.overlaps and self._executor.can_follow(launch)):
-                outputs += self._update()
+                outputs += self._update()  # this step, since the next could not overlap it
             return outputs
 
     def complete(self, seqs: Iterable[Sequence], new_tokens: int = FOREVER) -> None:

@@ -8,6 +8,7 @@ one used, and compute the rest in a step of the same shape.
 import hashlib
 import uuid
 from collections.abc import Collection
+from enum import Enum, auto
 
 from accelerate_awq.engine.block_hashes import BlockHashes
 from accelerate_awq.engine.execution.paged_model import PagedModel
@@ -20,24 +21,39 @@ _MAX_INVARIANT_SEQS = 16  # a CPU's head rounds more rows differently
 _MIN_SPLIT_PROMPT = 128  # tokens. A shorter prompt would lose more by a further step than a cache could save
 
 
+class _Sharing(Enum):
+    ANY_BLOCKS = auto()
+    SPLIT_PROMPT = auto()  # any blocks too, but what follows the prompt's last full block is a step of its own
+    WITHIN_BATCH = auto()  # only among the sequences that were added together
+
+
 def plan_prefix_reuse(seqs: Collection[Sequence], model: PagedModel, snapshot: ModelSnapshot, is_busy: bool) -> None:
     """Set `block_hashes` and `chunk_boundary` of sequences that have no blocks yet, and were added together."""
-    is_invariant = model.summary is not None and model.summary.is_batch_invariant and len(seqs) <= _MAX_INVARIANT_SEQS
-    shares_freely = is_invariant or is_busy  # beside other requests the steps differ from run to run anyway
-    splits_prompt = not shares_freely and len(seqs) == 1
-    private_salt = None if shares_freely or splits_prompt else uuid.uuid4().bytes  # a batch shares only within itself
-    prefill_differs = model.cache.prefill_differs
+    if not seqs:
+        return
+    sharing = _sharing(len(seqs), model, is_busy)
+    batch_salt = uuid.uuid4().bytes if sharing is _Sharing.WITHIN_BATCH else None
+    min_length = _MIN_SPLIT_PROMPT if sharing is _Sharing.SPLIT_PROMPT else BLOCK_SIZE
     for seq in seqs:
         seq.block_hashes = None
         seq.chunk_boundary = 0 if seq.request.prompt_embeds is None else seq.prompt_len
-        is_long = len(seq.token_ids) > (_MIN_SPLIT_PROMPT if splits_prompt else BLOCK_SIZE)
-        if not is_long or not _is_known_by_its_tokens(seq, model) or snapshot.no_prefix_cache_reason is not None:
+        if len(seq.token_ids) <= min_length or not _is_known_by_its_tokens(seq, model):
             continue
-        identity = private_salt or snapshot.weights_hash, seq.request.cache_scope, seq.request.position_offset
-        root = hashlib.sha256(repr(identity).encode()).digest()
-        seq.block_hashes = BlockHashes(root, seq.prefill_len if prefill_differs else FOREVER)
-        if splits_prompt:  # where a repeated call's prefix will end
+        if snapshot.no_prefix_cache_reason is not None:
+            continue
+        identity = batch_salt or snapshot.weights_hash, seq.request.cache_scope, seq.request.position_offset
+        # Where a model computes a prompt in another way than an answer, an answer cannot serve as a later prompt.
+        max_tokens = seq.prefill_len if model.cache.prefill_differs else FOREVER
+        seq.block_hashes = BlockHashes(hashlib.sha256(repr(identity).encode()).digest(), max_tokens)
+        if sharing is _Sharing.SPLIT_PROMPT:
             seq.chunk_boundary = (len(seq.token_ids) - seq.request.num_logits) // BLOCK_SIZE * BLOCK_SIZE
+
+
+def _sharing(num_seqs: int, model: PagedModel, is_busy: bool) -> _Sharing:
+    is_invariant = model.summary is not None and model.summary.is_batch_invariant and num_seqs <= _MAX_INVARIANT_SEQS
+    if is_invariant or is_busy:  # beside other requests the steps differ from run to run anyway
+        return _Sharing.ANY_BLOCKS
+    return _Sharing.SPLIT_PROMPT if num_seqs == 1 else _Sharing.WITHIN_BATCH
 
 
 def _is_known_by_its_tokens(seq: Sequence, model: PagedModel) -> bool:

@@ -29,7 +29,7 @@ class SamplingParams:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     biases: tuple[Bias, ...] = ()
-    processors: tuple[Callable[[Tensor, Tensor], Tensor], ...] = ()  # transformers', after the penalties
+    processors: tuple[Callable[[Tensor, Tensor], Tensor], ...] = ()  # after the penalties; see `Request`
     top_logprobs: int | None = None  # how many to report beside each token's log-probability, if that is wanted
 
     @property
@@ -77,6 +77,8 @@ class OutputKind(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Request:
+    """Processors and criteria run under the engine's lock, so they must be transformers' own, and not the caller's."""
+
     sampling: SamplingParams = SamplingParams()
     stop: StopRules = StopRules()
     seed: int = 0
@@ -84,6 +86,7 @@ class Request:
 
     output: OutputKind = OutputKind.TOKENS
     num_logits: int = 1  # for LOGITS: how many of the last tokens need them
+    caller: object = None  # for LOGITS: one pass through the model has only one caller's rows
     records_timestamps: bool = False
 
     prompt_embeds: Tensor | None = None  # [prompt tokens, features], which the model reads in the place of their ids
@@ -95,9 +98,13 @@ class Request:
     cache_scope: str = ""  # whose text this is; only sequences with the same share blocks
 
     # For a caller who waits for all its rows and may read their cache. Such a sequence goes first, is never pre-empted,
-    # and has its blocks until it is aborted.
+    # and has its blocks until it is aborted. Once it has ended, it can be truncated, forked, extended and added again.
     keeps_blocks: bool = False
     keeps_windows: bool = False  # also those that a sliding window has left behind
+
+    def __post_init__(self) -> None:
+        if self.output is OutputKind.LOGITS and not self.keeps_blocks:
+            raise ValueError("A request for logits must keep its blocks.")
 
     @property
     def needs_tokens_on_host(self) -> bool:

@@ -24,13 +24,14 @@ class _Round:
     """One call of `schedule`."""
 
     prefill_budget: int  # prompt tokens that the step can still take
-    pending_rows: dict[Sequence, int | None]  # all of the pending step, with the row of its token if it gets one
     output: SchedulerOutput = field(default_factory=SchedulerOutput)
+    pending: set[Sequence] = field(default_factory=set)  # those in the pending step
+    pending_rows: dict[Sequence, int] = field(default_factory=dict)  # where it chooses a token for one, the row
 
     @property
     def is_idle(self) -> bool:
-        """Whether nothing is under way that will free blocks or a place."""
-        return not self.output.batch and not self.pending_rows
+        """Whether no step is under way. A sequence at its `wait_at` does not count: its caller may be waiting too."""
+        return not self.output.batch and not self.pending
 
 
 class Scheduler:
@@ -58,6 +59,8 @@ class Scheduler:
         self.max_prefill_tokens = config.max_prefill_tokens or (256 if is_cpu else 2048)
 
     def add(self, seq: Sequence) -> None:
+        if seq.finish_reason is not None:  # while it was withdrawn
+            return
         if seq.num_computed:  # it has kept its blocks
             self.running[seq] = None
         else:
@@ -91,7 +94,9 @@ class Scheduler:
 
     def schedule(self, pending: SchedulerOutput | None) -> SchedulerOutput:
         """Plan a step, and allocate what it writes. `pending` is the step before, if its tokens are not read yet."""
-        this = _Round(self.max_prefill_tokens, {} if pending is None else self._commit_pending(pending))
+        this = _Round(self.max_prefill_tokens)
+        if pending is not None:
+            self._commit_pending(this, pending)
         self._preempt_background_for_waiting()
         self._schedule_running(this)
         self._schedule_waiting(this)
@@ -100,28 +105,28 @@ class Scheduler:
         self._add_bitmasks(this.output)
         return this.output
 
-    def _commit_pending(self, pending: SchedulerOutput) -> dict[Sequence, int | None]:
+    def _commit_pending(self, this: _Round, pending: SchedulerOutput) -> None:
         """The device runs steps in order, so the next may count on all that the pending one writes."""
-        rows: dict[Sequence, int | None] = {}
-        next_row = 0
+        first_row = 0
         for item in pending.batch:
-            if item.seq in self.running:
-                self._cache.commit(item.seq, item.stop)
-            rows[item.seq] = next_row if item.num_logits else None
-            next_row += item.num_logits
-        return rows
+            if item.seq not in pending.dropped:
+                this.pending.add(item.seq)
+                if item.seq in self.running:
+                    self._cache.commit(item.seq, item.stop)
+                if item.num_logits:
+                    this.pending_rows[item.seq] = first_row
+            first_row += item.num_logits
 
     def _schedule_running(self, this: _Round) -> None:
         """By rank and then by age. Those that come last are the first to be pre-empted."""
         queue = deque(sorted(self.running, key=rank))
         while queue:
             seq = queue.popleft()
-            pending_row = this.pending_rows.get(seq)
-            if pending_row is not None:
-                self._schedule_pending_token(this, seq, pending_row)
+            if seq in this.pending_rows:
+                self._schedule_pending_token(this, seq, this.pending_rows[seq])
                 continue
             is_decoding = seq.num_computed == len(seq.token_ids) - 1
-            if len(seq.token_ids) >= seq.pause_at or not (is_decoding or this.prefill_budget):
+            if len(seq.token_ids) >= seq.wait_at or not (is_decoding or this.prefill_budget):
                 continue
             item = self._next_chunk(seq, max(this.prefill_budget, 1))
             if self._allocate_or_preempt(this, item, victims=queue):
@@ -132,7 +137,7 @@ class Scheduler:
     def _schedule_pending_token(self, this: _Round, seq: Sequence, row: int) -> None:
         """That token may turn out to end the answer. So nobody is pre-empted for it: without room it skips a step."""
         index = len(seq.token_ids)
-        if index + 1 >= min(seq.pause_at, seq.max_len):
+        if index + 1 >= min(seq.wait_at, seq.max_len):
             return
         item = Scheduled(seq, index, index + 1, 1, pending_row=row)
         if self._cache.allocate(item):
@@ -140,14 +145,16 @@ class Scheduler:
 
     def _allocate_or_preempt(self, this: _Round, item: Scheduled, victims: deque[Sequence]) -> bool:
         """Take blocks from the last `victims` until there are enough. False if the sequence itself had to give way."""
+        seq = item.seq
         while not self._cache.allocate(item):
-            victim = victims.pop() if victims else item.seq
-            if victim.request.keeps_blocks:
-                self._fail(this.output, victim, self._cache.out_of_memory(len(victim.token_ids)))
+            if victims and not victims[-1].request.keeps_blocks:
+                self._preempt(victims.pop())
+                continue
+            if seq.request.keeps_blocks or len(self.running) == 1:  # alone, it would only come to this place again
+                self._fail(this.output, seq, self._cache.out_of_memory(len(seq.token_ids)))
             else:
-                self._preempt(victim)
-            if victim is item.seq:
-                return False
+                self._preempt(seq)
+            return False
         return True
 
     def _schedule_waiting(self, this: _Round) -> None:
@@ -160,7 +167,7 @@ class Scheduler:
 
     def _admit(self, this: _Round, seq: Sequence) -> Scheduled | None:
         """Its first chunk, or None if it cannot start now."""
-        if seq in this.pending_rows:  # it was pre-empted, and its newest token is still to be read
+        if seq in this.pending:  # it was pre-empted, and its newest token is still to be read
             return None
         if not (self._has_place_for(seq) or this.is_idle):
             return None

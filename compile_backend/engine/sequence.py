@@ -42,7 +42,8 @@ class Sequence:
         self.token_ids = array("q", prompt)  # the answer is appended
         self.prompt_len = len(self.token_ids)
         self.prefill_len = self.prompt_len  # the tokens that transformers would not have decoded one by one
-        self.pause_at = FOREVER  # a length. A caller who must see each token before the next step moves it along
+        # With `keeps_blocks`, a caller who must see each token before the next step moves this length along.
+        self.wait_at = FOREVER
 
         # The cache holds the first `num_computed` tokens. While decoding, those are all but the newest.
         self.num_computed = 0
@@ -74,9 +75,11 @@ class Sequence:
         return torch.from_numpy(np.array(self.token_ids[:]))[None]  # an array that NumPy is reading cannot grow
 
     def extend(self, token_ids: list[int], request: Request) -> None:
-        """Go on with a sequence that has kept its blocks, for another request. It must then be added again."""
-        if request.position_offset != self.request.position_offset:
-            self.block_hashes = None  # they stand for one offset
+        """Go on with a sequence that has ended and kept its blocks. It must then be added again."""
+        old = self.request
+        is_same_text = (request.position_offset, request.cache_scope) == (old.position_offset, old.cache_scope)
+        if not (is_same_text and request.prefix_cache and request.prompt_embeds is None):
+            self.block_hashes = None
         is_decoding = len(token_ids) == 1 and self.num_computed > 0
         self.token_ids.extend(token_ids)
         self.prompt_len = len(self.token_ids)

@@ -44,6 +44,7 @@ class Scheduled(NamedTuple):
 class SchedulerOutput:
     batch: list[Scheduled] = field(default_factory=list)
     failed: list[Sequence] = field(default_factory=list)  # which the scheduler had to end, as for want of memory
+    dropped: set[Sequence] = field(default_factory=set)  # that ended while the step was pending, and were extended
 
 
 @dataclass

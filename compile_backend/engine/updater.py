@@ -21,7 +21,7 @@ class Updater:
         outputs = []
         for item in step.batch:
             seq = item.seq
-            if seq.finish_reason is not None:  # it ended while this step was pending, so its share is dropped
+            if seq.finish_reason is not None or seq in step.dropped:  # it ended while this step was pending
                 continue
             if not item.num_logits:
                 self._commit(seq, item.stop)

@@ -7,7 +7,7 @@ from accelerate_awq.engine.sequence import Sequence
 
 def rank(seq: Sequence) -> int:
     """Lower goes first. A caller who holds blocks and waits for all its rows does not queue behind a batch job."""
-    return -1 if seq.request.keeps_blocks else seq.priority
+    return -1 if seq.request.keeps_blocks else max(seq.priority, 0)
 
 
 class WaitingQueue:

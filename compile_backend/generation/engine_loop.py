@@ -31,7 +31,7 @@ def decode(
     is_stopped = torch.zeros(len(seqs), dtype=torch.bool, device=input_ids.device) if criteria else None
     if waits:
         for seq in seqs:
-            seq.pause_at = seq.prompt_len + 1
+            seq.wait_at = seq.prompt_len + 1
     engine.add(seqs)
 
     running = dict(enumerate(seqs))
@@ -46,12 +46,12 @@ def decode(
             if pad_token_id is not None or is_stopped.all():  # without padding, a row goes on until all have stopped
                 for row in is_stopped.nonzero()[:, 0].tolist():
                     running.pop(row, None)
-                    seqs[row].pause_at = 0
+                    seqs[row].wait_at = 0
         if streamer is not None:
             streamer.put(torch.tensor(column, device="cpu"))
         if waits:
             for seq in running.values():
-                seq.pause_at += 1
+                seq.wait_at += 1
     if streamer is not None:
         streamer.end()
     if criteria:

@@ -26,7 +26,8 @@ class PagedCache:
         self.mask = mask
         self._engine = engine
         self._bridge = engine.dynamic_caches
-        self.request = Request(keeps_blocks=True, keeps_windows=self._bridge.needs_whole_windows(cache))
+        keeps_windows = self._bridge.needs_whole_windows(cache)
+        self.request = Request(caller=id(self), keeps_blocks=True, keeps_windows=keeps_windows)
         self.seqs = [Sequence(row[own].tolist(), self.request) for row, own in zip(token_ids, mask, strict=True)]
         # transformers' own layers, how many columns they hold, and which of their rows each of ours began as.
         self._layers: list[Any] | None = cache.layers

@@ -64,7 +64,7 @@ class Worker:
             return
         choices.is_paused = is_paused
         if is_paused:
-            choices.engine.pause(choices.unfinished)
+            choices.engine.withdraw(choices.unfinished)
         else:
             choices.engine.add(choices.unfinished)
 

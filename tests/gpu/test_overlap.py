@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from accelerate_awq import accelerate_awq, quantize
-from accelerate_awq.engine import Bias, SamplingParams, StopRules
+from accelerate_awq.engine import Bias, Request, SamplingParams, Sequence, StopRules
 from accelerate_awq.engine.execution.sampling_metadata import SamplingMetadata
 from accelerate_awq.serving.commands import Commands
 from accelerate_awq.serving.processing.request_processor import EngineRequest
@@ -178,6 +178,33 @@ def test_an_interrupt_between_two_launches_spoils_no_other_sequence(model, graph
                 waits["interrupts"] += 1
     assert waits["interrupts"] >= 5
     assert [seq.output_ids for seq in seqs] == expected
+
+
+def test_a_sequence_that_ends_while_it_is_withdrawn_stays_ended(model):
+    with open_engine(model) as engine:
+        engine.add([seq := sequence([5, 6], 1)])
+        engine.step()
+        engine.withdraw([seq])
+        engine.step()
+        engine.add([seq])
+        assert (seq.finish_reason, engine.has_work) == ("length", False)
+
+
+def test_a_sequence_that_is_extended_and_forked_takes_nothing_from_its_pending_step(model):
+    twin, text = twin_of(model), prompt(13)[0].tolist()
+    first = int(twin.generate(torch.tensor([text]), max_new_tokens=1)[0, -1])
+    with open_engine(model) as engine:
+        seq = Sequence(text, Request(stop=StopRules(9, frozenset([first])), keeps_blocks=True))
+        engine.add([seq])
+        engine.complete([seq])
+        assert engine._pending is not None
+        seqs = [seq, *engine.dynamic_caches.fork([seq])]
+        for index, each in enumerate(seqs):
+            each.extend([7 + index] * 5, Request(stop=StopRules(6), keeps_blocks=True))
+        engine.add(seqs)
+        engine.complete(seqs)
+    for each in seqs:
+        assert each.as_tensor().tolist() == twin.generate(each.as_tensor()[:, :19], max_new_tokens=6).tolist()
 
 
 def test_after_2000_requests_every_step_is_a_replay_and_nothing_has_grown(model, graphs):

@@ -26,7 +26,7 @@ class Buffers:
         self.arrays = {name: tensor.numpy() for name, tensor in on_host.items()}
 
     def send(self) -> None:
-        """Give `tensors` the values of `arrays`."""
+        """Give `tensors` the values of `arrays`, which may be written again at once, while the copy is under way."""
         if self._transfers is not None:
             self._transfers.send(self._host, self._device)
         elif self._device is not self._host:

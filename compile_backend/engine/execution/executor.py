@@ -75,10 +75,17 @@ def split_into_passes(batch: list[Scheduled], mixes_prefill: bool) -> list[list[
         return [batch]
     passes: dict[Hashable, list[Scheduled]] = {OutputKind.TOKENS: []}
     for item in batch:
-        is_scored = item.output is OutputKind.PROMPT_LOGPROBS  # its logits take much memory
-        is_alone = is_scored or item.has_embeds or (not mixes_prefill and item.num_tokens > 1)
-        passes.setdefault(item.seq if is_alone else item.output, []).append(item)
+        passes.setdefault(_pass_key(item, mixes_prefill), []).append(item)
     return [own for own in passes.values() if own]
+
+
+def _pass_key(item: Scheduled, mixes_prefill: bool) -> Hashable:
+    is_scored = item.output is OutputKind.PROMPT_LOGPROBS  # its logits take much memory
+    if is_scored or item.has_embeds or (not mixes_prefill and item.num_tokens > 1):
+        return item.seq
+    if item.output is OutputKind.LOGITS:  # a dynamic RoPE gives all rows of a pass the frequencies of the longest
+        return item.seq.request.caller
+    return OutputKind.TOKENS
 
 
 def _with_tokens(output: ModelOutput, batch: list[Scheduled], sampled: Sampled, tokens: list[Token]) -> ModelOutput:

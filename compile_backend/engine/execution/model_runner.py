@@ -95,7 +95,9 @@ class ModelRunner:
 
     def _prepare(self, batch: list[Scheduled]) -> _Bound:
         model = self.model
-        if model.decoder.dynamic_ropes:  # each chunk of a prompt is rotated as the whole would be
+        if model.decoder.dynamic_ropes:
+            # Each chunk of a prompt is rotated as the whole would be. Only LOGITS reach lengths at which the
+            # frequencies change: whoever asks for TOKENS must stay within `Decoder.rope_limit`.
             model.update_rope(max(len(item.seq.token_ids) + item.seq.request.position_offset for item in batch) - 1)
         shape = BatchShape.of(batch)
         may_compile = shape.is_decode or shape.tokens <= model.decoder.max_traced_prompt

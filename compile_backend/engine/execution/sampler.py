@@ -12,6 +12,7 @@ from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.engine.execution.buffers import Buffers
 from accelerate_awq.engine.execution.inputs import InputBuffers
 from accelerate_awq.engine.execution.sampling_metadata import SamplerShape, SamplingMetadata, SamplingTensors
+from accelerate_awq.engine.request import Request
 from accelerate_awq.engine.sequence import Sequence, Token
 from accelerate_awq.engine.step import Scheduled
 from accelerate_awq.model_patches.parallel import ranks
@@ -37,7 +38,7 @@ class Sampler:
 
     def prepare(self, batch: list[Scheduled], inputs: InputBuffers, is_captured: bool) -> "SamplingStep":
         """While the same sequences go on by a token each, their settings stay on the device."""
-        places = [(item.seq, item.stop) for item in batch for _ in range(item.num_logits)]
+        places = [(item.seq, item.seq.request, item.stop) for item in batch for _ in range(item.num_logits)]
         last = self._last if self._last is not None and self._last.next_places == places else None
         self._last = None
         metadata = SamplingMetadata.of(batch) if last is None else last.metadata
@@ -81,9 +82,9 @@ class SamplingStep:
         self.metadata = metadata
         self.tensors = tensors
         self.bitmasks = _bitmasks_by_row(batch) if metadata.needs_tokens_on_host else {}
-        self.next_places: list[tuple[Sequence, int]] | None = None  # of a step that can reuse the settings
+        self.next_places: list[tuple[Sequence, Request, int]] | None = None  # of a step that can reuse the settings
         if not any(item.draft for item in batch):
-            self.next_places = [(item.seq, item.stop + 1) for item in batch if item.num_logits]
+            self.next_places = [(item.seq, item.seq.request, item.stop + 1) for item in batch if item.num_logits]
         self._sampler = sampler
         self._inputs = inputs
         self._logprobs: list[Tensor] = []
@@ -99,7 +100,10 @@ class SamplingStep:
         return found
 
     def feed(self) -> None:
-        """Replace the placeholders in the input, and add each row's token to its history. It can be done twice."""
+        """Replace the placeholders in the input, and add each row's token to its history. It can be done twice.
+
+        A token of -1 is fed as 0. Its sequence fails once the host has read it, and this step's share is then dropped.
+        """
         last_tokens = None if self._sampler.transfers is None else self._sampler.last_tokens
         history = self.tensors.history if self.tensors.shape.history else None
         if last_tokens is None and history is None:

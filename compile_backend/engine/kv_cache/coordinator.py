@@ -20,7 +20,8 @@ class CacheCoordinator:
         self.cache = cache
         limit = MemoryLimit(cache, is_tensor_parallel)
         self.managers = [MANAGERS[group.kind](BlockPool(group, limit.max_blocks)) for group in cache.groups]
-        self.text_pool = self.managers[0].pool  # it has a block for every 16 tokens of every text
+        # Group 0 is always that of full attention, if need be with no layers. So it has blocks for every text.
+        self.text_pool = self.managers[0].pool
         self.sizer = CacheSizer(self.managers, limit)
         self._attached: set[Sequence] = set()
 
@@ -46,17 +47,21 @@ class CacheCoordinator:
         return pool.ensure_free(ceil_div(len(seq.token_ids), BLOCK_SIZE) - num_held_by_others + spare_blocks)
 
     def attach(self, seq: Sequence, prefix: Prefix = NO_PREFIX) -> None:
+        self.free(seq)
         for manager in self.managers:
             manager.attach(seq, prefix)
         self._attached.add(seq)
         seq.num_computed = len(prefix.hashes) * BLOCK_SIZE
 
     def allocate(self, item: Scheduled) -> bool:
+        """After False, some groups may have more blocks than before. A share that was allocated earlier still is."""
         return all(manager.allocate(item) for manager in self.managers)
 
     def commit(self, seq: Sequence, num_computed: int) -> None:
-        """Keep this many tokens of what the sequence's last step has written. Doing so again changes nothing."""
+        """Keep this many tokens of what the sequence's last step has written."""
         if num_computed == seq.num_computed:
+            # An overlapped step is committed before the next is scheduled, and comes here again with its update.
+            # By then the managers have allocated for that next step, which they must not give up.
             return
         filled = {}
         if seq.block_hashes is not None:

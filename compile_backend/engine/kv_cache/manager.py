@@ -41,7 +41,7 @@ class CacheManager(ABC):
 
     @abstractmethod
     def allocate(self, item: Scheduled) -> bool:
-        """Give the sequence what this share of a step writes to. Without room it keeps what it had, and gets False."""
+        """Give the sequence what this share of a step writes to. False if there is no room."""
 
     @abstractmethod
     def commit(self, seq: Sequence, num_computed: int, filled: dict[int, bytes]) -> None:

@@ -28,7 +28,9 @@ from accelerate_awq.model_patches.paged.cache_specs import (
 _WINDOW_SLACK = 64  # tokens that a window keeps beyond its own, so that a caller can take a draft back
 _MIN_WINDOW_BLOCKS = 256  # that are wanted for prefixes
 _MIN_STATE_SLOTS = 32  # the same: a long draft, and the snapshots of a few chats
-_LATEST_SNAPSHOTS = 2  # a chat template may write the last few tokens of a turn differently in the next
+# A chat template may write the last few tokens of a prompt or an answer differently in the next turn. So each of the
+# two has snapshots at this many of its last block boundaries.
+_SNAPSHOTS_AT_AN_END = 2
 
 
 class FullAttentionManager(CacheManager):
@@ -67,7 +69,7 @@ class FullAttentionManager(CacheManager):
             del self._tables[seq]
 
     def fork(self, parent: Sequence, child: Sequence) -> None:
-        self._tables[child] = list(self._tables[parent])
+        self._tables[child] = self._tables[parent][: ceil_div(parent.num_computed, BLOCK_SIZE)]
         self.pool.add_references(self._tables[child])
 
     def can_truncate(self, seq: Sequence, length: int) -> bool:
@@ -184,8 +186,8 @@ class _States:
 
     current: int  # after the committed tokens. The null block reads as zeros
     planned: dict[int, int] = field(default_factory=dict)  # those that the scheduled step writes, by their lengths
-    snapshot_lengths: frozenset[int] = frozenset()  # at which the prefix cache is to get a state
-    latest_snapshots: deque[bytes] = field(default_factory=deque)  # those taken along the way, of which few stay
+    snapshot_lengths: frozenset[int] = frozenset()  # of the prompt's snapshots, which are known from the start
+    rolling_snapshots: deque[bytes] = field(default_factory=deque)  # the answer's, of which the latest stay
 
 
 class RecurrentManager(CacheManager):
@@ -211,15 +213,16 @@ class RecurrentManager(CacheManager):
         self.pool.add_references([states.current])
         if seq.block_hashes is not None:
             last = seq.block_hashes.count(len(seq.token_ids) - seq.request.num_logits)
-            boundaries = [prefix.num_seen, *range(last, last - _LATEST_SNAPSHOTS, -1)]
+            boundaries = [prefix.num_seen, *range(last, last - _SNAPSHOTS_AT_AN_END, -1)]
             states.snapshot_lengths = frozenset(count * BLOCK_SIZE for count in boundaries)
         self._states[seq] = states
 
     def allocate(self, item: Scheduled) -> bool:
         states = self._states[item.seq]
         needed = range(item.stop - len(item.draft), item.stop + 1)
-        is_new = states.current == NULL_BLOCK  # from its next step on, it reads one slot while it writes another
-        if not self.pool.ensure_free(len(needed) + is_new - len(states.planned)):
+        # Checked and not taken: from its second step on, a sequence reads one slot while it writes another.
+        headroom = 1 if states.current == NULL_BLOCK else 0
+        if not self.pool.ensure_free(len(needed) + headroom - len(states.planned)):
             return False
         self._drop_planned(states)
         for length in needed:
@@ -236,7 +239,7 @@ class RecurrentManager(CacheManager):
             if length in states.snapshot_lengths and length in states.planned:
                 self.pool.cache(states.planned[length], block_hash)
             elif length in states.planned:
-                self._cache_latest(states, states.planned[length], block_hash)
+                self._roll_snapshots(states, states.planned[length], block_hash)
         self.pool.release(states.current)
         states.current = states.planned.pop(num_computed)
         self._drop_planned(states)  # among them the states after rejected draft tokens
@@ -283,24 +286,24 @@ class RecurrentManager(CacheManager):
         return 2 * num_seqs
 
     def blocks_wanted(self, text_blocks: int, num_seqs: int) -> int:
-        return max(self.blocks_needed(text_blocks, num_seqs) + _LATEST_SNAPSHOTS * num_seqs, _MIN_STATE_SLOTS)
+        return max(self.blocks_needed(text_blocks, num_seqs) + _SNAPSHOTS_AT_AN_END * num_seqs, _MIN_STATE_SLOTS)
 
     def max_draft_tokens(self) -> int:
-        """Drafts leave the more recent half of the snapshots alone."""
+        """Snapshots count as free, and the oldest are taken first. So drafts leave the more recent half alone."""
         return self.pool.num_free // 2
 
     @property
     def bytes_per_draft_token(self) -> int:
         return self.pool.group.block_bytes
 
-    def _cache_latest(self, states: _States, slot: int, block_hash: bytes) -> None:
+    def _roll_snapshots(self, states: _States, slot: int, block_hash: bytes) -> None:
         """Nobody knows where an answer will end. So each boundary's state is cached, in the place of an earlier one."""
         if self.pool.find(block_hash) is not None:
             return
         self.pool.cache(slot, block_hash)
-        states.latest_snapshots.append(block_hash)
-        if len(states.latest_snapshots) > _LATEST_SNAPSHOTS:
-            self.pool.evict(states.latest_snapshots.popleft())
+        states.rolling_snapshots.append(block_hash)
+        if len(states.rolling_snapshots) > _SNAPSHOTS_AT_AN_END:
+            self.pool.evict(states.rolling_snapshots.popleft())
 
     def _drop_planned(self, states: _States) -> None:
         for slot in states.planned.values():

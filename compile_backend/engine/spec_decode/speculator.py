@@ -1,5 +1,6 @@
 """Which draft tokens are worth a row of the next step. Nothing here reads a clock, so a call repeats its steps."""
 
+import contextlib
 import heapq
 from collections.abc import Collection, Iterator
 from itertools import islice
@@ -99,7 +100,10 @@ def _takes_drafts(seq: Sequence) -> bool:
 
 def _within_rules(seq: Sequence, proposal: Iterator[DraftToken]) -> Iterator[tuple[Sequence, DraftToken]]:
     """What a grammar forces goes before any proposal, and no draft reaches past the answer's limit."""
-    forced = [] if seq.request.grammar is None else seq.request.grammar.forced()
+    forced = []
+    if seq.request.grammar is not None:
+        with contextlib.suppress(Exception):  # a grammar that has failed ends its sequence when its mask is asked for
+            forced = seq.request.grammar.forced()
     if forced:
         proposal = (DraftToken(token_id, 1.0) for token_id in forced)
     room = max(seq.max_len - len(seq.token_ids) - 1, 0)

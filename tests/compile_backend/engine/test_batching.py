@@ -199,6 +199,15 @@ def test_a_failed_prompt_harms_no_other(qwen, small):
     assert (good.output_ids, type(bad.error)) == (alone(qwen.twin, ids(4), 5), IndexError)
 
 
+def test_of_two_callers_that_hold_their_blocks_only_the_one_without_room_fails(small):
+    first, second = seqs = [sequence(ids(length, length), 10, keeps_blocks=True) for length in (30, 17)]
+    with sized_engine(small, tokens=64) as engine:
+        engine.add(seqs)
+        engine.complete(seqs)
+        engine.abort(seqs)
+    assert (type(first.error), second.finish_reason) == (torch.OutOfMemoryError, "length")
+
+
 def test_padded_batches_replay_recorded_graphs(qwen):
     prompts = [ids(length, length) for length in (3, 9, 20, 5, 7)]
     with simulated_graphs() as graphs:

@@ -270,6 +270,17 @@ def test_a_window_frees_the_blocks_behind_it_and_its_text_can_still_be_reused():
     assert last_request(model).cached == 0
 
 
+def test_a_lone_prompt_whose_window_cannot_grow_fails_and_does_not_start_over(monkeypatch):
+    model = copy.deepcopy(pair(WINDOWS)[0])
+    with open_engine(model, prefix_cache=False, max_prefill_tokens=48) as engine:
+        window = engine._cache.managers[1].pool
+        window.shrink(4)
+        monkeypatch.setattr(window, "_max_blocks", lambda _: 4)
+        engine.add([seq := sequence(prompt(200)[0].tolist(), 2)])
+        engine.step(), engine.step()
+    assert isinstance(seq.error, torch.OutOfMemoryError)
+
+
 def test_a_limit_on_mamba_s_step_holds_in_prompts_as_in_transformers():
     model = tiny_architecture("zamba2", time_step_min=0.05)
     twin = twin_of(model)
