@@ -5,6 +5,7 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from accelerate_awq.custom_ops.cpu.thread_count import describe_threads
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.custom_ops.weights.screen import BITS
@@ -38,6 +39,8 @@ def describe(model: PreTrainedModel) -> str:
         rows.append(("decode step", "eager: accelerate_awq(model) has not been called"))
     else:
         rows += _generation(generate, fallbacks)
+    if model.device.type == "cpu":
+        rows.append(("threads", describe_threads()))
     rows += [("tuned", f"{call}: {choice}") for call, choice in tuning_log.choices.items() if choice != "default"]
     rows += [("fallback", reason) for reason in fallbacks] or [("fallbacks", "none")]
     return "\n".join(f"{label:<13}{text}" for label, text in rows)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import typer
 
+from accelerate_awq.custom_ops.cpu.thread_count import limit_threads
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime.chips import Chip, chip_of, processor_name
 from accelerate_awq.doctor.device import check_kernels, check_models
@@ -72,6 +73,7 @@ def for_target(chip: Chip, as_json: bool) -> None:
 def for_device(where: torch.device, as_json: bool) -> None:
     report = _Report(as_json)
     if where.type == "cpu":
+        limit_threads()
         report.describe(kind="CPU", name=processor_name(), threads=f"{torch.get_num_threads()} threads")
     else:
         report.describe(kind=device_for(where).name, name=chip_of(where).name, target=chip_of(where).target)

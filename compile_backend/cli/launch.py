@@ -11,6 +11,8 @@ from typing import Annotated
 
 import typer
 
+from accelerate_awq.custom_ops.cpu.cores import usable_cores
+
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 5  # for the others to report and end, once a rank has failed
 
@@ -46,7 +48,7 @@ def launch(
 
 def _environment(rank: int, ranks: int, store: Path) -> dict[str, str]:
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    threads = {"OMP_NUM_THREADS": str(max((os.cpu_count() or 1) // ranks, 1))}
+    threads = {"OMP_NUM_THREADS": str(max(usable_cores().count // ranks, 1))}
     group = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
     network = {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback, "ACCELERATE_AWQ_RENDEZVOUS": str(store)}
     return threads | dict(os.environ) | group | network

@@ -10,6 +10,7 @@ import torch
 from transformers import PreTrainedModel
 
 from accelerate_awq.config import EngineConfig
+from accelerate_awq.custom_ops.cpu.thread_count import limit_threads
 from accelerate_awq.custom_ops.cpu.threads import sole_thread_pool
 from accelerate_awq.custom_ops.runtime import interrupts
 from accelerate_awq.custom_ops.runtime.streams import made_current
@@ -51,6 +52,8 @@ class EnginePool:
 
     @contextmanager
     def session(self) -> Iterator["Session"]:
+        if self.model.device.type == "cpu":
+            limit_threads()
         snapshot = interrupts.allowed(lambda: ModelSnapshot(self.model, self.config))  # which may build the kernels
         session = Session(self, snapshot)
         try:

@@ -17,6 +17,7 @@ from transformers import (
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING as LOADERS
 from transformers.utils import cached_file
 
+from accelerate_awq.custom_ops.cpu.thread_count import limit_threads
 from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.errors import CheckpointError, MissingWeights
@@ -41,6 +42,7 @@ _STANDARD_ERRORS = 8
 
 def load_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
     """A causal language model on the best device, unless `options` place it, with every weight from its files."""
+    limit_threads()
     name = os.path.expanduser(name_or_path)
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
     check_folder(name, options.get("subfolder"), needs_config="config" not in options)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
+from accelerate_awq.custom_ops.cpu.thread_count import limit_threads
 from accelerate_awq.custom_ops.runtime.notices import long_step
 from accelerate_awq.custom_ops.torch_compat import PARAMETERS
 from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
@@ -61,6 +62,7 @@ def quantize_model(model: PreTrainedModel, tokenizer: Any, settings: Settings, p
     if tokenizer is None and settings.method == "awq":
         raise ValueError("The method 'awq' calibrates on text. Pass the model's tokenizer, or use method='rtn'.")
 
+    limit_threads()
     original = _snapshot(model)
     with torch.inference_mode(False):
         replacements, parameters, group_size = _quantized(model, tokenizer, settings, progress)

@@ -55,8 +55,10 @@ from torch._inductor import config as inductor
 
 def state():
     settings = dynamo.get_config_copy(), inductor.get_config_copy()
-    return dict(os.environ), threading.active_count(), list(AttentionInterface()), repr(settings)
+    threads = torch.get_num_threads()
+    return dict(os.environ), threading.active_count(), list(AttentionInterface()), repr(settings), threads
 
+torch.set_num_threads(os.cpu_count() + 1)
 before, stock = state(), dict(loaders)
 import accelerate_awq
 assert state() == before
