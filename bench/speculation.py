@@ -28,11 +28,11 @@ def loops(answer: list[int]) -> bool:
     return len(ending) == 64 and any(answer[-64 - period : -period] == ending for period in range(1, 65))
 
 
-def llama_server(stack: contextlib.ExitStack, program: str, gguf: str, options: str, tokens: int) -> Contender:
+def llama_server(stack: contextlib.ExitStack, program: str, gguf: str, options: str, settings: dict) -> Contender:
     url = start(stack, program, "-m", gguf, "-t", torch.get_num_threads(), "-np", 1, "-c", 1024, *options.split()).url
 
     def answer(prompt: list[int]) -> tuple[list[int], float]:
-        body = json.dumps({"prompt": prompt, "n_predict": tokens, "temperature": 0, "return_tokens": True}).encode()
+        body = json.dumps({"prompt": prompt, "return_tokens": True, **settings}).encode()
         request = Request(f"{url.removesuffix('/v1')}/completion", body, {"Content-Type": "application/json"})
         with urlopen(request) as response:
             found = json.load(response)
@@ -44,6 +44,9 @@ def llama_server(stack: contextlib.ExitStack, program: str, gguf: str, options: 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a 4-bit checkpoint with a chat template")
+    parser.add_argument("--draft", help="a draft model, which is raced against the text's own drafts too")
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--kinds", nargs="+", choices=TASKS, default=list(TASKS), help="of task")
     parser.add_argument("--tokens", type=int, default=192)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument(
@@ -54,26 +57,33 @@ def main() -> None:
     args, medians = parser.parse_args(), {}
     model, tokenizer = load(args.model), AutoTokenizer.from_pretrained(args.model)
 
-    def ours(speculate: bool) -> Contender:
+    draft = args.draft and load(args.draft, dtype=model.dtype)
+    sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
+
+    def ours(**settings: object) -> Contender:
         def answer(prompt: list[int]) -> tuple[list[int], float]:
-            accelerate_awq(model, speculate=speculate)
+            accelerate_awq(model, **settings)
+            torch.manual_seed(0)
             ids, clock = torch.tensor([prompt], device=model.device), Clock()
-            options = {"attention_mask": torch.ones_like(ids), "do_sample": False, "streamer": clock}
+            options = {"attention_mask": torch.ones_like(ids), "streamer": clock, **sampling}
             tokens = model.generate(ids, max_new_tokens=args.tokens, **options)[0, len(prompt) :].tolist()
             return tokens, (len(tokens) - 1) / (clock.times[-1] - clock.times[1])
 
         return answer
 
     with contextlib.ExitStack() as stack:
-        field = {"on": ours(True), "off": ours(False)}
+        field = {"on": ours(draft=draft), "off": ours(speculate=False)}
+        if draft:
+            field["text alone"] = ours()
+        settings = {"n_predict": args.tokens, "temperature": args.temperature}
         for name, options in {"llama.cpp": "", "llama.cpp, n-grams": args.llama_drafts}.items():
             if args.llama_server:
-                field[name] = llama_server(stack, *args.llama_server, options, args.tokens)
+                field[name] = llama_server(stack, *args.llama_server, options, settings)
         for contender in field.values():
             contender(tokenizer.encode("One, two, one, two, one, two,"))
         print(f"{args.model} on {processor_name()}, {torch.get_num_threads()} threads")
-        for kind, texts in TASKS.items():
-            chats = ([{"role": "user", "content": text}] for text in texts)
+        for kind in args.kinds:
+            chats = ([{"role": "user", "content": text}] for text in TASKS[kind])
             prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
             runs = [{name: run(prompt) for name, run in field.items()} for prompt in prompts * args.rounds]
             if model.device.type == "cpu" and any(run["on"][0] != run["off"][0] for run in runs):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 import torch
@@ -10,6 +11,7 @@ from transformers import PreTrainedModel
 
 from accelerate_awq.config import OPTION_NAMES, EngineConfig
 from accelerate_awq.custom_ops.cpu.threads import release_thread_pool, release_thread_pool_before_forks
+from accelerate_awq.drafters.draft_model import DraftModel
 from accelerate_awq.engine import EnginePool, release_all_graphs
 from accelerate_awq.generation.batch import GenerateBatch
 from accelerate_awq.generation.generate import Generate
@@ -42,6 +44,8 @@ def accelerate_awq(model: Model, **options: Any) -> Model:
     if not inner.can_generate() or inner.config.is_encoder_decoder:
         raise TypeError(f"{type(inner).__name__} is not a decoder that generates. Load it with AutoModelForCausalLM.")
     refuse_random_weights(inner)
+    if config.draft is not None:
+        config = replace(config, draft=DraftModel.of(config.draft, inner))
     generate = Generate.of(inner)
     if generate is None and "generate" in vars(inner):
         raise ValueError("This model's generate has been replaced. Accelerate it first, or `del model.generate`.")

@@ -103,7 +103,7 @@ def _generation(generate: Generate, fallbacks: list[str]) -> list[tuple[str, str
             rows += _step(report, fallbacks)
             rows.append(("output head", _head(report, generate.model)))
             rows.append(("prefix cache", _prefix_cache(report, session.engine.stats())))
-            rows.append(("speculation", _speculation(report, last)))
+            rows.append(("speculation", _speculation(report, session.engine.stats(), last)))
     else:
         rows.append(("decode step", "eager"))
         fallbacks.append(f"the decode step is eager, because {eager_reason}")
@@ -152,11 +152,15 @@ def _head(report: EngineReport, model: PreTrainedModel) -> str:
     return f"screened by a {BITS}-bit copy of {megabytes:.0f} MB in greedy and top-k requests; screen=False saves that"
 
 
-def _speculation(report: EngineReport, last: CallStats | None) -> str:
+def _speculation(report: EngineReport, stats: EngineStats, last: CallStats | None) -> str:
     if report.no_speculation_reason is not None:
         return f"off, because {report.no_speculation_reason}"
     gain = f", {last.tokens_per_step:.2f} tokens a step in the last request" if last and last.on_engine else ""
-    return f"{report.proposer}{gain}; speculate=False turns it off"
+    sources = []
+    for name in dict.fromkeys([*report.proposers, *stats.acceptance]):
+        counts = stats.acceptance.get(name)
+        sources.append(name if counts is None else f"{name} ({counts.num_accepted} of {counts.num_drafted} accepted)")
+    return f"drafts from {' and '.join(sources)}{gain}; speculate=False turns it off"
 
 
 def _prefix_cache(report: EngineReport, stats: EngineStats) -> str:

@@ -70,5 +70,6 @@ def _flags(defaults: dict[str, object]) -> list[inspect.Parameter]:
     for field in fields(EngineConfig):
         about = field.metadata
         option = typer.Option(help=about["meaning"], min=about["least"], show_default=about["unset"] or True)
-        flags.append(flag(field.name, Annotated[types[field.name], option], field.default))
+        kind = str | None if types[field.name] is Any else types[field.name]  # such an object is given by its name
+        flags.append(flag(field.name, Annotated[kind, option], field.default))
     return flags

@@ -10,11 +10,14 @@ from accelerate_awq.engine.execution.probe import cache_bytes_per_token
 from accelerate_awq.engine.request import FOREVER, Bias, Grammar, OutputKind, Request, SamplingParams, StopRules
 from accelerate_awq.engine.sequence import Output, Sequence, Token
 from accelerate_awq.engine.session import EnginePool, Session
-from accelerate_awq.engine.stats import EngineReport, EngineStats
+from accelerate_awq.engine.spec_decode.proposer import DraftToken, StepCost
+from accelerate_awq.engine.stats import Acceptance, EngineReport, EngineStats
 
 __all__ = [
     "FOREVER",
+    "Acceptance",
     "Bias",
+    "DraftToken",
     "Engine",
     "EnginePool",
     "EngineReport",
@@ -27,6 +30,7 @@ __all__ = [
     "SamplingParams",
     "Sequence",
     "Session",
+    "StepCost",
     "StopRules",
     "Token",
     "Unsupported",

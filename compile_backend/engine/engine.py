@@ -18,7 +18,6 @@ from accelerate_awq.engine.scheduler import Scheduler
 from accelerate_awq.engine.screening import ScreenCache, Screening
 from accelerate_awq.engine.sequence import Output, Sequence
 from accelerate_awq.engine.snapshot import ModelSnapshot
-from accelerate_awq.engine.spec_decode.ngram import NgramProposer
 from accelerate_awq.engine.spec_decode.speculator import Speculator
 from accelerate_awq.engine.stats import EngineReport, EngineStats
 from accelerate_awq.engine.step import Scheduled, SchedulerOutput
@@ -50,10 +49,10 @@ class Engine:
 
         weight_bytes = sum(tensor.nbytes for tensor in snapshot.fingerprint.tensors.values())
         draft_bytes = sum(manager.bytes_per_draft_token for manager in self._cache.managers)
-        self._speculator = Speculator(self._model, NgramProposer(), write_cost=draft_bytes / weight_bytes)
+        self._speculator = Speculator(self._model, write_cost=draft_bytes / weight_bytes)
         self._scheduler = Scheduler(self._cache, self._speculator)
         self._executor = Executor(self._runner)
-        self._updater = Updater(self._scheduler, self._cache)
+        self._updater = Updater(self._scheduler, self._cache, self._speculator)
         self._pending: _Pending | None = None
 
         self.decoder = self._model.decoder
@@ -148,6 +147,10 @@ class Engine:
     def eager_reason(self) -> str | None:
         return self._model.eager_reason
 
+    @property
+    def has_drafter(self) -> bool:
+        return self._speculator.trained is not None
+
     def stats(self) -> EngineStats:
         pool = self._cache.text_pool
         return EngineStats(
@@ -157,6 +160,7 @@ class Engine:
             cache_tokens=pool.num_blocks * BLOCK_SIZE,
             held_tokens=(pool.num_blocks - pool.num_free) * BLOCK_SIZE,
             cached_tokens=pool.num_cached * BLOCK_SIZE,
+            acceptance=dict(self._speculator.acceptance),
         )
 
     def report(self) -> EngineReport:
@@ -171,10 +175,10 @@ class Engine:
             no_screen_reason=self._screening.fallback_reason(snapshot),
             no_prefix_cache_reason=snapshot.no_prefix_cache_reason,
             no_speculation_reason=self._speculator.fallback_reason if snapshot.config.speculate else "speculate=False",
-            proposer=self._speculator.proposer.description,
+            proposers=[each.name for each in (self._speculator.ngram, self._speculator.trained) if each is not None],
             cache_bytes=self._model.cache.nbytes,
             max_idle_bytes=self._cache.sizer.max_idle_bytes(),
-            fallbacks=fallback_log.reasons(self._model, cuda_graphs),
+            fallbacks=fallback_log.reasons(self._model, cuda_graphs, self._speculator),
         )
 
     def bind(self, snapshot: ModelSnapshot, was_idle: bool) -> None:
@@ -182,9 +186,9 @@ class Engine:
         config = snapshot.config
         with self._lock.held():
             self._scheduler.configure(config, self.decoder.device)
-            self._speculator.is_enabled = config.speculate and self._speculator.fallback_reason is None
             if was_idle:
                 self._cache.sizer.start(config.cache_tokens, self.max_batch)
+            self._speculator.configure(config)
             self._snapshot = snapshot
             self._model.bind(snapshot.fingerprint.tensors)
             self._runner.reset()
@@ -199,6 +203,7 @@ class Engine:
             self._model.bind({})
             self._executor.reset()
             self._scheduler.abort_all()
+            self._speculator.close()
             self._cache.free_all()
             self._cache.sizer.shrink_when_idle(keeps_prefixes)
 
@@ -212,7 +217,7 @@ class Engine:
         if not self._executor.can_follow(pending.launch):
             return False
         decoding = [item.seq for item in pending.step.batch if item.num_logits and item.seq.finish_reason is None]
-        return not self._speculator.drafts(decoding)
+        return not self._speculator.expects_drafts(decoding)
 
     def _update(self) -> list[Output]:
         """Wait for the pending step, if there is one, and give its results to the sequences."""

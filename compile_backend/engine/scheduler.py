@@ -71,7 +71,6 @@ class Scheduler:
         seq.error = error
         seq.stats.finished = time.perf_counter()
         self._remove(seq)
-        self._speculator.proposer.forget(seq)
         if not seq.request.keeps_blocks:
             self._cache.free(seq)
 
@@ -262,6 +261,7 @@ class Scheduler:
     def _remove(self, seq: Sequence) -> None:
         self.running.pop(seq, None)
         self.waiting.remove(seq)
+        self._speculator.forget(seq)
 
 
 def _is_being_filled(seq: Sequence, index: int, batch: list[Scheduled]) -> bool:

@@ -45,16 +45,17 @@ class EnginePool:
         """A copied or pickled model compiles for itself."""
         return EnginePool, (self.model, self.config)
 
-    def call(self, work: Callable[["Session"], Result]) -> Result:
+    def call(self, work: Callable[["Session"], Result], config: EngineConfig | None = None) -> Result:
         """Run `work` in a session, which is closed whenever Ctrl-C comes."""
-        with interrupts.deferred(), self.session() as session:
+        with interrupts.deferred(), self.session(config) as session:
             return interrupts.allowed(lambda: work(session))
 
     @contextmanager
-    def session(self) -> Iterator["Session"]:
+    def session(self, config: EngineConfig | None = None) -> Iterator["Session"]:
+        """With the pool's options, unless others are given."""
         if self.model.device.type == "cpu":
             limit_threads()
-        snapshot = interrupts.allowed(lambda: ModelSnapshot(self.model, self.config))  # which may build the kernels
+        snapshot = interrupts.allowed(lambda: ModelSnapshot(self.model, config or self.config))  # it may build kernels
         session = Session(self, snapshot)
         try:
             with sole_thread_pool() if self.model.device.type == "cpu" else nullcontext():
@@ -64,6 +65,10 @@ class EnginePool:
             raise
         finally:
             session.close()
+
+    def acquire_now(self) -> Engine:
+        """Without a session, for a user that outlives the thread which asks. It must `release` the engine."""
+        return self.acquire(ModelSnapshot(self.model, self.config))
 
     def acquire(self, snapshot: ModelSnapshot) -> Engine:
         key: list[object] = [snapshot.config.mode, snapshot.interference, snapshot.fingerprint.facts]

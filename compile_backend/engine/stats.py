@@ -5,6 +5,14 @@ from dataclasses import dataclass
 from accelerate_awq.compiler.backend import Summary
 
 
+@dataclass
+class Acceptance:
+    """Of one proposer's draft tokens."""
+
+    num_drafted: int = 0  # that steps have checked
+    num_accepted: int = 0
+
+
 @dataclass(frozen=True)
 class EngineStats:
     """Its load. This takes no time to read, also from another thread."""
@@ -15,6 +23,7 @@ class EngineStats:
     cache_tokens: int  # that the cache has room for
     held_tokens: int  # the room that sequences hold
     cached_tokens: int  # that a prompt could reuse
+    acceptance: dict[str, Acceptance]  # by the proposer's name, since it was built
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,7 @@ class EngineReport:
     no_screen_reason: str | None
     no_prefix_cache_reason: str | None
     no_speculation_reason: str | None
-    proposer: str
+    proposers: list[str]
     cache_bytes: int
     max_idle_bytes: int
     fallbacks: list[str]

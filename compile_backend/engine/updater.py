@@ -9,13 +9,15 @@ from accelerate_awq.engine.kv_cache.coordinator import CacheCoordinator
 from accelerate_awq.engine.request import OutputKind
 from accelerate_awq.engine.scheduler import Scheduler
 from accelerate_awq.engine.sequence import Output, Sequence, Token
+from accelerate_awq.engine.spec_decode.speculator import Speculator
 from accelerate_awq.engine.step import ModelOutput, Scheduled, SchedulerOutput
 
 
 class Updater:
-    def __init__(self, scheduler: Scheduler, cache: CacheCoordinator) -> None:
+    def __init__(self, scheduler: Scheduler, cache: CacheCoordinator, speculator: Speculator) -> None:
         self._scheduler = scheduler
         self._cache = cache
+        self._speculator = speculator
 
     def update(self, step: SchedulerOutput, results: ModelOutput) -> list[Output]:
         outputs = []
@@ -42,8 +44,11 @@ class Updater:
         if len(seq.token_ids) > seq.prompt_len:
             seq.stats.num_steps += 1
             seq.stats.num_screened_steps += is_screened
+        verified = _verified(item.draft, tokens)
+        if item.draft:
+            self._speculator.note_result(seq, len(item.draft), len(verified) - 1)
         outputs: list[Output] = []
-        for token in _verified(item.draft, tokens):
+        for token in verified:
             try:
                 _append(seq, token)
                 reason = _finish_reason(seq)

@@ -1,16 +1,22 @@
 """What `accelerate_awq` installs as `model.generate`."""
 
 import inspect
+from dataclasses import replace
 from types import MethodType
 from typing import Any
 
 from torch import nn
 from transformers import PreTrainedModel
 
+from accelerate_awq.config import EngineConfig
+from accelerate_awq.drafters.draft_model import DraftModel
 from accelerate_awq.engine import EnginePool, Session, Unsupported
 from accelerate_awq.generation import fallback_reasons
 from accelerate_awq.generation.call import GenerateCall
 from accelerate_awq.generation.stats import CallStats
+
+# With these the assistant has another tokenizer or is of another kind, or the engine would not choose the tokens.
+_KEEPS_ASSISTED_LOOP = ("assistant_tokenizer", "speculation_type", "logits_processor", "output_scores", "output_logits")
 
 
 class Generate:
@@ -34,14 +40,36 @@ class Generate:
         return MethodType(inspect.getattr_static(type(self.model), "generate"), self.model)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        config = self._config_with_assistant(kwargs)
+
         def run(session: Session) -> Any:
-            call = GenerateCall(session, args, kwargs)
+            own = dict(kwargs)
+            if config is not None and _has_drafter(session):
+                del own["assistant_model"]
+            call = GenerateCall(session, args, own)
             try:
                 return call.run()
             finally:
                 self.last_request = call.stats
 
-        return self.engines.call(run)
+        return self.engines.call(run, config)
+
+    def _config_with_assistant(self, kwargs: dict[str, Any]) -> EngineConfig | None:
+        """For a call whose `assistant_model` can be the engine's draft model. Any other is left to transformers."""
+        assistant = kwargs.get("assistant_model")
+        if assistant is None or any(kwargs.get(name) for name in _KEEPS_ASSISTED_LOOP):
+            return None
+        try:
+            return replace(self.engines.config, draft=DraftModel.of(assistant, self.model), speculate=True)
+        except ValueError:
+            return None
+
+
+def _has_drafter(session: Session) -> bool:
+    try:
+        return session.eager_reason is None and session.engine.has_drafter
+    except Unsupported:
+        return False
 
 
 def warm_up(model: PreTrainedModel) -> str | None:

@@ -27,13 +27,19 @@ class _EngineLoad(Collector):
         waiting = gauge("num_requests_waiting", "Answers that wait for a place in it.")
         used = gauge("kv_cache_usage_perc", "The share of the KV cache that running answers hold, from 0 to 1.")
         preemptions = CounterMetricFamily("vllm:num_preemptions", "Answers that gave up their blocks.", labels=[_LABEL])
+        by_proposer = [_LABEL, "proposer"]
+        drafted = CounterMetricFamily("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.", labels=by_proposer)
+        accepted = CounterMetricFamily("vllm:spec_decode_num_accepted_tokens", "Those accepted.", labels=by_proposer)
         for name, engine in self._engines.items():
             stats = engine.stats()
             running.add_metric([name], stats.num_running)
             waiting.add_metric([name], stats.num_waiting)
             used.add_metric([name], stats.held_tokens / stats.cache_tokens)
             preemptions.add_metric([name], stats.num_preemptions)
-        yield from (running, waiting, used, preemptions)
+            for proposer, counts in stats.acceptance.items():
+                drafted.add_metric([name, proposer], counts.num_drafted)
+                accepted.add_metric([name, proposer], counts.num_accepted)
+        yield from (running, waiting, used, preemptions, drafted, accepted)
 
 
 class Metrics:

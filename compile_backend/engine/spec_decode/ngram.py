@@ -4,7 +4,7 @@ from collections import abc
 from collections.abc import Collection, Iterator
 
 from accelerate_awq.engine.sequence import Sequence
-from accelerate_awq.engine.spec_decode.proposer import DraftToken
+from accelerate_awq.engine.spec_decode.proposer import DraftToken, StepCost
 
 _END = -1  # between the prediction and the prompt
 _MAX_MATCH = 32
@@ -18,12 +18,12 @@ _DECAY = 0.97
 
 
 class NgramProposer:
-    description = "drafts from a request's own text"
+    name = "a request's own text"
 
     def __init__(self) -> None:
         self._indices: dict[Sequence, NgramIndex] = {}
 
-    def propose(self, seqs: Collection[Sequence]) -> list[Iterator[DraftToken]]:
+    def propose(self, seqs: Collection[Sequence], cost: StepCost) -> list[Iterator[DraftToken]]:
         for seq in seqs:
             if seq not in self._indices:
                 self._indices[seq] = NgramIndex(seq.prompt_len, seq.request.prediction)

@@ -1,8 +1,12 @@
-"""Where draft tokens come from."""
+"""Where draft tokens come from. A wrong draft changes no answer, and only wastes rows of a step."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+from transformers import PreTrainedModel
+
+from accelerate_awq.custom_ops.device_registry import RowCost
 from accelerate_awq.engine.sequence import Sequence
 
 
@@ -11,13 +15,48 @@ class DraftToken(NamedTuple):
     probability: float  # that it and all before it are accepted
 
 
+@dataclass(frozen=True)
+class StepCost:
+    """What the next step would cost with drafts, in units of a step with one row."""
+
+    num_rows: int  # without them
+    max_draft_tokens: int
+    row_cost: RowCost
+    row_weight: float
+    write_cost: float  # what the cache adds to each draft token
+    wait_cost: float  # of a host that waits for a device which could have run ahead
+
+    def of_rows(self, num_draft_tokens: int) -> float:
+        rows = self.row_cost.of(self.num_rows + num_draft_tokens, self.row_weight)
+        return rows + num_draft_tokens * self.write_cost
+
+    def rate(self, num_draft_tokens: int, num_accepted: float, drafting_cost: float = 0) -> float:
+        """Tokens for each unit of cost."""
+        waiting = self.wait_cost if num_draft_tokens else 0
+        return (self.num_rows + num_accepted) / (self.of_rows(num_draft_tokens) + waiting + drafting_cost)
+
+
 class Proposer(Protocol):
-    """A wrong draft changes no answer, and only wastes rows of a step."""
+    name: str  # for `explain` and the metrics
 
-    description: str  # for `explain`
-
-    def propose(self, seqs: Collection[Sequence]) -> list[Iterator[DraftToken]]:
-        """For each sequence, the tokens that may follow its text. The caller takes as many as pay."""
+    def propose(self, seqs: Collection[Sequence], cost: StepCost) -> list[Iterator[DraftToken]]:
+        """For each sequence, the tokens that may follow its text. The caller takes as many as pay for their rows."""
 
     def forget(self, seq: Sequence) -> None:
-        """Drop whatever is kept for a sequence that has ended."""
+        """Drop whatever is kept for a sequence that has ended, or has lost its blocks."""
+
+
+class TrainedProposer(Proposer, Protocol):
+    """One whose drafts take time to make, so that it must itself decide how far to go."""
+
+    def would_draft(self, seqs: Collection[Sequence], cost: StepCost) -> bool:
+        """Whether `propose` would, without running anything."""
+
+    def close(self) -> None: ...
+
+
+class Drafter(Protocol):
+    """The option `draft`, once it has been loaded."""
+
+    def open(self, target: PreTrainedModel, prefix_cache: bool) -> TrainedProposer:
+        """For as long as calls use the target's engine. Raises `Unsupported` if it cannot serve."""

@@ -79,11 +79,11 @@ def test_prompt_lookup_checks_its_drafts_on_the_graph(request, name):
         assert drafts(sample.model) > 5
 
 
-def test_an_assistant_drafts_on_its_own_graph(windowed):
+def test_in_transformers_loop_an_assistant_drafts_on_its_own_graph(windowed):
     assistant = copy.deepcopy(windowed.model)
     assistant.model.norm.weight.data[:40] = 0  # so that some drafts are wrong
     assistant.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0)
-    output = windowed.model.generate(prompt(9), assistant_model=assistant, **GREEDY)
+    output = windowed.model.generate(prompt(9), assistant_model=assistant, logits_processor=[lambda _, x: x], **GREEDY)
     assert torch.equal(output, windowed.twin.generate(prompt(9), **GREEDY))
     assert 2 < drafts(windowed.model) < 15
     assert tally(windowed.model)[1] == tally(assistant)[1] == {}

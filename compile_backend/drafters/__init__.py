@@ -1,0 +1,1 @@
+"""Trained proposers of draft tokens, for the option `draft`."""
