@@ -117,6 +117,7 @@ def test_a_second_turn_reuses_the_drafter_s_prefix_too():
 def test_with_graphs_and_overlap_the_tokens_are_the_twin_s():
     with simulated_graphs() as graphs:
         model, small = rounded_and_original(tiny("llama", num_hidden_layers=1))
+        engine_of(model)._speculator._wait_cost = 0.05  # as beside a large model's step
         for seed in range(2):
             output = accelerate_awq(model, draft=small).generate(prompt(9, seed=seed), **LONG)
             assert torch.equal(output, twin_of(model).generate(prompt(9, seed=seed), **LONG))
