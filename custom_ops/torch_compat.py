@@ -2,6 +2,7 @@
 
 import gc
 import re
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
@@ -196,6 +197,12 @@ def has_global_module_hooks() -> bool:
 
 def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
     return [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
+
+
+def without_forward_hooks(module: nn.Module, is_dropped: Callable[[object], bool]) -> dict[str, object]:
+    """The attributes in which a copy of `module` without these hooks differs from it."""
+    kept = OrderedDict((key, hook) for key, hook in module._forward_hooks.items() if not is_dropped(hook))
+    return {} if len(kept) == len(module._forward_hooks) else {"_forward_hooks": kept}
 
 
 def is_erased(node: fx.Node) -> bool:

@@ -9,7 +9,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable
 from functools import cache
 from importlib import import_module
-from types import SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -37,6 +37,8 @@ BOOKKEEPING = {
     "rope_deltas",
 }
 BOOKKEEPING |= {"_output_capturing_hooks_installed", "_compiled_call", "_last_compile_config", "_cache"}
+BOOKKEEPING |= {"gradient_checkpointing", "_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks"}
+BOOKKEEPING |= {"_original_forward", "_is_accelerate_prepared", "model_tags"}
 """Attributes of models and configs that change nothing about a step."""
 
 _CONVERSION_NAMES = {
@@ -221,9 +223,40 @@ def with_attention(config: PreTrainedConfig, implementation: str) -> PreTrainedC
 
 
 def has_foreign_hooks(module: nn.Module) -> bool:
-    """Hooks other than those with which transformers collects hidden states, which do nothing unless asked."""
-    hooks = torch_compat.forward_hooks(module)
+    """Hooks other than those that change no value: they collect hidden states if asked, or ask for a gradient."""
+    hooks = [hook for hook in torch_compat.forward_hooks(module) if not is_input_gradient_hook(hook)]
     return any(getattr(hook, "__module__", None) != "transformers.utils.output_capturing" for hook in hooks)
+
+
+def is_input_gradient_hook(hook: object) -> bool:
+    """The one that gradient checkpointing puts on the embedding, and leaves there."""
+    package, name = _origin(hook)
+    return package in ("transformers", "peft") and name in ("make_inputs_require_grads", "make_inputs_require_grad")
+
+
+def has_trainer_forward(module: nn.Module) -> bool:
+    """Whether `forward` is the class's own inside nothing but TRL's fused head and accelerate's mixed precision."""
+    forward: Any = vars(module).get("forward")
+    if not isinstance(forward, MethodType):
+        return False
+    while forward is not None and forward is not type(module).forward:
+        if isinstance(forward, MethodType):
+            forward = forward.__func__ if forward.__self__ is module else None
+        elif _origin(forward) == ("trl", "_fused_forward"):
+            forward = inspect.getclosurevars(forward).nonlocals.get("original_forward")
+        elif _origin(forward) == ("accelerate", "forward"):
+            with_autocast = getattr(vars(forward).get("__wrapped__"), "model_forward", None)
+            forward = getattr(with_autocast, "__wrapped__", None)
+        else:
+            return False
+    return forward is not None
+
+
+def _origin(function: object) -> tuple[str, str]:
+    """The package and the name with which a function was defined, whatever `functools.wraps` has made it say."""
+    if not isinstance(function, FunctionType):
+        return "", ""
+    return function.__globals__.get("__name__", "").partition(".")[0], function.__code__.co_name
 
 
 def intercept_sampling(model: PreTrainedModel, sample: Callable[..., object]) -> None:

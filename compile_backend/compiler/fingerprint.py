@@ -67,7 +67,12 @@ class Fingerprint:
                     if type(item) is FunctionType and not name.startswith("__"):
                         self._read_code(item)
                 self.facts.append(_modified(getattr(source, "__file__", None)))
-        self._read(path, module.config if is_dynamic_rope(module) else vars(module))
+        if is_dynamic_rope(module):
+            self._read(path, module.config)
+        elif hf_compat.has_trainer_forward(module):  # which a step leaves out
+            self._read(path, {name: value for name, value in vars(module).items() if name != "forward"})
+        else:
+            self._read(path, vars(module))
 
     def _is_new(self, item: object, path: str) -> bool:
         return self._seen.setdefault(id(item), path) is path

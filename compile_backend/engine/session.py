@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from accelerate_awq.config import EngineConfig
 from accelerate_awq.custom_ops.cpu.thread_count import limit_threads
 from accelerate_awq.custom_ops.cpu.threads import sole_thread_pool
-from accelerate_awq.custom_ops.runtime import interrupts
+from accelerate_awq.custom_ops.runtime import fallback_log, interrupts
 from accelerate_awq.custom_ops.runtime.streams import made_current
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.engine.engine import Engine
@@ -120,6 +120,12 @@ class Session:
             with interrupts.deferred():
                 self._engine = self._pool.acquire(self._snapshot)
         return self._engine
+
+    def warn_of_eager_steps(self, reason: str) -> None:
+        """Once for a model and a reason. An engine whose step could not be compiled has warned by itself."""
+        has_warned = self.eager_reason is None and self._engine is not None and self._engine.eager_reason is not None
+        if self._snapshot.config.mode != "eager" and not has_warned:
+            fallback_log.record(self._pool, f"the decode step is eager, because {reason}")
 
     def close(self) -> None:
         if self._engine is not None:

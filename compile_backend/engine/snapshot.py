@@ -47,6 +47,8 @@ class ModelSnapshot:
             return f"a change in {self.fingerprint.unread[0]} could go unnoticed"
         if self.interference is not None:
             return self.interference
+        if any(isinstance(module, nn.Dropout) and module.training and module.p for _, module in self._modules):
+            return "the model is in training mode with dropout"
         foreign = self.fingerprint.foreign_packages - {"peft"}  # PEFT keeps all its state in the modules
         return f"a change in what {min(foreign)} computes could go unnoticed" if foreign else None
 
@@ -79,6 +81,4 @@ def _interference(model: PreTrainedModel, modules: list[tuple[str, nn.Module]]) 
             return f"{path} has a forward hook"
         if "forward" in vars(module) and getattr(module.forward, "__self__", None) is not module:
             return f"the forward of {path or 'the model'} was replaced"
-        if module.training and getattr(module, "gradient_checkpointing", False):
-            return "the model is in training mode with gradient checkpointing"
     return None

@@ -5,6 +5,8 @@ from typing import Any
 
 from transformers import GenerationConfig, PreTrainedModel
 
+from accelerate_awq.model_patches import hf_compat
+
 
 class Arguments:
     def __init__(self, model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -12,6 +14,8 @@ class Arguments:
         self.kwargs = dict(kwargs)
         self._defaults = model.generation_config
         self._config: GenerationConfig | None = args[1] if len(args) > 1 else kwargs.get("generation_config")
+        # TRL's config always sets `disable_compile`, to keep transformers from compiling a model that is in training.
+        self._ignored_in_config = {"disable_compile"} if hf_compat.has_trainer_forward(model) else set()
         # AutoAWQ saves `use_cache: false`, which changes nothing but the speed. Only the caller's own is obeyed.
         if self._defaults.use_cache is False and "use_cache" not in kwargs:
             self._turn_cache_on()
@@ -20,7 +24,7 @@ class Arguments:
         """From the keywords, the given generation config or the model's, in that order."""
         if name in self.kwargs:
             return self.kwargs[name]
-        given = getattr(self._config, name, None)
+        given = None if name in self._ignored_in_config else getattr(self._config, name, None)
         return getattr(self._defaults, name, None) if given is None else given
 
     def includes(self, item: object) -> bool:

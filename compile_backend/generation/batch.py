@@ -49,7 +49,9 @@ class GenerateBatch:
         if theirs:
             if ranks.is_tensor_parallel(model):
                 raise ValueError(f"A model that is split over ranks does not take {theirs[0]}. Leave it out.")
-            self._note(f"ran on transformers' engine, because ours does not take {theirs[0]}")
+            what = f"ran on transformers' engine, because ours does not take {theirs[0]}"
+            self._note(what)
+            fallback_log.record(generate.engines, f"generate_batch {what}")
             options = (continuous_batching_config, record_timestamps, progress_bar, persistent_manager, warmup)
             stock: Any = type(model)
             return stock.generate_batch(model, inputs, generation_config, *options, **changes)
@@ -80,6 +82,7 @@ class GenerateBatch:
                 engine.abort(seqs.values())
         if engine.eager_reason is not None:
             self._note(f"ran eagerly, because {engine.eager_reason}")
+            session.warn_of_eager_steps(engine.eager_reason)
         return {name: _output(name, seq) for name, seq in seqs.items()}
 
     def _note(self, what: str) -> None:

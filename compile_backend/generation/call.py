@@ -54,16 +54,22 @@ class GenerateCall:
         with interrupts.deferred():
             try:
                 result = interrupts.allowed(lambda: generate(proxy, *arguments.args, **arguments.kwargs))
+                self._warn_of_eager_steps()
                 return result
             finally:
                 vars(proxy).clear()  # it refers to itself, and would hold the call's tensors until a collection
                 self._caches.close(lambda cache: result is not None and self._is_seen(cache, result))
 
+    def _warn_of_eager_steps(self) -> None:
+        if self.stats.eager and not fallback_reasons.asks_for_eager(self._arguments.setting):
+            self._session.warn_of_eager_steps(next(iter(self.stats.eager)))
+
     def _proxy(self) -> PreTrainedModel:
         model = self._model
         forward = wraps(model.forward)(lambda *args, **kwargs: self._checked(self._forward(*args, **kwargs)))
         if isinstance(model.forward, MethodType):  # transformers asks for it several times
-            vars(forward)["__signature__"] = _bound_signature(model.forward.__func__)
+            function = type(model).forward if hf_compat.has_trainer_forward(model) else model.forward.__func__
+            vars(forward)["__signature__"] = _bound_signature(function)
         proxy = shallow_copy(model, {"forward": forward, "get_compiled_call": self._upstream_compiled_call})
         if self._eager_reason is None:
             hf_compat.intercept_sampling(proxy, self._sample)

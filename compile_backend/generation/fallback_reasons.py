@@ -16,6 +16,10 @@ _STEP_ARGUMENTS.add("tokenizer")  # for stop strings; older transformers hands i
 _ABOUT_IMAGES = {"image_grid_thw", "video_grid_thw", "second_per_grid_ts", "mm_token_type_ids"}
 
 
+def asks_for_eager(setting: Callable[[str], object]) -> bool:
+    return setting("use_cache") is False or bool(setting("disable_compile"))
+
+
 def in_settings(setting: Callable[[str], object], model: PreTrainedModel) -> str | None:
     if setting("use_cache") is False:
         return "use_cache is False"

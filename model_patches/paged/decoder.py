@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from accelerate_awq.model_patches.layers.experts import AwqExperts, has_expert_kernel
 from accelerate_awq.model_patches.paged.dynamic_rope import dynamic_ropes, with_frequencies
 from accelerate_awq.model_patches.proxies import shallow_copy, with_child
+from accelerate_awq.model_patches.training import for_inference
 
 _NO_LIMIT = 1 << 40
 _MAX_REFERENCE_TOKENS = 16  # beyond, an eager matmul for each expert beats the reference's one for each pair
@@ -36,7 +37,8 @@ class Decoder:
         """The model with these rotary frequencies, and with a head that computes only the rows it is told to."""
         stock = self.model.get_output_embeddings()
         path = next(path for path, module in self.model.named_modules() if module is stock)
-        model = with_child(with_frequencies(self.model, frequencies), path, head := SelectingHead(stock))
+        head = SelectingHead(stock)
+        model = with_child(with_frequencies(for_inference(self.model), frequencies), path, head)
         return shallow_copy(model, {"takes_positions": self.takes_positions}), head
 
 

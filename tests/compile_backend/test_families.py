@@ -20,6 +20,7 @@ from support.models import (
     tiny,
     tiny_vision_model,
     twin_of,
+    warns_once,
 )
 
 
@@ -62,8 +63,9 @@ def test_phi3_switches_to_its_long_rotary_in_mid_answer():
     model = tiny("phi3", rope_parameters=rope, max_position_embeddings=64, original_max_position_embeddings=16)
     twin = twin_of(model)
     accelerate_awq(model)
-    for length in (9, 30, 4):
-        assert_same_generation(model, twin, prompt(length))
+    with warns_once(model, "starts its cache afresh"):
+        for length in (9, 30, 4):
+            assert_same_generation(model, twin, prompt(length))
     restarts = 1 if CACHE_ARGUMENT == "cache" else 3  # older transformers drops the cache in every later step too
     assert tally(model) == (15 - restarts, {"the model starts its cache afresh": restarts})
 
@@ -117,6 +119,7 @@ def test_another_architecture_still_gets_our_layers_and_a_compiled_step(family, 
 def test_a_model_with_another_kind_of_cache_runs_eagerly_and_says_so():
     config = AutoConfig.for_model("rwkv", hidden_size=64, num_hidden_layers=2, vocab_size=256, eos_token_id=None)
     model = AutoModelForCausalLM.from_config(config).eval()
-    assert_same_generation(accelerate_awq(model), twin_of(model), prompt(5))
+    with warns_once(accelerate_awq(model), "the decode step is eager"):
+        assert_same_generation(model, twin_of(model), prompt(5))
     assert tally(model)[0] == 0
     assert "the decode step is eager, because" in explain(model)

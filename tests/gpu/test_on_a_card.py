@@ -16,7 +16,18 @@ from accelerate_awq.custom_ops.triton.screening import Screens
 from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 from accelerate_awq.engine import screening
 from accelerate_awq.engine.execution import lm_head
-from support.models import GREEDY, SAMPLES, Sample, assert_same_generation, engine_of, prompt, tally, tiny, twin_of
+from support.models import (
+    GREEDY,
+    SAMPLES,
+    Sample,
+    assert_same_generation,
+    engine_of,
+    prompt,
+    tally,
+    tiny,
+    twin_of,
+    warns_once,
+)
 from support.processes import run_python
 from support.servers import torchrun
 
@@ -146,7 +157,9 @@ def test_a_model_spread_over_two_cards(qwen):
         ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "lm_head"],
         ["model.layers.1", "model.norm"],
     )
-    assert qwen.continues(qwen.load(device_map=dict.fromkeys(first, 0) | dict.fromkeys(second, 1)))
+    model = qwen.load(device_map=dict.fromkeys(first, 0) | dict.fromkeys(second, 1))
+    with warns_once(model, "by a device_map"):
+        assert qwen.continues(model)
 
 
 @two_cards

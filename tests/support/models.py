@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -18,6 +19,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from accelerate_awq import load
 from accelerate_awq.custom_ops.runtime import fallback_log
+from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.engine import FOREVER, Request, SamplingParams, Sequence, StopRules
 
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
@@ -133,7 +135,7 @@ def number_texts(count, seed=0):
 def twin_of(model):
     """The same weights in stock, unquantised, eager transformers."""
     twin = copy.deepcopy(model)
-    for name in ("generate", "generate_batch"):
+    for name in ("generate", "generate_batch", "forward"):
         vars(twin).pop(name, None)
     return twin.dequantize() if getattr(twin, "is_quantized", False) else twin
 
@@ -150,6 +152,17 @@ def tally(model):
     """(tokens from compiled steps, {reason: eager steps}) of the last request, after its first token."""
     last = last_request(model)
     return last.compiled + last.accepted, dict(last.eager)
+
+
+@contextmanager
+def warns_once(model, reason):
+    """The calls within fall from the compiled step, with one warning. A shared model forgets that it has warned."""
+    pool = unwrapped(model).generate.engines
+    fallback_log.clear(pool)
+    with pytest.warns(FallbackWarning, match=reason) as caught:
+        yield
+    fallback_log.clear(pool)
+    assert sum(warning.category is FallbackWarning for warning in caught) == 1
 
 
 def batch_fallback(model):

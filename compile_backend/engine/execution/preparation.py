@@ -1,5 +1,7 @@
 """Finding the fastest way to run a model that still gives its own logits."""
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -17,6 +19,7 @@ from accelerate_awq.engine.execution.executor import split_into_passes
 from accelerate_awq.engine.execution.model_runner import ModelRunner
 from accelerate_awq.engine.execution.paged_model import PagedModel
 from accelerate_awq.engine.execution.probe import Probe, without_tuning
+from accelerate_awq.engine.execution.rounding import Rounding, relative_errors
 from accelerate_awq.engine.kv_cache.coordinator import CacheCoordinator
 from accelerate_awq.engine.sequence import Sequence
 from accelerate_awq.engine.step import Scheduled
@@ -29,6 +32,7 @@ _FIRST_BLOCKS = 7  # unlike any other size in the first step, which Dynamo trace
 # Rounding grows from layer to layer, so logits get a wide margin, as a share of their norm.
 _TOLERANCES = {torch.float16: 0.1, torch.bfloat16: 0.25}
 _FINE_TOLERANCE = 0.01
+_POSITIONS = [1, 2, 0, 1, 3, 2]  # in the text, of the rows of `_two_steps`
 
 
 class Preparation:
@@ -85,30 +89,55 @@ class Preparation:
     def _problem(self) -> str | None:
         """What is wrong with a step as the model would run it now. All ranks agree."""
         decoder = self.model.decoder
-        expected = self._probe.logits[[1, 2, 0, 1, 3, 2]]
-        problem = None
+        expected = self._probe.logits[_POSITIONS]
+        failure = None
+        deviation = None
         try:
-            with passing_shapes():
-                actual = self._two_steps()
-            error = float(((actual - expected).norm(dim=1) / expected.norm(dim=1).clamp(min=1e-6)).max())
+            error = float(relative_errors(self._logits(self._probe.token_ids), expected).max())
             if expected.isfinite().all() and not error <= _TOLERANCES.get(decoder.dtype, _FINE_TOLERANCE):
-                problem = f"gave logits that are {error:.0%} off"
+                deviation = f"gave logits that are {error:.0%} off"
         except torch.OutOfMemoryError:
             raise
-        except Exception as failure:
+        except Exception as cause:
             raise_if_broken(decoder.device, "the check of a step", DEVICE_FAULT_HINT)
-            problem = f"failed with {first_line(failure)}"
-        finally:
-            self.runner.reset()
-            self.cache.free_all()
+            failure = f"failed with {first_line(cause)}"
+        failure = self._on_any_rank(failure)
+        if failure is not None:
+            return failure
+        deviation = self._on_any_rank(deviation)
+        if deviation is None:
+            return None
+        return self._on_any_rank(None if self._is_within_rounding() else deviation)
+
+    def _on_any_rank(self, problem: str | None) -> str | None:
         if self.model.is_tensor_parallel:
             return next(filter(None, ranks.all_gather(problem)), None)
         return problem
 
-    def _two_steps(self) -> Tensor:
+    def _is_within_rounding(self) -> bool:
+        try:
+            logits = torch.stack([self._logits(text) for text in self._rounding.texts])
+            return self._rounding.explains(logits, _POSITIONS)
+        except Exception:  # such as no memory for float32: then nothing speaks for the step
+            raise_if_broken(self.model.decoder.device, "the check of a step", DEVICE_FAULT_HINT)
+            return False
+
+    @cached_property
+    def _rounding(self) -> Rounding:
+        return Rounding.of(self.model.decoder)
+
+    def _logits(self, token_ids: list[int]) -> Tensor:
+        try:
+            with passing_shapes():
+                return self._two_steps(token_ids)
+        finally:
+            self.runner.reset()
+            self.cache.free_all()
+
+    def _two_steps(self, token_ids: list[int]) -> Tensor:
         """The logits of two prompts of unequal lengths in one step, and then of a token of each."""
-        long = Sequence(self._probe.token_ids)
-        short = Sequence(self._probe.token_ids)
+        long = Sequence(token_ids)
+        short = Sequence(token_ids)
         self.cache.attach(long)
         self.cache.attach(short)
         prefill = [Scheduled(long, 0, 3, 2), Scheduled(short, 0, 2, 2)]

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from accelerate_awq.engine.errors import Unsupported
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from accelerate_awq.model_patches.paged.cache_specs import BLOCK_SIZE, LayerSpec
 from accelerate_awq.model_patches.paged.decoder import Decoder
+from accelerate_awq.model_patches.training import for_inference
 
 _NUM_TOKENS = 4
 
@@ -30,11 +32,8 @@ class Probe:
     def of(decoder: Decoder) -> "Probe":
         name = type(decoder.model).__name__
         try:
-            vocab_size = decoder.config.vocab_size
-            token_ids = [(vocab_size // 2 + 7 * index) % vocab_size for index in range(_NUM_TOKENS)]
-            with without_tuning(decoder), _without_advice():
-                input_ids = torch.tensor([token_ids], device=decoder.device)
-                outputs = decoder.model.forward(input_ids=input_ids, use_cache=True, return_dict=True)
+            token_ids = probe_text(decoder)
+            outputs = upstream_outputs(decoder, token_ids)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -48,6 +47,18 @@ class Probe:
             raise Unsupported(f"some layers of {name} do not cache one key for each token")
         specs = [spec.within(decoder.context_length) for spec in specs]
         return Probe(token_ids, outputs.logits[0].float().cpu(), specs)
+
+
+def probe_text(decoder: Decoder, number: int = 0) -> list[int]:
+    vocab_size = decoder.config.vocab_size
+    first = vocab_size // (2 + number)
+    return [(first + 7 * index) % vocab_size for index in range(_NUM_TOKENS)]
+
+
+def upstream_outputs(decoder: Decoder, token_ids: list[int]) -> Any:
+    input_ids = torch.tensor([token_ids], device=decoder.device)
+    with without_tuning(decoder), _without_advice():
+        return for_inference(decoder.model).forward(input_ids=input_ids, use_cache=True, return_dict=True)
 
 
 def cache_bytes_per_token(model: PreTrainedModel) -> int:

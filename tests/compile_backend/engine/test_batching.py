@@ -27,6 +27,7 @@ from support.models import (
     summary,
     tiny,
     twin_of,
+    warns_once,
 )
 
 
@@ -225,7 +226,8 @@ def test_what_is_not_compiled_or_not_ours_says_so(qwen, monkeypatch):
     assert 'generate_batch ran eagerly, because mode is "eager"' in explain(model)
 
     monkeypatch.setattr(type(model), "generate_batch", lambda *_, **changes: changes)
-    assert model.generate_batch([ids(4)], persistent_manager=True) == {}
+    with warns_once(model, "does not take persistent_manager"):
+        assert model.generate_batch([ids(4)], persistent_manager=True) == {}
     assert "transformers' engine, because ours does not take persistent_manager" in explain(model)
 
 

@@ -31,6 +31,7 @@ from support.models import (
     summary,
     tally,
     twin_of,
+    warns_once,
 )
 from support.servers import serving
 
@@ -107,10 +108,12 @@ def test_a_caller_s_cache_is_continued_and_ends_as_the_twin_s(name):
 def test_what_a_recurrent_state_rules_out_in_transformers_loop_is_explained():
     model, twin = pair("lfm2")
     ids = prompt(4).repeat(1, 3)
-    assert alone(model, ids, prompt_lookup_num_tokens=2) == alone(twin, ids)
+    with warns_once(model, NO_DRAFTS):
+        assert alone(model, ids, prompt_lookup_num_tokens=2) == alone(twin, ids)
     assert NO_DRAFTS in explain(model)
     holes = torch.tensor([[1, 1, 0, 1, 1]])
-    assert_same_generation(model, twin, prompt(5), attention_mask=holes, **SHORT)
+    with warns_once(model, "the attention mask has holes"):
+        assert_same_generation(model, twin, prompt(5), attention_mask=holes, **SHORT)
     assert "the attention mask has holes" in explain(model)
 
 

@@ -37,6 +37,7 @@ def requests(draw):
     return {"input_ids": ids, "attention_mask": mask} | options | draw(st.sampled_from(OPTIONS))
 
 
+@pytest.mark.filterwarnings("ignore:the decode step is eager, because .* does not take output_hidden_states")
 def test_no_sequence_of_requests_differs_from_the_twin(qwen):
     model, twin = qwen.model, qwen.twin
 

@@ -9,7 +9,17 @@ from transformers import DynamicCache, StaticCache
 from accelerate_awq import accelerate_awq
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from support.graphs import simulated_graphs
-from support.models import GREEDY, Sample, assert_same_generation, last_request, prompt, tally, tiny, twin_of
+from support.models import (
+    GREEDY,
+    Sample,
+    assert_same_generation,
+    last_request,
+    prompt,
+    tally,
+    tiny,
+    twin_of,
+    warns_once,
+)
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +63,8 @@ def test_a_returned_cache_survives_later_requests_and_can_be_continued(qwen):
 
 def test_a_cache_that_we_cannot_continue_is_used_as_it_is(qwen):
     cache = StaticCache(config=qwen.model.config, max_cache_len=64)
-    output = qwen.model.generate(prompt(9), **GREEDY, **{CACHE_ARGUMENT: cache})
+    with warns_once(qwen.model, "not a DynamicCache"):
+        output = qwen.model.generate(prompt(9), **GREEDY, **{CACHE_ARGUMENT: cache})
     assert torch.equal(output, qwen.twin.generate(prompt(9), **GREEDY))
     assert tally(qwen.model) == (0, {"the caller's cache is not a DynamicCache like the model's own": 15})
 

@@ -6,6 +6,7 @@ import inspect
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -25,6 +26,7 @@ from support.models import (
     tally,
     tiny,
     twin_of,
+    warns_once,
 )
 
 
@@ -95,7 +97,9 @@ def test_options_that_stay_compiled(qwen, options):
     ids=str,
 )
 def test_options_that_run_eagerly_say_so(qwen, options, reason):
-    assert_same_generation(qwen.model, qwen.twin, prompt(9), **options)
+    is_asked_for = options.keys() & {"use_cache", "disable_compile"}
+    with nullcontext() if is_asked_for else warns_once(qwen.model, reason):
+        assert_same_generation(qwen.model, qwen.twin, prompt(9), **options)
     assert tally(qwen.model) == (0, {reason: 15})
     assert f"15 steps were eager, because {reason}" in explain(qwen.model)
     assert qwen.continues(qwen.model)
@@ -106,9 +110,10 @@ def test_transformers_own_compiling_for_a_static_cache_is_done_once(qwen, fresh_
     graphs, model = [], qwen.load()
     compiling = CompileConfig(backend=lambda graph, _, **__: graphs.append(graph) or graph, fullgraph=True)
     compiling._compile_all_devices = True
-    for _ in range(2):
-        output = model.generate(qwen.input_ids, cache_implementation="static", compile_config=compiling, **GREEDY)
-        assert torch.equal(output[:, -16:], qwen.greedy)
+    with warns_once(model, "static"):
+        for _ in range(2):
+            output = model.generate(qwen.input_ids, cache_implementation="static", compile_config=compiling, **GREEDY)
+            assert torch.equal(output[:, -16:], qwen.greedy)
     assert len(graphs) == 1
     assert "15 steps were eager, because cache_implementation is 'static', for which transformers" in explain(model)
 
@@ -175,8 +180,9 @@ def test_all_that_a_request_returns_equals_the_twin_s_and_survives_the_next(qwen
     model = qwen.load(attn_implementation="eager")
     options = {"return_dict_in_generate": True, "output_scores": True, "repetition_penalty": 1.2, **GREEDY}
     for extras in ({}, {"output_hidden_states": True, "output_attentions": True}):
-        actual, expected = (each.generate(prompt(9), **options, **extras) for each in (model, twin_of(model)))
-        model.generate(prompt(20, seed=1), **options, **extras)
+        with warns_once(model, "does not take output_") if extras else nullcontext():
+            actual, expected = (each.generate(prompt(9), **options, **extras) for each in (model, twin_of(model)))
+            model.generate(prompt(20, seed=1), **options, **extras)
         for output in (actual, expected):
             output[CACHE_ARGUMENT] = [(layer.keys, layer.values) for layer in output[CACHE_ARGUMENT].layers]
         torch.testing.assert_close(dict(actual), dict(expected), atol=2e-3, rtol=0)
@@ -236,7 +242,7 @@ def test_inference_mode_may_come_and_go(qwen):
 
 
 def test_autocast(qwen):
-    with torch.autocast("cpu", torch.float16):
+    with torch.autocast("cpu", torch.float16), warns_once(qwen.model, "autocast is on"):
         assert qwen.error(qwen.model) < 0.05
         assert qwen.continues(qwen.model)
     assert tally(qwen.model) == (0, {"autocast is on": 15})
@@ -255,7 +261,8 @@ def test_changes_to_the_model_reach_the_graph():
 
     calls = []
     layer.register_forward_hook(lambda *_: calls.append(1))
-    model.generate(prompt(4), **GREEDY)
+    with warns_once(model, "has a forward hook"):
+        model.generate(prompt(4), **GREEDY)
     assert len(calls) == 16
     assert tally(model) == (0, {"model.layers.1 has a forward hook": 15})
 

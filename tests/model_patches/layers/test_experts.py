@@ -15,7 +15,7 @@ from accelerate_awq.model_patches.layers.experts import AwqExperts
 from accelerate_awq.model_patches.quantize.rounding import round_to_nearest
 from support.devices import registered
 from support.families import tiny_of
-from support.models import assert_same_generation, edit_config, edit_tensors, prompt, tiny, twin_of
+from support.models import assert_same_generation, edit_config, edit_tensors, prompt, tiny, twin_of, warns_once
 
 NAMES = {"mixtral": "block_sparse_moe.experts.3.w2", "qwen3_moe": "mlp.experts.3.down_proj"}
 
@@ -89,7 +89,8 @@ def test_offloaded_experts_run_one_by_one(saved):
     model, folder, _ = saved
     places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
     offloaded = load(folder, device_map=places | {"model.layers.1": "disk"}, offload_folder=folder / "offload")
-    assert_same_generation(offloaded, twin_of(model), prompt(5), max_new_tokens=3)
+    with warns_once(offloaded, "offloaded by a device_map"):
+        assert_same_generation(offloaded, twin_of(model), prompt(5), max_new_tokens=3)
     assert "experts run one by one" in explain(offloaded)
 
 

@@ -15,7 +15,7 @@ from accelerate_awq.custom_ops.weights.packing import unpack_nibbles
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.layers.linear import awq_layers
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
-from support.models import SAMPLES, Sample, edit_config, edit_tensors, prompt, tiny
+from support.models import SAMPLES, Sample, edit_config, edit_tensors, prompt, tiny, warns_once
 
 
 def from_pretrained(folder, **options):
@@ -246,7 +246,8 @@ def test_layers_offloaded_to_disk(tmp_path, qwen):
         ["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu"
     )
     model = qwen.load(device_map=places, offload_folder=tmp_path)
-    assert qwen.continues(model)
+    with warns_once(model, "offloaded by a device_map"):
+        assert qwen.continues(model)
     assert all(tensor.is_meta for tensor in model.model.layers[1].parameters())
     assert "offloaded by a device_map" in explain(model)
     assert "7 layers in 4 bits are offloaded" in explain(model)

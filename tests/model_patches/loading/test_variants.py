@@ -128,7 +128,7 @@ def test_it_runs_compiled_alone_and_in_a_batch(tmp_path, name):
 def test_experts_that_differ_run_one_by_one_and_say_so(tmp_path):
     twin = write_checkpoint(tiny_of("mixtral"), tmp_path, GPTQ, {r"experts\.1\.": GPTQ.but(bits=8)})
     model = load(tmp_path, device_map="cpu")
-    with pytest.warns(FallbackWarning, match="runs eagerly"):
+    with pytest.warns(FallbackWarning, match="the decode step is eager"):
         assert_same_generation(model, twin, prompt(9))
     assert "experts run one by one" in explain(model)
 
