@@ -1,16 +1,17 @@
 """Clients that each keep one streamed chat request open at an OpenAI-compatible server, and what they measured."""
 
 import json
+import ssl
 import statistics
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from typing import Any
-from urllib.parse import urlsplit
 
+import httpx
 import numpy as np
 
 from accelerate_awq.benchmark.workloads import Prompt
@@ -32,17 +33,18 @@ class Client:
     ) -> None:
         """`fields` are added to each request."""
         self.url = url
-        self._url = urlsplit(url if "://" in url else f"http://{url}")
-        if self._url.scheme not in ("http", "https") or not self._url.hostname:
-            raise ValueError(f"{url} is no server's address. Give one such as http://127.0.0.1:8000.")
-        self._prefix = self._url.path.rstrip("/").removesuffix("/v1") + "/v1"
-        self._headers = {"Content-Type": "application/json"} | (
-            {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        )
         self._extra = ({"ignore_eos": True} if ignore_eos else {}) | (fields or {})
+        self._http = httpx.Client(
+            base_url=_base_url(url),
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            timeout=_TIMEOUT_SECONDS,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            verify=ssl.create_default_context(),
+            trust_env=False,  # a proxy would be measured too
+        )
         try:
-            self.model = model or json.load(self._open("/models", None))["data"][0]["id"]
-        except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
+            self.model = model or _checked(self._http.get("models")).json()["data"][0]["id"]
+        except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
             raise ValueError(f"{url} names no model ({error}). Check that the server runs, or give --model.") from error
 
     def measure(self, prompts: Sequence[Prompt], concurrency: int) -> dict[str, Any]:
@@ -74,8 +76,8 @@ class Client:
         body |= {"max_tokens": prompt.new_tokens, "stream": True, "stream_options": {"include_usage": True}}
         start, first, chunks, counted, is_whole = time.perf_counter(), None, 0, None, False
         try:
-            with self._open("/chat/completions", body | self._extra) as response:
-                for line in response:
+            with self._http.stream("POST", "chat/completions", json=body | self._extra) as response:
+                for line in _lines(_checked(response)):
                     if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                         continue
                     if "error" in (chunk := json.loads(line[5:])):
@@ -85,22 +87,36 @@ class Client:
                         is_whole |= bool(choice.get("finish_reason"))
                         if any(map((choice.get("delta") or {}).get, ("content", "reasoning_content", "reasoning"))):
                             first, chunks = first or time.perf_counter(), chunks + 1
-        except (OSError, HTTPException, ValueError) as error:
+        except (httpx.HTTPError, ValueError) as error:
             return str(error)
         end = time.perf_counter()
         if not is_whole:
             return "the stream broke off"
         return Timing((first or end) - start, end - start, counted or chunks, prompt.new_tokens)
 
-    def _open(self, route: str, body: dict[str, Any] | None) -> HTTPResponse:
-        kind = HTTPSConnection if self._url.scheme == "https" else HTTPConnection
-        connection = kind(str(self._url.hostname), self._url.port, timeout=_TIMEOUT_SECONDS)
-        method, content = ("GET", None) if body is None else ("POST", json.dumps(body).encode())
-        connection.request(method, self._prefix + route, content, self._headers | {"Connection": "close"})
-        if (response := connection.getresponse()).status != 200:
-            with response:
-                raise HTTPException(f"status {response.status}, {response.read(300).decode(errors='replace')}")
-        return response
+
+def _base_url(url: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL):
+        given = httpx.URL(url if "://" in url else f"http://{url}")
+        if given.scheme in ("http", "https") and given.host:
+            return given.copy_with(path=given.path.rstrip("/").removesuffix("/v1") + "/v1/")
+    raise ValueError(f"{url} is no server's address. Give one such as http://127.0.0.1:8000.")
+
+
+def _checked(response: httpx.Response) -> httpx.Response:
+    if response.status_code != 200:
+        start = next(response.iter_bytes(300), b"")
+        raise ValueError(f"status {response.status_code}, {start.decode(errors='replace')}")
+    return response
+
+
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    """httpx's own would also end a line at U+2028, which JSON may hold."""
+    rest = b""
+    for chunk in response.iter_bytes():
+        *lines, rest = (rest + chunk).split(b"\n")
+        yield from lines
+    yield rest
 
 
 def _spread(seconds: Sequence[float], percents: Sequence[int]) -> dict[str, float | None]:
