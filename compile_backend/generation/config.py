@@ -94,7 +94,8 @@ class ConfigDefaults:
         for name in _FILTERS:
             if config.do_sample and getattr(config, name) is not None:
                 filters[name] = max(getattr(config, name), 0)
-        sampling, self.stop = self._prepared([0], config.min_new_tokens or 1, _FILTERS | {"repetition_penalty": 1.0})
+        count = max(config.min_new_tokens or 1, config.min_length or 1)  # with fewer, transformers warns
+        sampling, self.stop = self._prepared([0], count, _FILTERS | {"repetition_penalty": 1.0})
         self.sampling = replace(sampling, **filters, repetition_penalty=config.repetition_penalty or 1.0)
         rules_are_shareable = all(type(rule) in _SHAREABLE for rule in (*sampling.processors, *self.stop.criteria))
         self._depends_on_prompt = bool(config.min_length) or not rules_are_shareable

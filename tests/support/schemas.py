@@ -1,6 +1,7 @@
 """JSON schemas of many kinds, whose instances are short, and checks of what the server sends."""
 
 import json
+from functools import cache
 
 import pytest
 
@@ -49,6 +50,9 @@ def validate_call(name, arguments):
     validate(arguments, function.get("parameters", {"const": {}}))
 
 
+_adapter = cache(pydantic.TypeAdapter)
+
+
 def strictly(kind, body):
     """As one of the openai client's types, which the client itself builds without checking."""
-    return pydantic.TypeAdapter(kind).validate_json(body if isinstance(body, str) else json.dumps(body), strict=True)
+    return _adapter(kind).validate_json(body if isinstance(body, str) else json.dumps(body), strict=True)

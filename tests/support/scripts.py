@@ -15,6 +15,7 @@ from accelerate_awq.serving.request import ChatRequest, parse
 from support.markup import byte_tokenizer, fallback_tokenizer
 from support.models import tiny
 from support.schemas import strictly
+from support.templates import TRL, published_tokenizer
 
 HELLO = [{"role": "user", "content": "Hi"}]
 PARIS = ("weather", {"city": "Paris", "days": 2})
@@ -87,7 +88,7 @@ class Model:
         return next(iter(self.admit(**fields).choices)).request.grammar
 
     def allows(self, text, grammar=None, **fields):
-        ids = [*self.ids(text), self.tokenizer.eos_token_id]
+        ids = [*(self.ids(text) if isinstance(text, str) else text), self.tokenizer.eos_token_id]
         masks = (grammar or self.grammar(**fields)).bitmask(ids[:-1])
         return len(masks) == len(ids) and ids[-1] in allowed(masks[-1])
 
@@ -113,6 +114,11 @@ def model_of(family):
 
 def allowed(mask):
     return np.unpackbits(mask.view(np.uint8), bitorder="little").nonzero()[0].tolist()
+
+
+@cache
+def published(name):
+    return Model(published_tokenizer(TRL / f"{name}.jinja"))
 
 
 @cache

@@ -80,6 +80,7 @@ class CallFormat:
     separator: str | None = None  # without one, each call has a section of its own
     is_parallel: bool = True  # whether a message may have several calls
     is_opening_optional: bool = False
+    falls_back_on_json: bool = False  # for a tool whose schema its own dialect cannot be held to
     end_tokens: tuple[str, ...] = ()  # with which the model ends its turn
     call_ids: Literal["any", "short", "numbered"] = "any"  # what the template needs
     layout: Layout | None = None  # if the family has its own
@@ -108,6 +109,7 @@ _QWEN_XML = CallFormat(
     syntax=_PYTHON,
     tail="\n</function>",
     is_opening_optional=True,
+    falls_back_on_json=True,
 )
 _DEEPSEEK = CallFormat(
     '<｜tool▁call▁begin｜>f<｜tool▁sep｜>{"key":"value"}',
@@ -279,6 +281,7 @@ CALL_FORMATS = {
         heads=("call:$NAME",),
         arguments=_GEMMA_MEMBERS,
         syntax=Syntax(_GEMMA_MEMBERS, ",", quotes=(), raw_quote='<|"|>', has_python_words=True, key_order=str.lower),
+        falls_back_on_json=True,
         end_tokens=("<|tool_response>",),
     ),
     "LFM2": CallFormat(

@@ -1,11 +1,11 @@
 """An answer's text as it comes, told apart into reasoning, content and tool calls."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from accelerate_awq.serving.parsers.calls import CallReader
 from accelerate_awq.serving.parsers.formats import Envelope
 from accelerate_awq.serving.parsers.output_format import OutputFormat, Start
-from accelerate_awq.serving.parsers.parts import Part, Text
+from accelerate_awq.serving.parsers.parts import Arguments, Call, CallEnd, Part, Text
 from accelerate_awq.serving.parsers.scanner import AT_END, END, Malformed, Pattern, Reader, Scanner
 from accelerate_awq.serving.parsers.tools import ToolUse
 
@@ -19,6 +19,32 @@ class Parser:
 
     def feed(self, text: str, is_last: bool) -> list[Part]:
         return [Text(text)] if text else []
+
+
+class WholeCalls(Parser):
+    """Holds each call of another parser back until it is complete. Of one that breaks off, only the text comes."""
+
+    def __init__(self, make_parser: Callable[[], Parser]) -> None:
+        super().__init__()
+        self._parser = make_parser()
+        self.markers = self._parser.markers
+        self._call: list[Part] = []
+        self._arguments: list[str] = []
+
+    def feed(self, text: str, is_last: bool) -> list[Part]:
+        parts: list[Part] = []
+        for part in self._parser.feed(text, is_last):
+            if isinstance(part, Call):
+                self._call = [part]
+                self._arguments = []
+            elif isinstance(part, Arguments):
+                self._arguments.append(part.text)
+            elif not isinstance(part, CallEnd):
+                parts.append(part)
+            elif part.is_complete:
+                parts += [*self._call, Arguments("".join(self._arguments)), part]
+        self.in_reasoning = self._parser.in_reasoning
+        return parts
 
 
 class FormatParser(Parser):

@@ -1,6 +1,7 @@
 """From an internal request to the engine's sequences, or to an error."""
 
 import math
+import os
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from accelerate_awq.engine import Bias, OutputKind, Request, SamplingParams, Seq
 from accelerate_awq.generation.config import ConfigDefaults, ConfigReader
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.parsers.output_format import Start
-from accelerate_awq.serving.parsers.output_parser import FormatParser, Parser
+from accelerate_awq.serving.parsers.output_parser import FormatParser, Parser, WholeCalls
 from accelerate_awq.serving.parsers.response_template import ResponseTemplateParser
 from accelerate_awq.serving.parsers.schemas import SchemaError
 from accelerate_awq.serving.parsers.tools import ToolUse
@@ -50,6 +51,7 @@ class RequestProcessor:
         self.context = context
         self.prompts = PromptEncoder(tokenizer)
         self.detokenizer = Detokenizer(tokenizer)
+        self._streams_arguments = os.environ.get("ACCELERATE_AWQ_WHOLE_TOOL_CALLS", "0") in ("", "0")
         self._defaults = ConfigDefaults(reader, vocabulary)
         self._own_ends = self._defaults.stop.eos_token_ids | (frozenset({tokenizer.eos_token_id}) - {None})
         self._chat_ends = self._own_ends | self.prompts.output_format.end_ids
@@ -74,6 +76,8 @@ class RequestProcessor:
         parser: Callable[[], Parser] = partial(FormatParser, output_format, tools, start, grammar is not None)
         if output_format.response_template and grammar is None:
             parser = partial(ResponseTemplateParser, output_format, tools, pieces[-1])
+        if tools.allowed and not (chat.stream and self._streams_arguments):
+            parser = partial(WholeCalls, parser)
         return EngineRequest(model, seqs, self._settings(chat), parser, None if tools.is_parallel else 1)
 
     def process_completion(self, request: CompletionRequest, cache_scope: str = "") -> EngineRequest:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from accelerate_awq.engine import Output, Sequence, Token
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.parsers.output_parser import Parser
-from accelerate_awq.serving.parsers.parts import Call, CallEnd, Part, Text
+from accelerate_awq.serving.parsers.parts import CallEnd, Part, Text
 from accelerate_awq.serving.processing.detokenizer import Detokenizer, StopStrings, TextStream
 from accelerate_awq.serving.processing.request_processor import EngineRequest
 from accelerate_awq.serving.request import GenerationRequest, Json
@@ -158,11 +158,8 @@ class ResponseBuilder:
             choice.num_calls += 1
             if choice.num_calls == self._max_calls:
                 choice.finish = "stop"
-        elif self.streams:
-            choice.has_broken_call = True
         else:
-            while not isinstance(choice.parts.pop(), Call):
-                pass
+            choice.has_broken_call = True
 
     def _flush_content(self, choice: Choice) -> None:
         text = "" if choice.stop_strings is None else choice.stop_strings.flush()

@@ -1,11 +1,12 @@
 """The grammar of a whole answer: reasoning, and then structured content, tool calls or free text."""
 
 import json
+from dataclasses import replace
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from accelerate_awq.serving.parsers.formats import CallFormat, Envelope, Layout
+from accelerate_awq.serving.parsers.formats import JSON, CallFormat, Envelope, Layout, Members, Tags
 from accelerate_awq.serving.parsers.output_format import OutputFormat, Start
 from accelerate_awq.serving.parsers.schemas import SchemaError
 from accelerate_awq.serving.parsers.tools import ToolUse
@@ -112,6 +113,17 @@ class _AnswerRules:
         return f"{call} {more} {closing} {self._space}"
 
     def _call(self, calls: CallFormat, function: Json) -> str:
+        if calls.falls_back_on_json:
+            with self._lark.attempt():
+                return self._call_in(calls, function)
+            if isinstance(calls.arguments, Tags):
+                calls = replace(calls, heads=("\n",), arguments=Envelope(), tail="")
+            else:
+                calls = replace(calls, arguments=Members())
+            calls = replace(calls, syntax=JSON)
+        return self._call_in(calls, function)
+
+    def _call_in(self, calls: CallFormat, function: Json) -> str:
         lark = self._lark
         name = quoted(function["name"])
         heads = [lark.literal(head, NAME=name) for head in calls.heads if head and "$ANY" not in head]

@@ -8,7 +8,7 @@ from accelerate_awq.serving.parsers.formats import CallFormat, Envelope, Members
 from accelerate_awq.serving.parsers.markup import KEY
 from accelerate_awq.serving.parsers.schemas import SchemaError
 from accelerate_awq.serving.request import Json
-from accelerate_awq.serving.structured_output.lark import TEXT, Lark, either, quoted
+from accelerate_awq.serving.structured_output.lark import TEXT, DialectError, Lark, either, quoted
 from accelerate_awq.serving.structured_output.strings import texts_of
 from accelerate_awq.serving.structured_output.values import ValueRules, is_understood
 
@@ -41,7 +41,7 @@ def _in_dialect(lark: Lark, calls: CallFormat, form: Members | Tags, schema: Jso
     for branch in values.schemas.branches(schema):
         if not is_understood(branch):
             unknown = min(branch.keys() - {"type", "properties", "required", "additionalProperties"})
-            raise SchemaError(f"this model does not write its arguments as JSON, so they cannot be held to {unknown}")
+            raise DialectError(f"this model does not write its arguments as JSON, so they cannot be held to {unknown}")
         if isinstance(form, Tags):
             options.append(values.members(branch, _TagRules(lark, values, form).member, comma="") or '""')
         else:
@@ -62,7 +62,7 @@ class _TagRules:
 
     def member(self, key: str | None, terminal: str, schema: object) -> str | None:
         if key is not None and not re.fullmatch(KEY, key):
-            raise SchemaError(f"this model's tags cannot hold the property name {key[:100]!r}")
+            raise DialectError(f"this model's tags cannot hold the property name {key[:100]!r}")
         branches = self._values.schemas.branches(schema)
         # Where no word tells the type, a string must not look like a value of another that is allowed.
         rivals = [] if self._tags.type_words else [branch for branch in branches if branch["type"] != "string"]

@@ -4,6 +4,8 @@ Its lexer is greedy and never goes back. So a free text and the characters that 
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from accelerate_awq.serving.parsers.formats import JSON, Syntax
 from accelerate_awq.serving.parsers.markup import Markup
@@ -13,8 +15,12 @@ from accelerate_awq.serving.request import Json
 TEXT = "/(?s:.*)/"
 SPACE = r"/[ \n]{1,4}/?"
 
-_MAX_CHARACTERS = 4 << 20  # a definition that many arguments refer to is written for each
+_MAX_CHARACTERS = 2 << 20  # a definition that many arguments refer to is written for each
 _ID = "/[a-zA-Z0-9]{1,9}/"
+
+
+class DialectError(SchemaError):
+    """Only JSON could be held to the schema."""
 
 
 class Lark:
@@ -33,10 +39,20 @@ class Lark:
         return f"{kind}_{self._num_names}"
 
     def define(self, name: str, body: str) -> None:
-        self._size += len(body)
-        if self._size > _MAX_CHARACTERS:
-            raise SchemaError("its grammar is too large")
+        self._spend(body)
         self._lines.append(f"{name}: {body}")
+
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """A `DialectError` ends it, and takes back what it has defined."""
+        num_lines = len(self._lines)
+        num_names = len(self._names)
+        try:
+            yield
+        except DialectError:
+            del self._lines[num_lines:]
+            while len(self._names) > num_names:
+                self._names.popitem()
 
     def rule(self, body: str) -> str:
         return self._named("rule", body)
@@ -79,10 +95,17 @@ class Lark:
         return self.literal(markup, after=self.without(markup.removeprefix("$PADDING"), text))
 
     def _named(self, kind: str, body: str) -> str:
-        if (kind, body) not in self._names:
+        if (kind, body) in self._names:
+            self._spend(body)
+        else:
             self._names[kind, body] = self.new_name(kind)
             self.define(self._names[kind, body], body)
         return self._names[kind, body]
+
+    def _spend(self, body: str) -> None:
+        self._size += len(body)
+        if self._size > _MAX_CHARACTERS:
+            raise SchemaError("its grammar is too large")
 
 
 def quoted(text: str) -> str:

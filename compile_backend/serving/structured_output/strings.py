@@ -4,7 +4,7 @@ from llguidance import regex_to_lark
 
 from accelerate_awq.serving.parsers.schemas import SchemaError
 from accelerate_awq.serving.request import Json
-from accelerate_awq.serving.structured_output.lark import TEXT, either, quoted, repeated
+from accelerate_awq.serving.structured_output.lark import TEXT, DialectError, either, quoted, repeated
 
 KEYWORDS = {"type", "enum", "minLength", "maxLength", "pattern", "format"}
 
@@ -38,7 +38,7 @@ _FORMATS = {
 def texts_of(branch: Json) -> str:
     unknown = branch.keys() - KEYWORDS
     if unknown:
-        raise SchemaError(f"this model writes strings without quotes, which cannot be held to {min(unknown)}")
+        raise DialectError(f"this model writes strings without quotes, which cannot be held to {min(unknown)}")
     conditions = [with_length(branch, "/(?s:.)/") if branch.keys() & {"minLength", "maxLength"} else TEXT]
     if "enum" in branch:
         conditions.append(either([quoted(text) for text in branch["enum"]]))

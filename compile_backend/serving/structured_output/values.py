@@ -15,7 +15,8 @@ from accelerate_awq.serving.request import Json
 from accelerate_awq.serving.structured_output import strings
 from accelerate_awq.serving.structured_output.lark import Lark, either, quoted, repeated
 
-_MAX_STEPS = 200_000
+_STEPS_PER_CHARACTER = 8
+_SPARE_STEPS = 2000
 _KEYWORDS = {
     "string": strings.KEYWORDS,
     "boolean": {"type", "enum"},
@@ -36,7 +37,7 @@ class ValueRules:
     def __init__(self, lark: Lark, syntax: Syntax, root: Json) -> None:
         self._lark = lark
         self._syntax = syntax
-        self.schemas = Schemas(root, _MAX_STEPS)
+        self.schemas = Schemas(root, _SPARE_STEPS + _STEPS_PER_CHARACTER * len(json.dumps(root)))
         self._names: dict[str, str | None] = {}
         self._undefined: deque[tuple[str, list[Json]]] = deque()
 
@@ -78,7 +79,7 @@ class ValueRules:
         return words
 
     def object(self, branch: Json, form: Members) -> str:
-        def member(key: str | None, terminal: str, schema: "Any") -> str | None:
+        def member(key: str | None, terminal: str, schema: object) -> str | None:
             value = self.value(schema)
             return value and f"{self._key(key, terminal, form)} {quoted(form.assign)} {value}"
 
@@ -93,27 +94,35 @@ class ValueRules:
             properties.setdefault(key, branch.get("additionalProperties", True))
         order = self._syntax.key_order
 
-        some = ""  # a rule for one or more of the members so far
-        may_be_empty = True
+        items = []  # each with whether it is required
         for key in sorted(properties, key=order) if order else properties:
             item = member(key, quoted(key), properties[key])
             if item is not None:
-                some = self._then(some, may_be_empty, comma, item, is_required=key in required)
-                may_be_empty = may_be_empty and key not in required
+                items.append((item, key in required))
             elif key in required:
                 raise SchemaError(f"no value fits its required property {key[:100]!r}")
         declared = either([quoted(key) for key in properties])
         item = member(None, f"({_OTHER_KEY} & ~{declared})" if properties else _OTHER_KEY, others)
         if item is not None:
-            items = f"{item} ({comma} {item})*"
-            some = self._then(some, may_be_empty, comma, items, is_required=False)
-        return f"{some}?" if some and may_be_empty else some
+            items.append((f"{item} ({comma} {item})*", False))
+        return self._joined(items, comma)
 
-    def _then(self, some: str, may_be_empty: bool, comma: str, item: str, is_required: bool) -> str:
-        options = [item] if may_be_empty else []
-        if some:
-            options.append(f"{some} ({comma} {item}){'' if is_required else '?'}")
-        return self._lark.rule(either(options))
+    def _joined(self, items: list[tuple[str, bool]], comma: str) -> str:
+        """Without a chain of rules, which llguidance would follow by recursion."""
+        first = next((index for index, (_, is_required) in enumerate(items) if is_required), None)
+        if first is None:
+            return f"({self._some([item for item, _ in items], comma)})?" if items else ""
+        before = [f"({item} {comma})?" for item, _ in items[:first]]
+        after = [f"({comma} {item}){'' if is_required else '?'}" for item, is_required in items[first + 1 :]]
+        return " ".join([*before, items[first][0], *after])
+
+    def _some(self, items: list[str], comma: str) -> str:
+        """One or more of them, in order."""
+        if len(items) == 1:
+            return items[0]
+        left = self._some(items[: len(items) // 2], comma)
+        right = self._some(items[len(items) // 2 :], comma)
+        return self._lark.rule(f"{left} ({comma} {right})? | {right}")
 
     def _key(self, key: str | None, terminal: str, form: Members) -> str:
         if form.has_bare_keys and (key is None or _can_be_bare(key, form)):

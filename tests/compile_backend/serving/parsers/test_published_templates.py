@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from accelerate_awq.serving.errors import APIError
 from support.schemas import record
 from support.scripts import HELLO, Model
 from support.templates import TRL, published_tokenizer
@@ -84,17 +85,19 @@ def written(tokenizer, tools, calls):
 
 @pytest.mark.parametrize("path", TEMPLATES, ids=lambda path: path.stem)
 def test_what_a_template_writes_is_read_back_and_allowed(path):
-    luck = random.Random(path.stem + os.environ.get("SEED", ""))
+    luck = random.Random(path.stem)
     schema, arguments = members(luck, PLAIN if path.stem in UNESCAPED else PLAIN + ESCAPED * 2, 5)
     functions = [{"name": "look_up", "parameters": schema | {"$defs": DEFINITIONS}}]
     functions.append({"name": "look_up-2", "parameters": record()})
     tools = [{"type": "function", "function": function | {"description": "?"}} for function in functions]
     tokenizer = published_tokenizer(path)
     found = written(tokenizer, tools, [("look_up", arguments), ("look_up-2", {})])
-    if found is None:
-        pytest.skip("transformers renders no call with it")
-    text, calls = found
     model = Model(tokenizer)
+    if found is None:
+        with pytest.raises(APIError, match="no known format"):
+            model.admit(tools=tools)
+        pytest.skip("transformers renders no call with it, and the server refuses tools")
+    text, calls = found
     fields = {"tools": tools, "chat_template_kwargs": THINKING}
     builder = model.admit(**fields)
     assert "look_up-2" in tokenizer.decode(builder.prompts[0].token_ids.tolist())
