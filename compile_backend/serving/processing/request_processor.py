@@ -1,7 +1,6 @@
 """From an internal request to the engine's sequences, or to an error."""
 
 import math
-import os
 import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -51,7 +50,6 @@ class RequestProcessor:
         self.context = context
         self.prompts = PromptEncoder(tokenizer)
         self.detokenizer = Detokenizer(tokenizer)
-        self._streams_arguments = os.environ.get("ACCELERATE_AWQ_WHOLE_TOOL_CALLS", "0") in ("", "0")
         self._defaults = ConfigDefaults(reader, vocabulary)
         self._own_ends = self._defaults.stop.eos_token_ids | (frozenset({tokenizer.eos_token_id}) - {None})
         self._chat_ends = self._own_ends | self.prompts.output_format.end_ids
@@ -76,7 +74,7 @@ class RequestProcessor:
         parser: Callable[[], Parser] = partial(FormatParser, output_format, tools, start, grammar is not None)
         if output_format.response_template and grammar is None:
             parser = partial(ResponseTemplateParser, output_format, tools, pieces[-1])
-        if tools.allowed and not (chat.stream and self._streams_arguments):
+        if tools.allowed and not chat.stream:
             parser = partial(WholeCalls, parser)
         return EngineRequest(model, seqs, self._settings(chat), parser, None if tools.is_parallel else 1)
 

@@ -8,7 +8,6 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.protocols.responses_request import ResponsesRequest
-from support.markup import byte_tokenizer
 from support.schemas import TOOLS, strictly
 from support.scripts import (
     GEMMA,
@@ -18,7 +17,6 @@ from support.scripts import (
     NOW,
     PARIS,
     XML,
-    Model,
     model_of,
 )
 
@@ -51,13 +49,6 @@ def test_arguments_stream_as_they_are_written(family, script):
     chunks = model_of(family).play(script.replace("Paris", "x" * 50), tools=TOOLS, stream=True)
     calls = [call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ())]
     assert [call["function"]["arguments"] for call in calls].count("x") >= 49  # the first may come with its quote
-
-
-def test_an_operator_can_have_each_call_sent_in_one_chunk(monkeypatch):
-    monkeypatch.setenv("ACCELERATE_AWQ_WHOLE_TOOL_CALLS", "1")
-    chunks = Model(byte_tokenizer()).play(HERMES + HERMES[:-20], "length", tools=TOOLS, stream=True)
-    (call,) = (call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", ()))
-    assert (call["function"]["name"], json.loads(call["function"]["arguments"])) == PARIS
 
 
 def test_stop_strings_apply_to_content_and_reasoning_is_counted():
