@@ -12,9 +12,10 @@ from transformers import PreTrainedModel
 from accelerate_awq.config import OPTION_NAMES, EngineConfig
 from accelerate_awq.custom_ops.cpu.threads import release_thread_pool, release_thread_pool_before_forks
 from accelerate_awq.drafters.draft_model import DraftModel
-from accelerate_awq.engine import EnginePool, release_all_graphs
+from accelerate_awq.engine import EnginePool, FusedForward, release_all_graphs
 from accelerate_awq.generation.batch import GenerateBatch
 from accelerate_awq.generation.generate import Generate
+from accelerate_awq.model_patches.heads import is_for_forward_only
 from accelerate_awq.model_patches.layers.packed import packed_modules
 from accelerate_awq.model_patches.loading.layer_replacement import replace_foreign_layers
 from accelerate_awq.model_patches.loading.pretrained import load_pretrained, refuse_random_weights, usable_device
@@ -34,6 +35,7 @@ def accelerate_awq(model: Model, **options: Any) -> Model:
     """Make `model.generate` decode through one fused graph. Works in place, and returns `model`.
 
     Nothing is built or compiled until the first `generate`, so the model can still be moved or cast.
+    A decoder with no head or with a classifier's gets a fused `forward` instead.
 
     Args:
         model: A transformers language model, 4-bit or not, or a PEFT model around one.
@@ -41,19 +43,16 @@ def accelerate_awq(model: Model, **options: Any) -> Model:
     """
     config = EngineConfig.of(options)
     inner = _inner(model, "accelerate_awq")
-    if not inner.can_generate() or inner.config.is_encoder_decoder:
-        raise TypeError(f"{type(inner).__name__} is not a decoder that generates. Load it with AutoModelForCausalLM.")
+    generates = inner.can_generate() and not inner.config.is_encoder_decoder
+    if not generates and not is_for_forward_only(inner):
+        cure = "Load it with AutoModelForCausalLM, AutoModelForSequenceClassification or AutoModel."
+        raise TypeError(f"{type(inner).__name__} is not a decoder for text. {cure}")
     refuse_random_weights(inner)
-    if config.draft is not None:
-        config = replace(config, draft=DraftModel.of(config.draft, inner))
-    generate = Generate.of(inner)
-    if generate is None and "generate" in vars(inner):
-        raise ValueError("This model's generate has been replaced. Accelerate it first, or `del model.generate`.")
-    if generate is None or generate.model is not inner:
-        generate = Generate(EnginePool(inner, config), foreign_layers=replace_foreign_layers(inner))
-        vars(inner).update(generate=generate, generate_batch=GenerateBatch(generate))
+    if generates:
+        _install_generate(inner, config)
+    else:
+        FusedForward.install(inner, config)
         install_methods(inner)
-    generate.engines.config = config
     for layer in packed_modules(inner):
         layer.int8 = config.int8_activations
     release_thread_pool()  # this thread may now wait for another that generates
@@ -116,6 +115,19 @@ def release_graphs() -> None:
     Call this before your own `destroy_process_group()`, which waits for as long as a graph holds a collective.
     """
     release_all_graphs()
+
+
+def _install_generate(model: PreTrainedModel, config: EngineConfig) -> None:
+    if config.draft is not None:
+        config = replace(config, draft=DraftModel.of(config.draft, model))
+    generate = Generate.of(model)
+    if generate is None and "generate" in vars(model):
+        raise ValueError("This model's generate has been replaced. Accelerate it first, or `del model.generate`.")
+    if generate is None or generate.model is not model:
+        generate = Generate(EnginePool(model, config), foreign_layers=replace_foreign_layers(model))
+        vars(model).update(generate=generate, generate_batch=GenerateBatch(generate))
+        install_methods(model)
+    generate.engines.config = config
 
 
 def _inner(model: Any, function: str) -> PreTrainedModel:

@@ -9,10 +9,11 @@ from accelerate_awq.custom_ops.cpu.thread_count import describe_threads
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.custom_ops.weights.screen import BITS
-from accelerate_awq.engine import EngineReport, EngineStats
+from accelerate_awq.engine import EngineReport, EngineStats, FusedForward
 from accelerate_awq.generation.generate import Generate, warm_up
 from accelerate_awq.generation.stats import CallStats
 from accelerate_awq.model_patches import hf_compat
+from accelerate_awq.model_patches.heads import is_for_forward_only
 from accelerate_awq.model_patches.layers.experts import AwqExperts, SeparateExperts
 from accelerate_awq.model_patches.layers.linear import awq_layers, dense_layers
 from accelerate_awq.model_patches.loading.plan import listed
@@ -35,7 +36,10 @@ def describe(model: PreTrainedModel) -> str:
     if not device.kernels.by_op and not fallback_log.reasons(tuning_log):
         fallbacks.append(f"every op runs as {device.kernels.description}")
     generate = Generate.of(model)
-    if generate is None:
+    if is_for_forward_only(model):
+        rows.append(("forward", _forward(FusedForward.of(model))))
+        fallbacks += fallback_log.reasons(model.base_model)
+    elif generate is None:
         rows.append(("decode step", "eager: accelerate_awq(model) has not been called"))
     else:
         rows += _generation(generate, fallbacks)
@@ -83,6 +87,12 @@ def _shards(model: Any) -> list[tuple[str, str]]:
     split = f"rank {shards.rank} of {shards.world}; {len(shards.inputs)} blocks are split, each with one all-reduce"
     whole = [("replicated", f"{listed(paths)}, because {why}") for why, paths in shards.replicated.items()]
     return [("parallel", split), *whole]
+
+
+def _forward(fused: FusedForward | None) -> str:
+    if fused is None or fused.config.mode == "eager":
+        return "eager"
+    return f"one fused graph where gradients are off; {fused.num_graphs} compiled so far"
 
 
 def _generation(generate: Generate, fallbacks: list[str]) -> list[tuple[str, str]]:

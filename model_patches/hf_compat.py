@@ -165,8 +165,8 @@ def may_be_missing(model: PreTrainedModel, name: str) -> bool:
 def may_be_unexpected(model: PreTrainedModel, name: str) -> bool:
     ignored = _probed(model, "_keys_to_ignore_on_load_unexpected", "a checkpoint may hold only its model's tensors")
     patterns = [*(ignored or ()), r"rotary_emb\.inv_freq$", r"position_ids$"]
-    if model.get_output_embeddings() is None:  # only the base model was asked for
-        patterns.append(r"^(lm_head|embed_out)\.")
+    if model.get_output_embeddings() is None:  # the base model was asked for, alone or with another head
+        patterns.append(r"^(lm_head|embed_out|score|classifier)\.")
     return any(re.search(pattern, name) for pattern in patterns)
 
 

@@ -33,6 +33,8 @@ def evaluate(
     hub, original_hub = options.hub(revision, trust_remote_code), options.hub(None, trust_remote_code)
     ours = load_pretrained(model, device_map="cpu", **hub)
     original = load_pretrained(against, device_map="cpu", **original_hub)
+    if not (ours.can_generate() and original.can_generate()):
+        raise ValueError(f"{model} or {against} has no head that predicts tokens. Name two language models.")
     sizes = [each.config.get_text_config(decoder=True).vocab_size for each in (ours, original)]
     if sizes[0] != sizes[1]:
         raise ValueError(

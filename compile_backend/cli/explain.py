@@ -13,4 +13,4 @@ def explain(
     """Show the device, format, kernels, fusions and graphs that a model runs with."""
     from accelerate_awq import api
 
-    print(api.explain(loading.load(model)))
+    print(api.explain(loading.load(model, must_generate=False)))

@@ -7,6 +7,7 @@ from accelerate_awq.engine.engine import Engine
 from accelerate_awq.engine.errors import NonFiniteLogits, Unsupported
 from accelerate_awq.engine.execution.cuda_graphs import release_all_graphs
 from accelerate_awq.engine.execution.probe import cache_bytes_per_token
+from accelerate_awq.engine.fused_forward import FusedForward
 from accelerate_awq.engine.request import FOREVER, Bias, Grammar, OutputKind, Request, SamplingParams, StopRules
 from accelerate_awq.engine.sequence import Output, Sequence, Token
 from accelerate_awq.engine.session import EnginePool, Session
@@ -22,6 +23,7 @@ __all__ = [
     "EnginePool",
     "EngineReport",
     "EngineStats",
+    "FusedForward",
     "Grammar",
     "NonFiniteLogits",
     "Output",

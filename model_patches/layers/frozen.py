@@ -37,7 +37,7 @@ class FrozenWeight(Tensor):
         if isinstance(kwargs.get("out"), cls) or (is_write and isinstance([*args, *kwargs.values()][0], cls)):
             raise RuntimeError(
                 "A 4-bit weight cannot be changed in place, so an adapter cannot be merged into it. Keep the adapter "
-                "unmerged, or merge it into the unquantised model and quantise that."
+                "unmerged, or dequantize() the base model, attach and merge the adapter, and quantise that."
             )
         args, kwargs = map_aggregate((args, kwargs), lambda item: item.values_of() if isinstance(item, cls) else item)
         return func(*args, **kwargs)

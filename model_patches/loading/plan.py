@@ -15,6 +15,7 @@ from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.errors import CheckpointError, MissingWeights
 from accelerate_awq.model_patches.formats import FORMATS, Format, Geometry
 from accelerate_awq.model_patches.formats.gptq import Gptq
+from accelerate_awq.model_patches.heads import in_task_head
 from accelerate_awq.model_patches.layers.experts import SeparateExperts, separate_experts
 from accelerate_awq.model_patches.layers.linear import is_plain_linear
 from accelerate_awq.model_patches.layers.stock_experts import stock_experts
@@ -186,6 +187,7 @@ def _check_names(model: PreTrainedModel, wanted: Mapping[str, object], plan: Pla
         name
         for name in wanted
         if name not in present and not name.endswith(from_splits) and not hf_compat.may_be_missing(model, name)
+        if not in_task_head(model, name)
     ]
     unexpected = [name for name in plan.found if name not in wanted and name not in unused]
     experts = [name for name in unexpected if ".experts." in name and name.endswith(CODE_TENSORS)]

@@ -9,8 +9,12 @@ import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_MAPPING,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -21,6 +25,7 @@ from accelerate_awq.custom_ops.cpu.thread_count import limit_threads
 from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.errors import CheckpointError, MissingWeights
+from accelerate_awq.model_patches.heads import in_task_head
 from accelerate_awq.model_patches.loading.adapters import refuse_misfit
 from accelerate_awq.model_patches.loading.files import old_weights_name, read_headers, weight_files
 from accelerate_awq.model_patches.loading.plan import CODE_TENSORS, listed
@@ -38,10 +43,14 @@ from accelerate_awq.model_patches.loading.settings import (
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 _STANDARD_ERRORS = 8
+_CLASSIFIERS = {
+    "ForSequenceClassification": AutoModelForSequenceClassification,
+    "ForTokenClassification": AutoModelForTokenClassification,
+}
 
 
 def load_pretrained(name_or_path: str | os.PathLike[str], **options: Any) -> PreTrainedModel:
-    """A causal language model on the best device, unless `options` place it, with every weight from its files."""
+    """A decoder with its saved head and every weight from its files, on the best device unless `options` place it."""
     limit_threads()
     name = os.path.expanduser(name_or_path)
     hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
@@ -111,7 +120,7 @@ def refuse_random_weights(model: PreTrainedModel) -> None:
     """Raise if `from_pretrained` found no values for layers of `model`, of which it only warns: they hold noise."""
     _refuse_unannounced_codes(model)
     deviation = getattr(model.config.get_text_config(decoder=True), "initializer_range", None) or 0.02
-    unloaded = hf_compat.unloaded_weights(model).items()
+    unloaded = [item for item in hf_compat.unloaded_weights(model).items() if not in_task_head(model, item[0])]
     if random := [name for name, weight in unloaded if _is_fresh_draw(weight, deviation)]:
         raise CheckpointError(
             f"from_pretrained found no values for {listed(random)} in {model.name_or_path}, and left them random. "
@@ -166,6 +175,12 @@ def check_folder(name: str, subfolder: str | None = None, needs_config: bool = T
 def auto_classes(config: Any) -> list[Any]:
     """The class that loads all of a model, and then one that loads only its text half, if there is one."""
     kind, named = type(config), getattr(config, "architectures", None) or ()
+    for ending, classifier in _CLASSIFIERS.items():
+        if any(name.endswith(ending) for name in named):
+            return [classifier]
+    base: Any = MODEL_MAPPING.get(kind, None)
+    if getattr(base, "__name__", None) in named and not base.can_generate():
+        return [AutoModel]
     if kind not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return [AutoModelForCausalLM]
     if kind not in MODEL_FOR_CAUSAL_LM_MAPPING:

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from accelerate_awq import accelerate_awq, explain
+from accelerate_awq import accelerate_awq, explain, load, quantize
 from support.models import (
     GREEDY,
     assert_same_generation,
@@ -133,6 +133,19 @@ def test_merging_is_refused_and_not_lost(qwen, adapters, safe_merge):
     with pytest.raises(RuntimeError, match="Keep the adapter unmerged"):
         model.merge_and_unload(safe_merge=safe_merge)
     assert torch.equal(model(prompt(5)).logits, before)
+
+
+def test_an_adapter_is_merged_into_the_dequantised_model_and_quantised_again(qwen, adapters, tmp_path):
+    def logits(model):
+        return model(prompt(32)).logits.detach()
+
+    expected = logits(peft.PeftModel.from_pretrained(qwen.load(), adapters[0]))
+    merged = peft.PeftModel.from_pretrained(qwen.load().dequantize(), adapters[0]).merge_and_unload()
+    torch.testing.assert_close(logits(merged), expected, atol=2e-3, rtol=0)
+    quantize(merged, method="rtn").save_pretrained(tmp_path)
+    again = load(tmp_path, device_map="cpu")
+    assert "14 layers in 4 bits" in explain(accelerate_awq(again, mode="eager"))
+    assert (logits(again) - expected).norm() < 0.5 * (logits(qwen.model) - expected).norm()
 
 
 @pytest.mark.parametrize("use_dora", [False, True])

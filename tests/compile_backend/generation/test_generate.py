@@ -10,7 +10,7 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-from transformers import AutoModel, CompileConfig, GenerationConfig, TextIteratorStreamer
+from transformers import AutoConfig, AutoModel, CompileConfig, GenerationConfig, TextIteratorStreamer
 
 from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
@@ -317,4 +317,4 @@ def test_bad_arguments_leave_the_model_as_it_was(qwen):
     with pytest.raises(TypeError, match=r"load\(name\)"):
         accelerate_awq("Qwen/Qwen2.5-0.5B-Instruct-AWQ")
     with pytest.raises(TypeError, match="AutoModelForCausalLM"):
-        accelerate_awq(AutoModel.from_pretrained(qwen.path))
+        accelerate_awq(AutoModel.from_config(AutoConfig.for_model("t5", d_model=8, num_layers=1, vocab_size=8)))
