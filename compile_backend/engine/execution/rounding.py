@@ -23,7 +23,7 @@ _MAX_ERROR = 0.5  # however unstable the model is: logits that are all zero have
 class Rounding:
     texts: list[list[int]]
     float32_logits: Tensor  # [texts, tokens, vocabulary]
-    mean_error: float  # of the unchanged model in its own dtype
+    mean_error: float  # of the unchanged model in its own dtype, at the position where that is largest
 
     @staticmethod
     def of(decoder: Decoder) -> "Rounding":
@@ -32,7 +32,8 @@ class Rounding:
         run_in_float32 = in_float32(for_inference(decoder.model), decoder.device)
         with without_tuning(decoder):
             wide = torch.stack([run_in_float32(torch.tensor(text)).cpu() for text in texts])
-        return Rounding(texts, wide, float(relative_errors(own, wide).mean()))
+        errors = relative_errors(own, wide)
+        return Rounding(texts, wide, float(errors.mean(dim=0).max()))
 
     def explains(self, logits: Tensor, positions: list[int]) -> bool:
         """Whether each row of `logits`, `[texts, positions, vocabulary]`, is near enough to float32 on most texts."""
