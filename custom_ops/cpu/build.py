@@ -28,14 +28,22 @@ SOURCES = Path(__file__).parent / "csrc"
 _TORCH = Path(torch.__file__).parent
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq"]
-_ISA_FLAGS = {
+_X86_FLAGS = {
     "amx": [*_AVX512, "-mavx512vnni", "-mavx512vbmi", "-DAWQ_AMX"],
     "avx512vnni": [*_AVX512, "-mavx512vnni"],
     "avx512": _AVX512,
     "avxvnni": [*_AVX2, "-mavxvnni"],
     "avx2": _AVX2,
+}
+_ISA_FLAGS = {
+    **_X86_FLAGS,
+    "i8mm": ["-march=armv8.2-a+dotprod+i8mm", "-DAWQ_DOTPROD", "-DAWQ_I8MM"],
+    "dotprod": ["-march=armv8.2-a+dotprod", "-DAWQ_DOTPROD"],
     "portable": [],
 }
+# A compiler that may fuse a product with a sum can do so in one loop and not in another that must give the same bits.
+# And for ARM, GCC moves loads so far ahead that the inner loops run out of registers.
+_AS_WRITTEN = ["-ffp-contract=off", "-fno-schedule-insns"]
 # The other kernels must not inline rowwise.cpp, whose results have to have the same bits for every caller.
 _APART = ("rowwise.cpp", "sample.cpp", "checksum.cpp")
 
@@ -53,6 +61,8 @@ def supported_isas() -> list[str]:
         "avx512": level == "AVX512",
         "avxvnni": level == "AVX2" and has.get("avx_vnni"),
         "avx2": level in ("AVX2", "AVX512"),
+        "i8mm": has.get("dot") and has.get("i8mm"),
+        "dotprod": has.get("dot"),
         "portable": True,
     }
     return [isa for isa, is_usable in usable.items() if is_usable]
@@ -121,13 +131,21 @@ def _is_amd() -> bool:
     return bool(torch.cpu.get_capabilities().get("sse4a"))  # which no other maker has
 
 
+def kernel_flags(isa: str) -> list[str]:
+    """All that the inner loops need, which know neither torch nor threads."""
+    return [
+        *("-std=c++20", "-O2", "-fPIC", "-fno-math-errno", "-fvisibility=hidden"),
+        *(["-ffp-contract=fast"] if isa in _X86_FLAGS else _AS_WRITTEN),
+        *_ISA_FLAGS[isa],
+        *(["-DAWQ_AMD"] if isa == "avx512vnni" and _is_amd() else []),
+    ]
+
+
 def _flags(isa: str) -> list[str]:
     openmp = ["-Xpreprocessor", "-fopenmp"] if sys.platform == "darwin" else ["-fopenmp"]
     return [
-        *("-std=c++20", "-O2", "-fPIC", "-ffp-contract=fast", "-fno-math-errno", "-fvisibility=hidden"),
+        *kernel_flags(isa),
         *openmp,
-        *_ISA_FLAGS[isa],
-        *(["-DAWQ_AMD"] if isa == "avx512vnni" and _is_amd() else []),
         f"-DAWQ_LIBRARY=accelerate_awq_{isa}",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
     ]
@@ -142,7 +160,7 @@ def _compiler() -> list[str]:
     raise BuildError(f"{missing}. Install g++ or clang++, or set CXX to one.")
 
 
-def _translation_units() -> dict[str, list[Path]]:
+def translation_units() -> dict[str, list[Path]]:
     """The files that are compiled as one, since their headers take longer than most of them."""
     return {
         "bindings": sorted(SOURCES.glob("bindings/*.cpp")),
@@ -167,7 +185,7 @@ def _build(isa: str, library: Path) -> None:
         run("-isystem", _TORCH / "include", "-I", SOURCES, "-c", source, "-o", target)
 
     with tempfile.TemporaryDirectory(dir=library.parent) as scratch, ThreadPoolExecutor() as pool:
-        units = _translation_units()
+        units = translation_units()
         objects = [Path(scratch, f"unit-{name}.o") for name in units]
         list(pool.map(compile_unit, units.values(), objects))
         built = Path(scratch, library.name)

@@ -21,6 +21,9 @@ from accelerate_awq.custom_ops.ops.registry import OPS, Op
 from accelerate_awq.custom_ops.runtime.chips import has_bfloat16_matmul
 from accelerate_awq.custom_ops.weights.layouts import DENSE, PANELS, PANELS_INT8
 
+INT8_ISAS = ("avx512vnni", "avx512", "avxvnni", "avx2")
+"""Those with a mode for 8-bit activations. On AMX, 16 bits are faster."""
+
 _MAX_DENSE_ROWS = 16  # above this torch's own matmul wins, in the types that it has instructions for
 _MAX_NARROW_OUTPUTS = 512
 _MIN_INT8_ROWS = 8
@@ -115,7 +118,7 @@ def native_kernels(isa: str | None = None) -> Kernels:
     return Kernels(
         f"native {isa}, {arithmetic}",
         {name: kernel(OPS[name]) for name in sorted(OPS) if hasattr(library, name)},
-        int8_layout=PANELS_INT8.name if has_integers and isa != "amx" else None,  # 16 bits on AMX are faster
+        int8_layout=PANELS_INT8.name if isa in INT8_ISAS else None,
         checksums=library.checksums,
         row_cost=_ROW_COSTS.get(isa, _ROW_COST),
     )

@@ -3,7 +3,7 @@
 // They are written in assembly because GCC's intrinsics do not tell the optimiser which memory they read.
 #pragma once
 
-#include "simd.h"
+#include "planes.h"
 
 #if defined(AWQ_AMX)
 
@@ -57,12 +57,6 @@ template <int Sums, int Inputs, int Weights>
 AWQ_INLINE void amx_add_products() {
   asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(Sums), "i"(Inputs), "i"(Weights));
 }
-
-// One row's inputs for one instruction, or its sums.
-struct Planes {
-  Words low, high;
-  AWQ_INLINE Words joined() const { return low + (high << 8); }
-};
 
 }  // namespace awq
 

@@ -50,6 +50,7 @@ AWQ_INLINE void add_four(Words (&dots)[R][V], const Words (&a)[V], const Words (
   AWQ_UNROLL for (int r = 0; r < R; ++r, inputs += stride) {
     const Words x = spread_pair(inputs), y = spread_pair(inputs + 2);
     AWQ_UNROLL for (int v = W; v < V; ++v) dots[r][v] = add_pairs(dots[r][v], a[v], x);
+#if defined(__AVX2__)
     if constexpr (W > 0) {
       AWQ_UNROLL for (int v = 0; v < W; ++v) {
         Words first, second;  // in one statement, so that the compiler keeps no more of these than two
@@ -57,6 +58,7 @@ AWQ_INLINE void add_four(Words (&dots)[R][V], const Words (&a)[V], const Words (
             : "+v"(dots[r][v]), "=&v"(first), "=&v"(second) : "v"(a[v]), "v"(b[v]), "v"(x), "v"(y));
       }
     }
+#endif
     AWQ_UNROLL for (int v = W; v < V; ++v) dots[r][v] = add_pairs(dots[r][v], b[v], y);
   }
 }

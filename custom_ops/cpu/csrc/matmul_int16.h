@@ -44,24 +44,6 @@ inline void pair_row(const float* x, const Paired& to, int64_t row) {
   }
 }
 
-// One span of a tile's worth of outputs, by vectors.
-struct Columns {
-  const Linear& layer;
-  int64_t words[kTileVectors], groups[kTileVectors];  // where their panels start in the layer's arrays
-  float* out[kTileVectors];                           // in the first row
-  int64_t span, group, word, next_panel;
-
-  AWQ_INLINE const uint32_t* words_of(int v) const { return layer.qweight + words[v] + word * kPanel; }
-  AWQ_INLINE Words zeros(int v) const {
-    __builtin_prefetch(layer.zeros + groups[v] + group * kPanel + next_panel);
-    return extend_bytes(layer.zeros + groups[v] + group * kPanel);
-  }
-  AWQ_INLINE Vec scales(int v) const {
-    __builtin_prefetch((layer.scales + (groups[v] + group * kPanel + next_panel)).data);
-    return load(layer.scales, groups[v] + group * kPanel);
-  }
-};
-
 AWQ_INLINE Words pair_of(Words words, int pair) {
   return pair == 3 ? (Words)AWQ_X86(srli_epi16)((Raw)words, 12) : words >> 4 * pair & 0x000F000F;
 }
@@ -152,28 +134,6 @@ void multiply_unpacked(const Paired& in, int64_t row, const Columns& columns, co
         AWQ_KEEP_ORDER(dots[r][v]);
         add_exact_span(out + r * kTile, (Ints)dots[r][v], scales, summaries[r].scale);
       }
-    }
-  }
-}
-
-// Clears `out` [tiles, rows, kTile], and calls `add` for each span of four panels. These lie as in `integer_tiles`.
-template <class Inputs, class Add>
-AWQ_INLINE void for_each_span(const Linear& layer, int64_t tile, int64_t tiles, const Inputs& in, float* out, const Add& add) {
-  constexpr int kPanels = kTile / kPanel;
-  const int64_t count = in.span_blocks * kBlockWords, depth = in.spans() * count;
-  start_streams(layer, tile, tiles, depth, in.groups);
-  std::fill_n(out, tiles * in.rows * kTile, 0.f);
-  Columns columns{layer};
-  columns.next_panel = (tiles > 1 ? kPanel : kTile) * in.groups;
-  for (int64_t step = 0; step < tiles; ++step) {
-    AWQ_UNROLL for (int v = 0; v < kTileVectors; ++v) {
-      const int64_t own = step + v * kLanes / kPanel * tiles, panel = tile * kPanels + own, lane = v * kLanes % kPanel;
-      columns.words[v] = panel * depth * kPanel + lane, columns.groups[v] = panel * in.groups * kPanel + lane;
-      columns.out[v] = out + own / kPanels * in.rows * kTile + own % kPanels * kPanel + lane;
-    }
-    for (int64_t span = 0; span < in.spans(); ++span) {
-      columns.span = span, columns.group = in.group_spans == 1 ? span : span / in.group_spans, columns.word = span * count;
-      add(columns);
     }
   }
 }

@@ -6,10 +6,9 @@
 
 #include <type_traits>
 
-#include "matmul_float.h"
+#include "matmul_spans.h"
 
 #if defined(__AVX2__)
-#define AWQ_HAS_INTEGER_PRODUCT 1
 
 namespace awq {
 
@@ -19,7 +18,6 @@ constexpr bool kHasVnni = true;
 constexpr bool kHasVnni = false;
 #endif
 
-constexpr int kBlockWords = 4;
 constexpr int kIntegerSlab = 48;  // rows whose inputs, sums and results for one group stay in the first-level cache
 
 template <int Planes>
@@ -37,25 +35,6 @@ struct Rounded {
   int64_t rows, groups, group_spans, span_blocks;
   int64_t spans() const { return groups * group_spans; }
 };
-
-// How `count` inputs become integers up to `limit`. The scale carries NaN and infinity, which the integers cannot.
-struct Grid {
-  float scale, inverse;
-  AWQ_INLINE Grid(const float* x, int64_t count, float limit = 127 * 256) {
-    __m256i peaks{};  // as integers, sizes keep their order, and NaN is the largest
-    for (int64_t i = 0; i < count; i += 8) peaks = _mm256_max_epi32(peaks, read<__m256i>(x + i) & _mm256_set1_epi32(0x7FFFFFFF));
-    __m128i four = _mm_max_epi32(_mm256_castsi256_si128(peaks), _mm256_extracti128_si256(peaks, 1));
-    four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0x4E));
-    four = _mm_max_epi32(four, _mm_shuffle_epi32(four, 0xB1));
-    const float peak = std::max(read<float>(&four), 1e-30f);
-    scale = peak / limit + peak * 0.f, inverse = limit / peak;
-  }
-  AWQ_INLINE __m256i round(const float* x) const { return _mm256_cvtps_epi32(read<__m256>(x) * inverse); }
-};
-
-AWQ_INLINE void add_exact_span(float* total, Ints dot, Vec scale, float inputs_scale) {
-  write(total, multiply_add(__builtin_convertvector(dot, Vec), scale * inputs_scale, read<Vec>(total)));
-}
 
 // Adds the products of four codes and four inputs to each lane. Without VNNI a lane holds two 16-bit sums, which the
 // eight calls for one block cannot overflow: 8 * 2 * 15 * 128 is less than 32768.
@@ -178,18 +157,6 @@ void integer_panels(const Linear& layer, int64_t first, int64_t apart, const Rou
       }
     }
   }
-}
-
-// Asks for the start of each stream all at once. From there on, the loops keep ahead by themselves.
-inline void start_streams(const Linear& layer, int64_t tile, int64_t tiles, int64_t depth, int64_t groups) {
-  constexpr int kPanels = kTile / kPanel;
-  for (int64_t row = 0; row < 16; ++row)
-    for (int64_t panel = tile * kPanels; panel < (tile + tiles) * kPanels; panel += tiles) {
-      __builtin_prefetch(layer.qweight + (panel * depth + row) * kPanel, 0, 2);
-      if (row >= groups || row % 2) continue;
-      __builtin_prefetch((layer.scales + (panel * groups + row) * kPanel).data, 0, 2);
-      __builtin_prefetch(layer.zeros + (panel * groups + row) * kPanel, 0, 2);
-    }
 }
 
 // Fills `out` [tiles, rows, kTile]. The tiles' panels are read as four long streams.

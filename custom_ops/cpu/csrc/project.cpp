@@ -6,6 +6,7 @@
 #include "matmul_int8.h"
 #include "matmul_int16.h"
 #include "matmul_amx.h"
+#include "matmul_neon.h"
 
 namespace awq {
 namespace {
@@ -152,7 +153,26 @@ void stage_rows(const Projection& job, int64_t first, int64_t rows, const Round&
     }
   });
 }
+#endif
 
+#if defined(AWQ_DOTPROD)
+void project_in_steps(const Projection& job) {
+  const int64_t groups = groups_in(job), span = span_of(job), width = groups * padded_group(job);
+  const int64_t slab = even_slab(job.rows, kSlabRows, kNeonRows);
+  const Scratch<StepInputs> steps(slab * width / kStepInputs);
+  const Scratch<Stepped::Span> summaries(slab * width / span);
+  for (int64_t first = 0; first < job.rows; first += slab) {
+    const Stepped in{steps.get(), summaries.get(), std::min(slab, job.rows - first), groups, padded_group(job) / span, span / kGroupMultiple};
+    stage_rows(job, first, in.rows, [&](const float* x, int64_t row) { round_to_steps(x, in, row); });
+    const int64_t run = in.rows <= kFewRows ? kRunTiles / in.rows : 1;
+    project_slab(job, first, in.rows, run, 0, [&](const Linear& layer, int64_t tile, int64_t tiles, float*, float* out) {
+      AWQ_TYPED(stepped_tiles, layer.scales)(layer, tile, tiles, in, out);
+    });
+  }
+}
+#endif
+
+#if defined(__AVX2__)
 template <int Planes>
 void project_in_integers(const Projection& job) {
   static_assert(kPairedRows <= 3, "two planes have kernels for one row and for two");
@@ -217,7 +237,10 @@ void project(const Projection& job) {
 #if defined(AWQ_AMX)
   if (job.group && job.x.type != Type::f32 && job.rows >= kPlanarRows) return project_in_planes(job);
 #endif
-#if AWQ_HAS_INTEGER_PRODUCT
+#if defined(AWQ_DOTPROD)
+  if (job.group && job.x.type != Type::f32) return project_in_steps(job);
+#endif
+#if defined(__AVX2__)
   if (job.group && job.int8 && job.rows >= kInt8Rows) return project_in_integers<1>(job);
   if (job.group && job.x.type != Type::f32) return job.rows < kPairedRows ? project_in_integers<2>(job) : project_in_pairs(job);
 #endif

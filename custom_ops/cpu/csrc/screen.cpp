@@ -8,6 +8,7 @@
 #include "amx.h"
 #include "dot_int16.h"
 #include "matmul_float.h"
+#include "neon.h"
 
 namespace awq {
 namespace {
@@ -93,19 +94,61 @@ __attribute__((noinline)) void screen_block(const uint32_t* const* weights, cons
 
 #if defined(AWQ_AMX)
 constexpr int kAmxSquares = kAmxDepth / kScreenSide, kScreenAmxRows = 3;  // from which on it pays
+constexpr int kSpareRows = kAmxRows;                                      // that the last instruction reads in vain
+#elif defined(AWQ_DOTPROD)
+constexpr int kSpareRows = 0;
+#endif
 
-// The codes as [steps, rows], and room for the rows that the last instruction reads in vain.
+#if defined(AWQ_AMX) || defined(AWQ_DOTPROD)
+// The codes as [steps, rows].
 std::vector<Planes> split_codes(const Screening& job, const int16_t* codes) {
-  std::vector<Planes> planes(round_up(job.inputs, kAmxDepth) / kAmxDepth * job.rows + kAmxRows);
+  constexpr int kDepth = sizeof(Words);
+  std::vector<Planes> planes(round_up(job.inputs, kDepth) / kDepth * job.rows + kSpareRows);
   for (int64_t row = 0; row < job.rows; ++row)
     for (int64_t i = 0; i < job.inputs; ++i) {
       const int code = codes[row * kScreenSide + place_of(i, job.rows)];
-      Planes& to = planes[i / kAmxDepth * job.rows + row];
-      reinterpret_cast<char*>(&to.low)[i % kAmxDepth] = char(code), reinterpret_cast<char*>(&to.high)[i % kAmxDepth] = char((code + 128) >> 8);
+      Planes& to = planes[i / kDepth * job.rows + row];
+      reinterpret_cast<char*>(&to.low)[i % kDepth] = char(code), reinterpret_cast<char*>(&to.high)[i % kDepth] = char((code + 128) >> 8);
     }
   return planes;
 }
+#endif
 
+#if defined(AWQ_DOTPROD)
+AWQ_INLINE Words add_square(Words sums, const Words (&parts)[4], Words inputs) {
+  sums = add_dots<0>(sums, parts[0], inputs);
+  sums = add_dots<1>(sums, parts[1], inputs);
+  sums = add_dots<2>(sums, parts[2], inputs);
+  return add_dots<3>(sums, parts[3], inputs);
+}
+
+// Like `screen_block`. A plane has the inputs of one square.
+template <int R>
+__attribute__((noinline)) void screen_dots(const uint32_t* const* weights, const Planes* x, int64_t stride, int64_t squares, Words (*dots)[kVectors]) {
+  constexpr int V = R <= 2 ? 4 : R <= 4 ? 2 : 1;
+  for (int first = 0; first < kVectors; first += V) {
+    Planes sums[R][V] = {};
+    for (int64_t square = 0; square < squares; ++square) {
+      AWQ_UNROLL for (int v = 0; v < V; ++v) {
+        const uint32_t* from = weights[first] + square * kSquareWords + v * kLanes;
+        Words last{}, parts[4];
+        AWQ_UNROLL for (int part = 0; part < 4; ++part) {
+          if (part < 3 && v == 0) prefetch_stream(from + part * kPanel);
+          parts[part] = part_of(from, part, last) & 0x3F3F3F3F;
+        }
+        AWQ_UNROLL for (int r = 0; r < R; ++r) {
+          sums[r][v].low = add_square(sums[r][v].low, parts, x[square * stride + r].low);
+          sums[r][v].high = add_square(sums[r][v].high, parts, x[square * stride + r].high);
+        }
+      }
+    }
+    AWQ_UNROLL for (int r = 0; r < R; ++r)
+      AWQ_UNROLL for (int v = 0; v < V; ++v) dots[r][first + v] = sums[r][v].joined();
+  }
+}
+#endif
+
+#if defined(AWQ_AMX)
 // Like `screen_block`. A step's weights are unpacked while the one before is multiplied.
 void screen_planes(const uint32_t* const* weights, const Planes* x, int64_t stride, int64_t squares, int64_t rows, Words (*dots)[kVectors]) {
   Words bytes[2][2][kAmxDepth / 4];  // past the last square they may hold anything, since the inputs are zero
@@ -184,6 +227,8 @@ std::vector<Leaders> bound_logits(const Screening& job, const std::vector<Input>
   const auto claim = [&] { return unclaimed.fetch_add(kClaim); };
 #if defined(AWQ_AMX)
   const std::vector<Planes> planes = job.rows >= kScreenAmxRows ? split_codes(job, codes) : std::vector<Planes>();
+#elif defined(AWQ_DOTPROD)
+  const std::vector<Planes> planes = split_codes(job, codes);
 #endif
   parallel(share, kClaim, [&](int64_t, int64_t) {
 #if defined(AWQ_AMX)
@@ -205,7 +250,11 @@ std::vector<Leaders> bound_logits(const Screening& job, const std::vector<Input>
         if (amx) screen_planes(weights, &planes[row], job.rows, squares, R, dots);
         else
 #endif
+#if defined(AWQ_DOTPROD)
+        screen_dots<R>(weights, &planes[row], job.rows, squares, dots);
+#else
         screen_block<R>(weights, codes + row * kScreenSide, job.rows * kScreenSide, squares, &inputs[row], dots);
+#endif
         for (int v = 0; v < kVectors && firsts[v] < job.layer.outputs; ++v) bound_vector(job, inputs.data(), dots, v, firsts[v], row, R, mine.data());
       });
     }

@@ -1,4 +1,4 @@
-// One vector type for AVX-512, AVX2 and any other CPU, so that each loop is written once.
+// One vector type for AVX-512, AVX2, NEON and any other CPU, so that each loop is written once.
 #pragma once
 
 #include <algorithm>
@@ -9,6 +9,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "kernels.h"
@@ -28,6 +30,8 @@ namespace awq {
 constexpr int kLanes = 16, kRegisters = 32;
 #elif defined(__AVX2__)
 constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
 #else
 constexpr int kLanes = 4, kRegisters = 16;
 #endif
@@ -85,6 +89,13 @@ AWQ_INLINE float sum(Vec v) {
   four += _mm_movehl_ps(four, four);
   return four[0] + four[1];
 }
+#elif defined(__aarch64__)
+AWQ_INLINE Words extend(Halves v) { return vmovl_u16(v); }
+AWQ_INLINE Words extend_bytes(const uint8_t* from) { return extend(vget_low_u16(vmovl_u8((uint8x8_t)vdup_n_u32(read<uint32_t>(from))))); }
+AWQ_INLINE Vec from_f16(Halves v) { return vcvt_f32_f16(vreinterpret_f16_u16(v)); }
+AWQ_INLINE Halves to_f16(Vec v) { return vreinterpret_u16_f16(vcvt_f16_f32(v)); }
+AWQ_INLINE bool any(Ints mask) { return vmaxvq_u32((Words)mask); }
+AWQ_INLINE float sum(Vec v) { return vaddvq_f32(v); }
 #else
 AWQ_INLINE Words extend(Halves v) { return __builtin_convertvector(v, Words); }
 AWQ_INLINE Words extend_bytes(const uint8_t* from) { return __builtin_convertvector(read<Bytes>(from), Words); }
@@ -110,9 +121,12 @@ AWQ_INLINE Halves to_f16(Vec v) {
 #endif
 
 // a * b + c. Left to itself, a compiler may round once in one loop and twice in another that must give the same bits.
+// On ARM the build forbids it to fuse anything else.
 AWQ_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
 #if defined(__AVX2__)
   return AWQ_X86(fmadd_ps)(a, b, c);
+#elif defined(__aarch64__)
+  return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
@@ -161,6 +175,12 @@ AWQ_INLINE void transpose(Vec (&rows)[kLanes]) {
     const Vec a = rows[i], b = rows[i + 4];
     rows[i] = _mm256_permute2f128_ps(a, b, 0x20), rows[i + 4] = _mm256_permute2f128_ps(a, b, 0x31);
 #endif
+  }
+#elif defined(__aarch64__)
+  const float32x4x2_t even = vzipq_f32(rows[0], rows[2]), odd = vzipq_f32(rows[1], rows[3]);
+  AWQ_UNROLL for (int half = 0; half < 2; ++half) {
+    rows[2 * half] = vzip1q_f32(even.val[half], odd.val[half]);
+    rows[2 * half + 1] = vzip2q_f32(even.val[half], odd.val[half]);
   }
 #else
   const Vec a = rows[0], b = rows[1], c = rows[2], d = rows[3];

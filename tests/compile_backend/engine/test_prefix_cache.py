@@ -9,7 +9,7 @@ from transformers import pipeline
 
 from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.custom_ops.cpu.build import supported_isas
-from accelerate_awq.custom_ops.devices.cpu import CPU, native_kernels
+from accelerate_awq.custom_ops.devices.cpu import CPU, INT8_ISAS, native_kernels
 from accelerate_awq.engine.kv_cache import sizing
 from support.devices import registered
 from support.models import GREEDY, engine_of, last_request, number_tokenizer, prompt, summary, tiny, twin_of
@@ -39,7 +39,7 @@ def test_a_lone_call_gets_the_same_bits_whatever_was_cached_and_however(qwen, dt
 
 
 def test_where_rows_round_by_their_company_a_repeated_call_still_gets_the_same_bits(qwen):
-    int8_isas = [isa for isa in supported_isas() if isa not in ("amx", "portable")]
+    int8_isas = [isa for isa in supported_isas() if isa in INT8_ISAS]
     if not int8_isas:
         pytest.skip("this CPU has no kernels for 8-bit activations")
     with registered(replace(CPU, load_kernels=lambda: native_kernels(int8_isas[0]))):

@@ -13,7 +13,7 @@ from transformers.generation.streamers import BaseStreamer
 
 from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.custom_ops.cpu.build import supported_isas
-from accelerate_awq.custom_ops.devices.cpu import CPU, native_kernels
+from accelerate_awq.custom_ops.devices.cpu import CPU, INT8_ISAS, native_kernels
 from accelerate_awq.engine import screening
 from accelerate_awq.engine.execution import lm_head
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
@@ -147,7 +147,7 @@ def test_int8_activations_are_asked_for_and_reach_only_many_rows(qwen, isa):
         exact, model = qwen.load(dtype=torch.float16), qwen.load(dtype=torch.float16, activations="int8")
         with torch.no_grad():
             assert torch.equal(model(prompt(7)).logits, exact(prompt(7)).logits)
-        if isa in ("amx", "portable"):
+        if isa not in INT8_ISAS:
             assert qwen.error(model) == qwen.error(exact) < 0.05
             assert 'activations="int8" has no effect' in explain(model)
         else:

@@ -90,6 +90,10 @@ def test_the_cache_is_keyed_by_source_and_instruction_set(tmp_path):
         ("AVX2", "amx_int8 avx512_vbmi avx512_vnni avx_vnni", True, "avxvnni"),
         ("AVX2", "", True, "avx2"),
         ("DEFAULT", "", True, "portable"),
+        ("SVE256", "neon dot i8mm", False, "i8mm"),
+        ("DEFAULT", "neon dot i8mm", False, "i8mm"),
+        ("DEFAULT", "neon dot", False, "dotprod"),
+        ("DEFAULT", "neon", False, "portable"),
     ],
 )
 def test_a_cpu_gets_its_best_instruction_set(monkeypatch, level, features, may_use_amx, best):

@@ -12,7 +12,7 @@ from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.cpu.build import supported_isas
 from accelerate_awq.custom_ops.device_registry import references_only
 from accelerate_awq.custom_ops.devices import Device
-from accelerate_awq.custom_ops.devices.cpu import CPU, native_kernels
+from accelerate_awq.custom_ops.devices.cpu import CPU, INT8_ISAS, native_kernels
 from accelerate_awq.custom_ops.devices.gpu import triton_kernels
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.arguments import OpCall
@@ -297,7 +297,7 @@ def test_the_integer_product_at_its_extremes(isa, rows):
         for layout in ("panels", "panels-int8")
     ]
     assert errors[0] < 1e-3
-    assert errors[1] == errors[0] if rows < 8 or isa == "amx" else errors[0] < errors[1] < 0.1
+    assert errors[1] == errors[0] if rows < 8 or isa not in INT8_ISAS else errors[0] < errors[1] < 0.1
 
 
 @pytest.mark.parametrize("isa", NATIVE)
