@@ -15,7 +15,6 @@ from accelerate_awq.custom_ops.runtime.tensor_trees import difference
 from accelerate_awq.custom_ops.triton.screening import Screens
 from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 from accelerate_awq.engine import screening
-from accelerate_awq.engine.execution import lm_head
 from support.models import (
     GREEDY,
     SAMPLES,
@@ -99,7 +98,7 @@ def test_a_seed_repeats_a_sample(model, settings):
 @pytest.mark.parametrize("penalty", [1.0, 1.3])
 def test_the_screened_head_changes_no_token(qwen, monkeypatch, penalty):
     monkeypatch.setattr(screening, "MIN_BYTES", 0)
-    monkeypatch.setattr(lm_head, "MIN_SHARE", 0)
+    monkeypatch.setattr(screening, "_MIN_SHARE", 0)
     monkeypatch.setattr(Screens, "candidates", lambda *_: ["screened"])  # so small a head would lose its timing
     model = qwen.load(device_map="cuda", speculate=False)
     expected = twin_of(model).generate(prompt(9).cuda(), repetition_penalty=penalty, **GREEDY)

@@ -15,7 +15,6 @@ from accelerate_awq import accelerate_awq, explain
 from accelerate_awq.custom_ops.cpu.build import supported_isas
 from accelerate_awq.custom_ops.devices.cpu import CPU, INT8_ISAS, native_kernels
 from accelerate_awq.engine import screening
-from accelerate_awq.engine.execution import lm_head
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from support.devices import registered
 from support.models import GREEDY, assert_same_generation, engine_of, last_request, prompt, tally, tiny, twin_of
@@ -27,7 +26,7 @@ PENALISES_PADDING = "prompt_ignore_length" not in inspect.getsource(GenerationMi
 @pytest.fixture(autouse=True)
 def any_head_pays(monkeypatch):
     monkeypatch.setattr(screening, "MIN_BYTES", 0)
-    monkeypatch.setattr(lm_head, "MIN_SHARE", 0)
+    monkeypatch.setattr(screening, "_MIN_SHARE", 0)
 
 
 def screened(model):
