@@ -53,8 +53,9 @@ def open_model(kind: str, folder: str, device: str = "cpu") -> tuple[Any, dict[s
     if kind.startswith("ours"):
         from accelerate_awq import load
 
-        plain = {"speculate": False} if "speculate" in load.__kwdefaults__ else {}  # random weights repeat themselves
-        return load(folder, device_map=device, activations="int8" if kind == "ours-int8" else None, **plain), {}
+        activations = "int8" if kind == "ours-int8" else None
+        # Random weights repeat themselves, which would flatter speculation.
+        return load(folder, device_map=device, activations=activations, speculate=False), {}
     if kind == "gptqmodel":
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map=device), {}
     config = AutoConfig.from_pretrained(folder)
