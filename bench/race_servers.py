@@ -83,7 +83,7 @@ def main() -> None:
                 if args.speculate and level == max(args.concurrency):
                     peers["with speculation"] = start(own, *serve)
                 if args.baseline:
-                    peers["baseline"] = start(own, args.baseline, *serve[1:])
+                    peers["baseline"] = start(own, args.baseline, *serve[1:], "--no-speculate")
                 if args.llama_server:  # with a slot for each client
                     program, file = args.llama_server
                     context = level * (args.prefill + args.decode + 96)

@@ -39,7 +39,7 @@ def through_server(stack: ExitStack, folder: str) -> FirstToken:
 
     def first_token(ids: list[int]) -> bytes:
         body = json.dumps({"prompt": ids, "max_tokens": 1, "temperature": 0}).encode()
-        with urlopen(Request(f"{url}/completions", body, {"Content-Type": "application/json"})) as response:
+        with urlopen(Request(f"{url}/v1/completions", body, {"Content-Type": "application/json"})) as response:
             return response.read()
 
     return first_token
