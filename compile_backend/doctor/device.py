@@ -75,8 +75,9 @@ def _problem_with_model(family: str, changes: dict[str, int], where: torch.devic
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, num_attention_heads=4, num_key_value_heads=2, **_SIZES, **changes)
     model = quantize(AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval(), method="rtn").to(where)
-    if obstacle := warm_up(accelerate_awq(model)):
-        return f"the step is eager, because {obstacle}", "eager"
+    eager_reason = warm_up(accelerate_awq(model))
+    if eager_reason is not None:
+        return f"the step is eager, because {eager_reason}", "eager"
     for rows in (1, 1, 1, 5, 5, 5):
         prompt = torch.randint(1, config.vocab_size, (rows, _PROMPT_LEN), device=where)
         problem = (
