@@ -12,11 +12,10 @@ from accelerate_awq.engine.request import FOREVER, Bias, Grammar, OutputKind, Re
 from accelerate_awq.engine.sequence import Output, Sequence, Token
 from accelerate_awq.engine.session import EnginePool, Session
 from accelerate_awq.engine.spec_decode.proposer import DraftToken, StepCost
-from accelerate_awq.engine.stats import Acceptance, EngineReport, EngineStats
+from accelerate_awq.engine.stats import EngineReport, EngineStats
 
 __all__ = [
     "FOREVER",
-    "Acceptance",
     "Bias",
     "DraftToken",
     "Engine",
