@@ -13,8 +13,8 @@ from accelerate_awq.custom_ops.weights.packing import ceil_div
 
 def reference(
     query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    key: Tensor | None,
+    value: Tensor | None,
     query_norm: Tensor | None,
     key_norm: Tensor | None,
     eps: float,
@@ -32,6 +32,7 @@ def reference(
     softcap: float,
     sliding_window: int,
     chunk_size: int,
+    last_visible: Tensor | None,
 ) -> Tensor:
     """Optional norms on each head, optional `rotary`, a write to the KV cache, and causal attention over that.
 
@@ -44,13 +45,21 @@ def reference(
 
     `sinks` (`[heads]`) are scores that join the softmax and have no value. A token sees the last `sliding_window`
     tokens, and only those in its own run of `chunk_size`. For these two and `softcap`, 0 means none.
+
+    With `last_visible` (int32 `[T]`) a token also sees the later ones of its sequence up to that position, as those of
+    one image see each other. A number below its own position adds nothing.
+
+    Without `key` and `value` nothing is written: the tokens' slots must hold those of another layer or model.
     """
     (tokens, _, _), (_, _, block_size, head_dim) = query.shape, key_cache.shape
-    query, key, value = (_split_heads(flat, head_dim) for flat in (query, key, value))
-    query, key = _norm_and_rotate(query, key, query_norm, key_norm, eps, offset, cos, sin)
+    query = _split_heads(query, head_dim)
     pools = [cache.flatten(1, 2) for cache in (key_cache, value_cache)]
-    for pool, states in zip(pools, (key, value), strict=True):
-        pool.index_copy_(1, slot_mapping, states.squeeze(2).transpose(0, 1))
+    if key is None or value is None:
+        query, _ = _norm_and_rotate(query, query, query_norm, None, eps, offset, cos, sin)
+    else:
+        query, key = _norm_and_rotate(query, _split_heads(key, head_dim), query_norm, key_norm, eps, offset, cos, sin)
+        for pool, states in zip(pools, (key, _split_heads(value, head_dim)), strict=True):
+            pool.index_copy_(1, slot_mapping, states.squeeze(2).transpose(0, 1))
 
     seq, seqs, lengths = None, seq_lens.shape[0], seq_lens.unsqueeze(1)
     if not (isinstance(tokens, int) and isinstance(seqs, int) and tokens == seqs):
@@ -59,6 +68,8 @@ def reference(
         lengths = (seq_lens[seq] - query_start_loc[seq + 1] + token + 1)[:, None]
     column = torch.arange(block_table.shape[1] * block_size, device=query.device)
     visible = column < lengths
+    if last_visible is not None and seq is not None:
+        visible |= (column <= last_visible[:, None]) & (column < seq_lens[seq, None])
     if sliding_window:
         visible &= column >= lengths - sliding_window
     if chunk_size:
@@ -129,15 +140,25 @@ def make_inputs(
     sliding_window: int = 0,
     chunk_size: int = 0,
     block_size: int = 16,
+    span: int = 0,
+    writes: bool = True,
 ) -> Arguments:
-    """The blocks are scattered over the cache. An `offset` of None leaves out the norms."""
+    """The blocks are scattered over the cache. An `offset` of None leaves out the norms.
+
+    The tokens of every other run of `span` positions see each other.
+    """
     tokens, width = sum(query_lens), ceil_div(max(seq_lens), block_size)
     table = torch.randperm(len(seq_lens) * width, generator=samples.generator).view(-1, width)
     slots = (table[:, :, None] * block_size + torch.arange(block_size)).flatten(1)
     new = [own[length - count : length] for own, count, length in zip(slots, query_lens, seq_lens, strict=True)]
     lengths = (table, torch.tensor(seq_lens), torch.tensor([0, *query_lens]).cumsum(0))
+    last_visible = None
+    if span:
+        runs = torch.cat([torch.arange(n - count, n) for count, n in zip(query_lens, seq_lens, strict=True)]) // span
+        last_visible = (runs % 2 * ((runs + 1) * span - 1)).to(samples.device, torch.int32)
     return (
-        *(samples.floats(tokens, 1, count * heads.width) for count in (heads.queries, heads.keys, heads.keys)),
+        samples.floats(tokens, 1, heads.queries * heads.width),
+        *(samples.floats(tokens, 1, heads.keys * heads.width) if writes else None for _ in range(2)),
         *(None if offset is None else samples.floats(heads.width) * 0.5 for _ in range(2)),
         *(1e-5, offset or 0.0),
         *(samples.angles(tokens, 1, heads) if heads.rotated else (None, None)),
@@ -145,7 +166,7 @@ def make_inputs(
         torch.cat(new).to(samples.device),
         *(numbers.to(samples.device, torch.int32) for numbers in lengths),
         samples.floats(heads.queries) if sinks else None,
-        *(heads.width**-0.5, softcap, sliding_window, chunk_size),
+        *(heads.width**-0.5, softcap, sliding_window, chunk_size, last_visible),
     )
 
 

@@ -113,7 +113,7 @@ def check_shapes(call: OpCall) -> None:
         **dict.fromkeys(("query_norm", "key_norm"), (head_dim,)),
         **dict.fromkeys(("cos", "sin"), (tokens, 1, min(rotary_dim, head_dim))),
         "value_cache": tuple(call.key_cache.shape),
-        "slot_mapping": (tokens,),
+        **dict.fromkeys(("slot_mapping", "last_visible"), (tokens,)),
         "block_table": (seqs, call.block_table.shape[-1]),
         "seq_lens": (seqs,),
         "query_start_loc": (seqs + 1,),
@@ -123,6 +123,8 @@ def check_shapes(call: OpCall) -> None:
         tensor = getattr(call, name)
         if tensor is not None and (tensor.shape != shape or tensor.device != call.key_cache.device):
             raise RuntimeError(f"{name} has the shape {list(tensor.shape)} on {tensor.device}, expected {list(shape)}")
+    if (call.key is None) != (call.value is None):
+        raise RuntimeError("expected both a key and a value, or neither")
     if heads % kv_heads:
         raise RuntimeError(f"{heads} heads do not fit a cache of shape {list(call.key_cache.shape)}")
 
@@ -153,6 +155,7 @@ def attend(call: OpCall, tiling: Tiling, chip: Chip) -> Tensor:
         blocks = size.seqs * ceil_div(group, tiling.rows)
     else:
         blocks = size.tokens * group // tiling.rows + size.seqs
+    if call.key is not None and not size.is_decode:
         grid = (size.tokens, ceil_div(size.kv_heads, _STORED_HEADS))
         launch(store_kernel, grid, call.key_cache, **shared, BLOCK_H=_STORED_HEADS)
     launch(
@@ -160,7 +163,7 @@ def attend(call: OpCall, tiling: Tiling, chip: Chip) -> Tensor:
         (blocks, size.kv_heads, tiling.splits),
         call.key_cache,
         **shared,
-        **tensors("query", "query_norm", "sinks", "block_table", "seq_lens", "query_start_loc"),
+        **tensors("query", "query_norm", "sinks", "block_table", "seq_lens", "query_start_loc", "last_visible"),
         out=parts,
         stats=stats,
         num_seqs=size.seqs,

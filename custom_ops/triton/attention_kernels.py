@@ -93,6 +93,7 @@ def attend_kernel(
     block_table: tl.tensor,
     seq_lens: tl.tensor,
     query_start_loc: tl.tensor,
+    last_visible: tl.tensor,
     out: tl.tensor,
     stats: tl.tensor,
     num_slots: int,
@@ -159,7 +160,7 @@ def attend_kernel(
         peak = tl.where(split == 0, tl.load(sinks + head).to(tl.float32), peak)
         total += tl.where(split == 0, 1.0, 0.0)
     start = _first_visible(cached + first_row // GQA_GROUP, SLIDING_WINDOW, CHUNK_SIZE)
-    if IS_DECODE:
+    if IS_DECODE and key is not None:
         stop, one = cached, tl.zeros((1, 1), tl.int32)
         source = (token * KV_HEADS + kv_head) * HEAD_DIM
         new_key = rotated_heads(key + source + one, one == 0, key_norm, eps, offset, cos, sin, HEAD_DIM, HALF, BLOCK_D)
@@ -177,8 +178,11 @@ def attend_kernel(
         total = total * tl.exp(peak - higher) + weight
         mixed += weight * new_value.to(tl.float32)
         peak = higher
+    elif IS_DECODE or last_visible is None:
+        stop, latest = cached + tl.minimum((first_row + BLOCK_M - 1) // GQA_GROUP + 1, count), position
     else:
-        stop = cached + tl.minimum((first_row + BLOCK_M - 1) // GQA_GROUP + 1, count)
+        latest = tl.minimum(tl.maximum(tl.load(last_visible + token), position), cached + count - 1)
+        stop = tl.max(latest) + 1
 
     for first in range((start // BLOCK_N + split) * BLOCK_N, stop, splits * BLOCK_N):
         column = first + tl.arange(0, BLOCK_N)
@@ -195,7 +199,7 @@ def attend_kernel(
             visible = is_used[None, :]
         else:
             earliest = _first_visible(position, SLIDING_WINDOW, CHUNK_SIZE)
-            visible = (column[None, :] >= earliest) & (column[None, :] <= position)
+            visible = (column[None, :] >= earliest) & (column[None, :] <= latest)
         scores = tl.where(visible, _capped(scores, scale, SOFTCAP), _NOTHING)
         higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         weights, fade = tl.where(visible, tl.exp(scores - higher), 0.0), tl.exp(peak - higher)

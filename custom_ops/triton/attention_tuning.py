@@ -20,7 +20,8 @@ _MAX_PROBED_SLOTS = 1 << 17  # of all rows and heads together
 class Attentions(TunableKernel):
     def accepts(self, args: Arguments) -> bool:
         call = OpCall(self.op, args)
-        alike = len(set(dtypes_of(call.query, call.key, call.value, call.key_cache, call.value_cache))) == 1
+        states = (call.query, call.key, call.value, call.key_cache, call.value_cache)
+        alike = len({tensor.dtype for tensor in states if tensor is not None}) == 1
         in_place = call.key_cache.is_contiguous() and call.value_cache.is_contiguous()
         are_floats = all_floats(call.query, call.query_norm, call.key_norm, call.cos, call.sinks)
         return bool(alike and in_place and are_floats and call.key_cache.shape[3] <= _WIDEST_HEAD)
@@ -31,6 +32,7 @@ class Attentions(TunableKernel):
         options = {name: getattr(call, name) for name in ("softcap", "sliding_window", "chunk_size")}
         wording = "{}/{} heads of {}, " + ("batch to {}" if size.is_decode else "prompts of {} tokens or so")
         wording += "".join(f", {name} {value}" for name, value in options.items() if value)
+        wording += ", spans" * (call.last_visible is not None) + ", only reading" * (call.key is None)
         sizes = (size.heads, size.kv_heads, size.head_dim, size.bucket, size.rotary_dim, size.block_size)
         return Shape(wording, sizes, dtypes_of(call.query, call.query_norm, call.key_norm, call.cos, call.sinks))
 
@@ -56,6 +58,7 @@ class Attentions(TunableKernel):
             call.sliding_window,
             call.chunk_size,
             size.block_size,
+            span=24,
         )
         pairs = zip(args, made, strict=True)
         return tuple(new.to(old.dtype) if isinstance(old, Tensor) else old and new for old, new in pairs)
@@ -63,7 +66,7 @@ class Attentions(TunableKernel):
     def other_sizes(self, args: Arguments, tokens: int, seqs: int) -> Iterator[Arguments]:
         call = OpCall(self.op, args)
         for count, rows in attention.buckets(tokens, seqs):
-            lengths = dict.fromkeys(("query", "key", "value", "cos", "sin", "slot_mapping"), count)
+            lengths = dict.fromkeys(("query", "key", "value", "cos", "sin", "slot_mapping", "last_visible"), count)
             lengths |= {"block_table": rows, "seq_lens": rows, "query_start_loc": rows + 1}
             given = {name: tensor for name in lengths if (tensor := getattr(call, name)) is not None}
             yield call.replace(**{name: x.new_empty((lengths[name], *x.shape[1:])) for name, x in given.items()})

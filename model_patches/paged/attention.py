@@ -177,6 +177,7 @@ def _attention(
         *(tensors["keys"], tensors["values"], inputs["slot_mapping"], inputs["block_table"]),
         *(batch.seq_lens, batch.query_start_loc, s_aux),
         *(head_dim**-0.5 if scaling is None else scaling, softcap or 0.0, spec.sliding_window, spec.chunk_size),
+        None,  # last_visible
     )
     return mixed.unflatten(-1, (-1, head_dim)), None
 

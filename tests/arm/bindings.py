@@ -135,7 +135,7 @@ def paged_attention(run, call):
         (call.query, call.key, call.value, call.cos, call.sin, call.sinks),
         (Written(result), Written(call.key_cache), Written(call.value_cache)),
         (norm_of(call, call.query_norm), norm_of(call, call.key_norm)),
-        (call.slot_mapping, call.block_table, call.seq_lens, call.query_start_loc),
+        (call.slot_mapping, call.block_table, call.seq_lens, call.query_start_loc, call.last_visible),
         (float(call.scale), float(call.softcap)),
     )
     return result

@@ -105,7 +105,7 @@ void call_attend(Call& in) {
   job.query_norm = in.norm();
   job.key_norm = in.norm();
   job.slot_mapping = in.array<int64_t>();
-  for (const int32_t** indices : {&job.block_table, &job.seq_lens, &job.query_start_loc}) *indices = in.array<int32_t>();
+  for (const int32_t** indices : {&job.block_table, &job.seq_lens, &job.query_start_loc, &job.last_visible}) *indices = in.array<int32_t>();
   job.scale = in.number();
   job.softcap = in.number();
   attend(job);

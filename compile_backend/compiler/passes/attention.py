@@ -13,7 +13,8 @@ from accelerate_awq.custom_ops import ops
 def fuse_attention(graph: Graph) -> None:
     """A step is traced with `paged_attention` in it, but with the norms and the rotary outside."""
     for node in graph.find_nodes(op="call_function", target=ops.paged_attention):
-        if (call := m.call(node)).query_norm is call.key_norm is call.cos is None:
+        call = m.call(node)
+        if call.key is not None and call.query_norm is call.key_norm is call.cos is None:
             _complete(node)
 
 

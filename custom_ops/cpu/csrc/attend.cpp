@@ -26,6 +26,7 @@ struct Partial {
 
 struct Tile {
   int64_t seq, kv_head, token, tokens, position;  // the first token, in the batch and in its sequence
+  int64_t stop;                                   // after the last position that any of its tokens sees
   int64_t first_span, spans;
   int64_t partials;  // where those of its spans start, or -1 if one task takes all its spans
 };
@@ -33,6 +34,11 @@ struct Tile {
 int64_t first_visible(const Attention& job, int64_t position) {
   const int64_t windowed = job.sliding_window > 0 ? position - job.sliding_window + 1 : 0;
   return std::max({windowed, job.chunk_size > 0 ? position - position % job.chunk_size : 0, int64_t{0}});
+}
+
+int64_t last_visible(const Attention& job, int64_t seq, int64_t token) {
+  const int64_t length = job.seq_lens[seq], position = length - (job.query_start_loc[seq + 1] - token);
+  return job.last_visible ? std::clamp<int64_t>(job.last_visible[token], position, length - 1) : position;
 }
 
 // Applies the norms and the rotary to one token's heads.
@@ -171,7 +177,7 @@ class Worker {
   void attend_span(const Tile& tile, int64_t span, float* parts) {
     const int64_t rows = tile.tokens * group_, dim = job_.head_dim, start = span * kSpan;
     const int64_t low = std::max(first_visible(job_, tile.position) - start, int64_t{0});
-    const int64_t high = std::min(tile.position + tile.tokens - start, kSpan);
+    const int64_t high = std::min(tile.stop - start, kSpan);
     const int64_t begin = low / kBand * kBand, end = round_up(high, kBand);
     Head keys[2 * kSpan + kAhead], *const values = keys + end - low;
     const int32_t* blocks = job_.block_table + tile.seq * job_.table_width;
@@ -194,8 +200,8 @@ class Worker {
     }
     std::fill_n(parts, rows * size_, 0.f);
     for (int64_t row = 0; row < rows; ++row) {
-      const int64_t position = tile.position + row / group_;
-      weigh(job_, scores_ + row * kScores, begin, round_up(high, kLanes), first_visible(job_, position) - start, position + 1 - start, partial(parts, row));
+      const int64_t position = tile.position + row / group_, last = last_visible(job_, tile.seq, tile.token + row / group_);
+      weigh(job_, scores_ + row * kScores, begin, round_up(high, kLanes), first_visible(job_, position) - start, last + 1 - start, partial(parts, row));
     }
     for (int64_t at = low; at < high; at += kValues) {
       const int64_t count = std::min(kValues, high - at);
@@ -241,7 +247,7 @@ class Worker {
 }  // namespace
 
 void attend(const Attention& job) {
-  store_keys_and_values(job);
+  if (job.key) store_keys_and_values(job);
   const int64_t group = job.heads / job.kv_heads, size = Partial::floats(round_up(job.head_dim, kLanes));
   const int64_t tile_tokens = std::max<int64_t>(kTileRows / group, 1);
   std::vector<Tile> tiles;
@@ -252,10 +258,12 @@ void attend(const Attention& job) {
     for (int64_t kv_head = 0; kv_head < job.kv_heads; ++kv_head) {
       for (int64_t token = first; token < stop; token += tile_tokens) {
         const int64_t tokens = std::min(tile_tokens, stop - token), position = job.seq_lens[seq] - (stop - token);
-        const int64_t first_span = first_visible(job, position) / kSpan, spans = (position + tokens - 1) / kSpan + 1 - first_span;
+        int64_t last = 0;
+        for (int64_t each = token; each < token + tokens; ++each) last = std::max(last, last_visible(job, seq, each));
+        const int64_t first_span = first_visible(job, position) / kSpan, spans = last / kSpan + 1 - first_span;
         const bool is_split = stop - first <= kFewTokens && spans > 1;
         for (int64_t index = 0; index < (is_split ? spans : 1); ++index) tasks.emplace_back(tiles.size(), index);
-        tiles.push_back({seq, kv_head, token, tokens, position, first_span, spans, is_split ? floats : -1});
+        tiles.push_back({seq, kv_head, token, tokens, position, last + 1, first_span, spans, is_split ? floats : -1});
         floats += is_split * spans * tokens * group * size, max_rows = std::max(max_rows, tokens * group);
       }
     }

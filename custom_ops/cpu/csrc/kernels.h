@@ -79,6 +79,7 @@ struct Attention {
   Floats key_cache, value_cache;  // [kv_heads, num_slots, head_dim]
   const int64_t* slot_mapping;
   const int32_t *block_table, *seq_lens, *query_start_loc;
+  const int32_t* last_visible;  // or none
   float scale, softcap;
   int64_t sliding_window, chunk_size;
 };

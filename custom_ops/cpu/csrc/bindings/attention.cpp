@@ -4,11 +4,12 @@
 namespace awq {
 namespace {
 
-Tensor paged_attention(const Tensor& query, const Tensor& key, const Tensor& value, const Optional& query_norm,
+Tensor paged_attention(const Tensor& query, const Optional& key, const Optional& value, const Optional& query_norm,
                        const Optional& key_norm, double eps, double offset, const Optional& cos, const Optional& sin,
                        const Tensor& key_cache, const Tensor& value_cache, const Tensor& slot_mapping,
                        const Tensor& block_table, const Tensor& seq_lens, const Tensor& query_start_loc,
-                       const Optional& sinks, double scale, double softcap, int64_t sliding_window, int64_t chunk_size) {
+                       const Optional& sinks, double scale, double softcap, int64_t sliding_window, int64_t chunk_size,
+                       const Optional& last_visible) {
   TORCH_CHECK(key_cache.dim() == 4 && key_cache.numel() > 0 && key_cache.is_contiguous() && value_cache.is_contiguous(),
               "the cache must be contiguous [kv_heads, blocks, block_size, head_dim]");
   TORCH_CHECK(query.dim() == 3 && block_table.dim() == 2, "expected [tokens, 1, channels] and a table [sequences, blocks]");
@@ -19,8 +20,9 @@ Tensor paged_attention(const Tensor& query, const Tensor& key, const Tensor& val
   job.block_size = key_cache.size(2), job.num_slots = key_cache.size(1) * job.block_size;
   TORCH_CHECK(job.heads > 0 && job.heads % job.kv_heads == 0, job.heads, " heads cannot share ", job.kv_heads, " key heads");
   job.query = args.floats(query, {tokens, 1, job.heads * dim}, "the query");
-  job.key = args.floats(key, {tokens, 1, job.kv_heads * dim}, "the key");
-  job.value = args.floats(value, key.sizes(), "the value");
+  TORCH_CHECK(key.has_value() == value.has_value(), "expected both a key and a value, or neither");
+  job.key = args.maybe(key, {tokens, 1, job.kv_heads * dim}, "the key");
+  job.value = args.maybe(value, {tokens, 1, job.kv_heads * dim}, "the value");
   job.query_norm = args.norm(query_norm, dim, eps, offset), job.key_norm = args.norm(key_norm, dim, eps, offset);
   job.rotary_dim = cos ? cos->size(-1) : 0;
   TORCH_CHECK(job.rotary_dim % 2 == 0 && job.rotary_dim <= dim && cos.has_value() == sin.has_value(), "cos and sin do not fit a head");
@@ -31,6 +33,7 @@ Tensor paged_attention(const Tensor& query, const Tensor& key, const Tensor& val
   job.block_table = args.values<int32_t>(block_table, block_table.sizes(), "block_table");
   job.seq_lens = args.values<int32_t>(seq_lens, {seqs}, "seq_lens");
   job.query_start_loc = args.values<int32_t>(query_start_loc, {seqs + 1}, "query_start_loc");
+  job.last_visible = last_visible ? args.values<int32_t>(*last_visible, {tokens}, "last_visible") : nullptr;
   job.scale = scale, job.softcap = softcap, job.sliding_window = sliding_window, job.chunk_size = chunk_size;
 
   TORCH_CHECK(job.query_start_loc[0] == 0 && job.query_start_loc[seqs] == tokens, "query_start_loc does not cover the ", tokens, " tokens");
