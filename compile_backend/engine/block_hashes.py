@@ -26,6 +26,10 @@ class BlockHashes:
             self.known.append(hashlib.sha256(before + token_ids[start : start + BLOCK_SIZE].tobytes()).digest())
         return self.known[index]
 
+    def of_long_text(self) -> "BlockHashes":
+        """Those of the same tokens under the long frequencies of a `LongRope`."""
+        return BlockHashes(hashlib.sha256(b"long" + self.root).digest(), self.max_tokens)
+
     def truncated(self, num_tokens: int) -> "BlockHashes":
         """A copy for a text that shares only its first `num_tokens` with this one."""
         return BlockHashes(self.root, self.max_tokens, self.known[: num_tokens // BLOCK_SIZE])

@@ -12,6 +12,7 @@ from enum import Enum, auto
 
 from accelerate_awq.engine.block_hashes import BlockHashes
 from accelerate_awq.engine.execution.paged_model import PagedModel
+from accelerate_awq.engine.long_texts import plan_frequencies
 from accelerate_awq.engine.request import FOREVER, OutputKind
 from accelerate_awq.engine.sequence import Sequence
 from accelerate_awq.engine.snapshot import ModelSnapshot
@@ -35,6 +36,8 @@ def plan_prefix_reuse(seqs: Collection[Sequence], model: PagedModel, snapshot: M
     batch_salt = uuid.uuid4().bytes if sharing is _Sharing.WITHIN_BATCH else None
     min_length = _MIN_SPLIT_PROMPT if sharing is _Sharing.SPLIT_PROMPT else BLOCK_SIZE
     for seq in seqs:
+        if model.decoder.long_rope is not None:
+            plan_frequencies(seq, model.decoder.long_rope)
         seq.block_hashes = None
         seq.chunk_boundary = 0 if seq.request.prompt_embeds is None else seq.prompt_len
         if len(seq.token_ids) <= min_length or not _is_known_by_its_tokens(seq, model):
@@ -45,6 +48,8 @@ def plan_prefix_reuse(seqs: Collection[Sequence], model: PagedModel, snapshot: M
         # Where a model computes a prompt in another way than an answer, an answer cannot serve as a later prompt.
         max_tokens = seq.prefill_len if model.cache.prefill_differs else FOREVER
         seq.block_hashes = BlockHashes(hashlib.sha256(repr(identity).encode()).digest(), max_tokens)
+        if seq.is_long:
+            seq.block_hashes = seq.block_hashes.of_long_text()
         if sharing is _Sharing.SPLIT_PROMPT:
             seq.chunk_boundary = (len(seq.token_ids) - seq.request.num_logits) // BLOCK_SIZE * BLOCK_SIZE
 
@@ -63,5 +68,5 @@ def _is_known_by_its_tokens(seq: Sequence, model: PagedModel) -> bool:
         return False
     if seq.next_output is OutputKind.PROMPT_LOGPROBS:
         return False
-    # Such a caller may go on to where a dynamic RoPE changes its frequencies.
-    return not (request.output is OutputKind.LOGITS and model.decoder.dynamic_ropes)
+    # Such a caller may go on to where a RoPE changes its frequencies.
+    return not (request.output is OutputKind.LOGITS and model.decoder.rope_limit is not None)

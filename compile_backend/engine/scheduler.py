@@ -85,6 +85,13 @@ class Scheduler:
         self._remove(seq)
         self._cache.free(seq)
 
+    def restart(self, seq: Sequence) -> None:
+        """Compute a text again that has reached its `restart_len`."""
+        if seq in self.running:
+            self.withdraw(seq)
+            self.waiting.add(seq, at_front=True)
+        seq.become_long()
+
     def set_priority(self, seq: Sequence, priority: int) -> None:
         was_waiting = self.waiting.remove(seq)
         seq.priority = priority
@@ -136,7 +143,7 @@ class Scheduler:
     def _schedule_pending_token(self, this: _Round, seq: Sequence, row: int) -> None:
         """That token may turn out to end the answer. So nobody is pre-empted for it: without room it skips a step."""
         index = len(seq.token_ids)
-        if index + 1 >= min(seq.wait_at, seq.max_len):
+        if index + 1 >= min(seq.wait_at, seq.max_len, seq.restart_len):
             return
         item = Scheduled(seq, index, index + 1, 1, pending_row=row)
         if self._cache.allocate(item):
@@ -219,7 +226,7 @@ class Scheduler:
         drafts = self._speculator.drafts([item.seq for item in output.batch], self._cache.max_draft_tokens())
         for index, item in enumerate(output.batch):
             if item.seq in drafts:
-                drafted = item.with_draft(drafts[item.seq])
+                drafted = item.with_draft(drafts[item.seq][: item.seq.restart_len - item.stop - 1])
                 if self._cache.allocate(drafted):
                     output.batch[index] = drafted
 

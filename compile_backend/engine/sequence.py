@@ -49,6 +49,8 @@ class Sequence:
         self.num_computed = 0
         self.block_hashes: BlockHashes | None = None  # None if it stays out of the prefix cache
         self.chunk_boundary = 0  # a length at which a prefill chunk must end
+        self.is_long = False  # whether all its tokens get the long frequencies of a `LongRope`
+        self.restart_len = FOREVER  # a length at which it becomes long, and all of it is computed again
 
         self.finish_reason: str | None = None  # "stop", "length", "abort" or "error"
         self.error: Exception | None = None
@@ -93,6 +95,13 @@ class Sequence:
         del self.token_ids[length:]
         if self.block_hashes is not None:
             self.block_hashes = self.block_hashes.truncated(length)
+
+    def become_long(self) -> None:
+        """From now on it shares blocks only with other long texts. Any that it holds must be given up."""
+        self.is_long = True
+        self.restart_len = FOREVER
+        if self.block_hashes is not None:
+            self.block_hashes = self.block_hashes.of_long_text()
 
     def fork(self) -> "Sequence":
         child = copy.copy(self)

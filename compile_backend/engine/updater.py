@@ -62,6 +62,8 @@ class Updater:
         self._commit(seq, len(seq.token_ids) - 1)
         if outputs[-1].finish_reason is not None:
             self._scheduler.finish(seq, outputs[-1].finish_reason)
+        elif len(seq.token_ids) >= seq.restart_len:
+            self._scheduler.restart(seq)
         return outputs
 
     def _commit(self, seq: Sequence, num_computed: int) -> None:

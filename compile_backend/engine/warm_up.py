@@ -54,7 +54,9 @@ class WarmUp:
     def for_serving(self, cache_tokens: int | None, max_model_len: int | None, memory_share: float) -> int:
         context = self._decoder.context_length
         if max_model_len is not None and max_model_len > context:
-            raise ValueError(f"--max-model-len is {max_model_len}, but the model's context is {context}. Lower it.")
+            problem = f"--max-model-len is {max_model_len}, but the model's context is {context}."
+            change = self._decoder.how_to_reach(max_model_len)
+            raise ValueError(f"{problem} Lower it." if change is None else f"{problem} Lower it, or {change}.")
         context = max_model_len or context
         max_batch = self._scheduler.max_batch
         with tuning_ahead(self._scheduler.max_prefill_tokens + max_batch, max_batch):

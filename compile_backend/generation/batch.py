@@ -141,8 +141,8 @@ def _sequences(engine: Engine, reader: ConfigReader, prompts: list[list[int]], t
     requests: dict[str, tuple[list[int], Request]] = {}
     for index, prompt in enumerate(prompts):
         wanted_length = len(prompt) + _max_new_tokens(reader.config, prompt, index, None)
-        if decoder.dynamic_ropes and wanted_length > decoder.rope_limit:
-            raise Unsupported(f"the rotary's frequencies change after {decoder.rope_limit} tokens")
+        if decoder.dynamic_ropes and wanted_length > decoder.context_length:
+            raise Unsupported(f"the rotary's frequencies change after {decoder.context_length} tokens")
         count = _max_new_tokens(reader.config, prompt, index, decoder.context_length)
         for name in _names(index, reader.config):
             sampling, stop = reader.rules_for(prompt, engine.vocab_size, max_new_tokens=count)

@@ -53,7 +53,7 @@ def make_rows(engine: Engine, caches: OpenCaches, prepared: Prepared, arguments:
     stop = rules.stop_rules(prepared.criteria, visible_length)
     if sampling.processors or (sampling.has_penalties and visible_length != length):
         raise Unsupported("a logits processor needs transformers' own ids")
-    if engine.decoder.dynamic_ropes:
+    if engine.decoder.rope_limit is not None:
         positions = call.get("position_ids")
         first_new = length if positions is None else max(length, int(positions.max()) + 1)
         if first_new + stop.max_new_tokens > engine.decoder.rope_limit:

@@ -1,7 +1,7 @@
 """Rotary embeddings whose frequencies change as the text grows: "dynamic" and "longrope".
 
 Their rule branches on a position's value and keeps state, so it runs eagerly before each step, and the graph reads
-the frequencies from tensors of ours.
+the frequencies from tensors of ours. The usual "longrope" has only two sets of them, and takes `long_rope.py` instead.
 """
 
 from collections.abc import Mapping
@@ -36,10 +36,12 @@ def with_frequencies(model: PreTrainedModel, frequencies: Mapping[str, Tensor]) 
     paths = {rotary: path for path, rotary in dynamic_ropes(model).items()} if frequencies else {}
 
     def changes(module: nn.Module) -> dict[str, object]:
-        if module not in paths:
-            return {}
-        fixed = dict.fromkeys(module.rope_type, "default") if isinstance(module.rope_type, dict) else "default"
-        buffers = {name: frequencies[f"{paths[module]}.{name}"] for name in getattr(module, BUFFERS)}
-        return {"rope_type": fixed, BUFFERS: buffers}
+        return fixed_attributes(module, paths[module], frequencies) if module in paths else {}
 
     return with_changes(model, changes) if paths else model
+
+
+def fixed_attributes(rotary: nn.Module, path: str, frequencies: Mapping[str, Tensor]) -> dict[str, object]:
+    """Those of a copy that reads the `frequencies` under `path`, and does not change them."""
+    fixed = dict.fromkeys(rotary.rope_type, "default") if isinstance(rotary.rope_type, dict) else "default"
+    return {"rope_type": fixed, BUFFERS: {name: frequencies[f"{path}.{name}"] for name in getattr(rotary, BUFFERS)}}

@@ -16,6 +16,7 @@ class ForwardBatch(NamedTuple):
     query_start_loc: Tensor  # int32 [sequences + 1]
     groups: tuple[dict[str, Tensor], ...]  # for each group of the cache: where the tokens are read and written
     inputs_embeds: Tensor | None = None  # [tokens, features], in the place of `input_ids`
+    uses_long_rope: Tensor | None = None  # bool [tokens], for a model with a `LongRope`
 
     def named_tensors(self) -> Iterator[tuple[str, Tensor, tuple[int, ...]]]:
         """Each with the dimensions that vary from step to step."""

@@ -83,7 +83,7 @@ def _pass_key(item: Scheduled, mixes_prefill: bool) -> Hashable:
     is_scored = item.output is OutputKind.PROMPT_LOGPROBS  # its logits take much memory
     if is_scored or item.has_embeds or (not mixes_prefill and item.num_tokens > 1):
         return item.seq
-    if item.output is OutputKind.LOGITS:  # a dynamic RoPE gives all rows of a pass the frequencies of the longest
+    if item.output is OutputKind.LOGITS:  # a RoPE that changes gives all rows of a pass the frequencies of the longest
         return item.seq.request.caller
     return OutputKind.TOKENS
 

@@ -6,16 +6,21 @@ import torch
 from accelerate_awq.engine.execution.buffers import Buffers
 from accelerate_awq.engine.execution.shapes import BatchShape
 from accelerate_awq.engine.kv_cache.manager import CacheManager, InputSpecs
+from accelerate_awq.engine.long_texts import mark_long_tokens
 from accelerate_awq.engine.step import Scheduled
 from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
+from accelerate_awq.model_patches.paged.long_rope import LongRope
 
 
 class InputBuffers:
     """A `ForwardBatch` of one shape, at fixed addresses."""
 
-    def __init__(self, shape: BatchShape, managers: list[CacheManager], device: torch.device) -> None:
+    def __init__(
+        self, shape: BatchShape, managers: list[CacheManager], device: torch.device, long_rope: LongRope | None = None
+    ) -> None:
         self.shape = shape
         self._managers = managers
+        self._long_rope = long_rope
         specs: InputSpecs = {
             "input_ids": ((shape.tokens,), torch.int64),
             "positions": ((shape.tokens,), torch.int64),
@@ -24,6 +29,8 @@ class InputBuffers:
             "seq_lens": ((shape.seqs,), torch.int32),
             "query_start_loc": ((shape.seqs + 1,), torch.int32),
         }
+        if long_rope is not None:
+            specs["uses_long_rope"] = (shape.tokens,), torch.bool
         groups = [manager.input_specs(shape.tokens, shape.seqs, shape.width) for manager in managers]
         for index, group in enumerate(groups):
             specs |= {f"{index} {name}": spec for name, spec in group.items()}
@@ -39,6 +46,7 @@ class InputBuffers:
             seq_lens=tensors["seq_lens"],
             query_start_loc=tensors["query_start_loc"],
             groups=tuple({name: tensors[f"{index} {name}"] for name in own} for index, own in enumerate(groups)),
+            uses_long_rope=tensors.get("uses_long_rope"),
         )
 
     def fill(self, batch: list[Scheduled]) -> None:
@@ -71,6 +79,8 @@ class InputBuffers:
         _write(arrays["logits_seq_lens"], logits_seq_lens)
         arrays["seq_lens"][:] = seq_lens
         arrays["query_start_loc"][:] = starts
+        if self._long_rope is not None:
+            mark_long_tokens(batch, self._long_rope, arrays["positions"], arrays["uses_long_rope"])
         for manager, own_arrays in zip(self._managers, self._group_arrays, strict=True):
             manager.fill_inputs(batch, own_arrays)
         self._storage.send()

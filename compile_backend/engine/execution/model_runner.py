@@ -145,6 +145,6 @@ class ModelRunner:
         if inputs is None:
             if len(self._inputs) >= _MAX_SHAPES:
                 self._inputs.clear()
-            inputs = InputBuffers(shape, self._managers, self.model.decoder.device)
+            inputs = InputBuffers(shape, self._managers, self.model.decoder.device, self.model.decoder.long_rope)
             self._inputs[shape] = inputs
         return inputs

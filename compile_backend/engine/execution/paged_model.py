@@ -60,7 +60,8 @@ class PagedModel:
         # All ranks must take one path through the collectives, whatever their disks hold.
         is_saved = fingerprint.is_complete and not (self.is_tensor_parallel or uses_inductor(self._device, mode))
         self._disk_key = fingerprint.key if is_saved else None
-        self._frequencies = {name: x.clone() for name, x in self._frequencies_at(0).items()}
+        frequencies = decoder.long_rope.frequencies(decoder.device) if decoder.long_rope else self._frequencies_at(0)
+        self._frequencies = {name: x.clone() for name, x in frequencies.items()}
         self.bind(fingerprint.tensors)
 
     @property
@@ -145,6 +146,8 @@ class PagedModel:
             self._proxy = model, head
         model, head = self._proxy
         head.logits_indices = batch.logits_indices
+        if self.decoder.long_rope is not None and batch.uses_long_rope is not None:
+            model.get_submodule(self.decoder.long_rope.path).uses_long_rope = batch.uses_long_rope
         return model, self.cache.layers, batch
 
     def _frequencies_at(self, position: int) -> dict[str, Tensor]:
