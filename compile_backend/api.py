@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.config import OPTION_NAMES, EngineConfig
-from accelerate_awq.custom_ops.cpu.threads import release_thread_pool, release_thread_pool_before_forks
+from accelerate_awq.custom_ops.cpu.threads import release_team, release_team_before_forks
 from accelerate_awq.drafters.draft_model import DraftModel
 from accelerate_awq.engine import EnginePool, FusedForward, release_all_graphs
 from accelerate_awq.generation.batch import GenerateBatch
@@ -55,8 +55,8 @@ def accelerate_awq(model: Model, **options: Any) -> Model:
         install_methods(inner)
     for layer in packed_modules(inner):
         layer.int8 = config.int8_activations
-    release_thread_pool()  # this thread may now wait for another that generates
-    release_thread_pool_before_forks()
+    release_team()  # this thread may now wait for another that generates
+    release_team_before_forks()
     return model
 
 

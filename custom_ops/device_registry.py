@@ -4,7 +4,7 @@ import os
 import pkgutil
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -87,6 +87,7 @@ class Kernels:
     checksums: Callable[[Sequence[torch.Tensor]], list[int]] = checksums  # one for each tensor's values
     row_cost: RowCost = RowCost()  # decides how long drafts are
     screened_rows: int = sys.maxsize  # if `screened_head` gains for fewer than the engine would give it
+    own_threads: Callable[[], AbstractContextManager[None]] | None = None  # in its block they do not use torch's
 
 
 class KernelsUnavailable(RuntimeError):

@@ -14,6 +14,7 @@ from torch import Tensor, fx, nn
 
 OPERATOR_MODULE = "_operator"  # where the functions of Python's `operator` say that they are from
 CHILDREN, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"  # among a module's attributes
+EXTENSION_FILE = torch._C.__file__  # the shared library that Python imports
 check = torch._check
 
 

@@ -13,7 +13,7 @@ from accelerate_awq.compiler.passes import run_passes
 from accelerate_awq.compiler.passes.angles import fuse_angles
 from accelerate_awq.compiler.passes.chains import Arguments, chain_kernels, gather_arguments
 from accelerate_awq.compiler.passes.head import HeadSpec, cut_off_head
-from accelerate_awq.compiler.passes.invariance import invariant_rows
+from accelerate_awq.compiler.passes.invariance import invariant_rows, torch_arithmetic
 from accelerate_awq.compiler.passes.invariant_ops import use_invariant_ops
 from accelerate_awq.compiler.passes.matching import value
 from accelerate_awq.compiler.passes.rewriting import keep_first_output
@@ -37,6 +37,7 @@ class Summary:
     runner: str
     ends_at_hidden_states: bool  # and not at the logits
     invariant_rows: int  # among up to this many tokens, each gets the same bits
+    torch_arithmetic: int  # calls that compute, and are none of our ops
 
     @property
     def is_batch_invariant(self) -> bool:
@@ -141,6 +142,7 @@ def _lower_directly(graph: fx.GraphModule, fusion: _Fusion, device: Device, is_s
     plain = copy.deepcopy(graph.graph)
     if is_step and is_direct:
         fuse_angles(plain)
+    arithmetic = torch_arithmetic(plain)
     without_kernel = _choose_bodies(plain, direct=True)
     if fusion.head is not None and "norm_linears" not in device.kernels.by_op:
         without_kernel["norm_linears"] += 1
@@ -156,6 +158,7 @@ def _lower_directly(graph: fx.GraphModule, fusion: _Fusion, device: Device, is_s
         runner=f"called directly, with {chained} kernels in chains" if chained else "called directly",
         ends_at_hidden_states=fusion.head is not None,
         invariant_rows=fusion.invariant_rows,
+        torch_arithmetic=arithmetic,
     )
     torch_compat.call_ops_without_frames(plain)
     forward = fx.GraphModule(graph, plain).forward

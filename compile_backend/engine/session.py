@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -11,7 +11,6 @@ from transformers import PreTrainedModel
 
 from accelerate_awq.config import EngineConfig
 from accelerate_awq.custom_ops.cpu.thread_count import limit_threads
-from accelerate_awq.custom_ops.cpu.threads import sole_thread_pool
 from accelerate_awq.custom_ops.runtime import fallback_log, interrupts
 from accelerate_awq.custom_ops.runtime.streams import made_current
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
@@ -58,8 +57,7 @@ class EnginePool:
         snapshot = interrupts.allowed(lambda: ModelSnapshot(self.model, config or self.config))  # it may build kernels
         session = Session(self, snapshot)
         try:
-            with sole_thread_pool() if self.model.device.type == "cpu" else nullcontext():
-                yield session
+            yield session
         except RuntimeError:
             raise_if_broken(self.model.device, "generate", DEVICE_FAULT_HINT)
             raise

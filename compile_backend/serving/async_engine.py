@@ -9,7 +9,6 @@ import time
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from accelerate_awq.custom_ops.cpu.threads import sole_thread_pool
 from accelerate_awq.engine import EngineStats, Output, Sequence
 from accelerate_awq.serving.commands import Commands
 from accelerate_awq.serving.errors import APIError
@@ -122,13 +121,12 @@ class AsyncEngine:
 
     def _work(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
-            with sole_thread_pool():
-                while (outputs := self._worker.step(self._take_commands())) is not None:
-                    if outputs:
-                        loop.call_soon_threadsafe(self._deliver, outputs)
-                    for error in {output.seq.error for output in outputs if output.token is None}:
-                        if not isinstance(error, GrammarError):
-                            logging.getLogger(__name__).error("A request failed", exc_info=error)
+            while (outputs := self._worker.step(self._take_commands())) is not None:
+                if outputs:
+                    loop.call_soon_threadsafe(self._deliver, outputs)
+                for error in {output.seq.error for output in outputs if output.token is None}:
+                    if not isinstance(error, GrammarError):
+                        logging.getLogger(__name__).error("A request failed", exc_info=error)
         except Exception as error:
             loop.call_soon_threadsafe(self._fail, error)
 

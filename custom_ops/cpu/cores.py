@@ -27,11 +27,14 @@ def usable_cores() -> Cores:
     return cores
 
 
+def binds_threads() -> bool:
+    """If OpenMP does, it narrows the main thread's mask to one core, so that mask is not the process's."""
+    return any(os.environ.get(name, "false").lower() != "false" for name in _BINDING_VARIABLES)
+
+
 def _schedulable_cores() -> Cores:
     total = os.cpu_count() or 1
-    # When OpenMP binds threads, it narrows the main thread's mask to one core, so that mask is not the process's.
-    is_bound = any(os.environ.get(name, "false").lower() != "false" for name in _BINDING_VARIABLES)
-    if hasattr(os, "sched_getaffinity") and not is_bound:
+    if hasattr(os, "sched_getaffinity") and not binds_threads():
         allowed = len(os.sched_getaffinity(os.getpid()))
         if allowed < total:
             return Cores(allowed, f"the affinity mask allows {allowed} of {total} CPUs")

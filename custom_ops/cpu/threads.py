@@ -1,51 +1,67 @@
-"""Keeping GNU OpenMP fast when `generate` runs in a second thread, as it does under `TextIteratorStreamer`.
-
-Each thread that has used torch keeps an OpenMP thread pool. Once there are more workers than cores, libgomp puts them
-to sleep between kernels, and a token takes a third longer. So idle pools are released; one is started again, in a
-fraction of a millisecond, when its thread next needs it.
-"""
+"""Our pool of threads and torch's OpenMP team. Both spin while they wait for work, so only one is awake at a time."""
 
 import ctypes
 import os
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
+import torch
+
+from accelerate_awq.custom_ops.cpu.cores import binds_threads
+from accelerate_awq.custom_ops.torch_compat import EXTENSION_FILE
+
 _SOFT_PAUSE = 1
 
 
-@cache
-def _pause() -> Any:
-    """libgomp's function that releases the calling thread's pool, if torch uses libgomp."""
-    try:
-        library = ctypes.CDLL("libgomp.so.1", mode=os.RTLD_NOLOAD)
-        # conda links that name to LLVM's or Intel's library. Its pause is for all threads, and fails if it is repeated,
-        # which as a pending call would raise an error somewhere in the main thread.
-        return None if hasattr(library, "kmp_get_blocktime") else library.omp_pause_resource_all
-    except (OSError, AttributeError):
-        return None
-
-
-def release_thread_pool() -> None:
-    if (pause := _pause()) is not None:
-        pause(_SOFT_PAUSE)
-
-
-@cache
-def release_thread_pool_before_forks() -> None:
-    """A child inherits the record of a pool but not its threads, and would wait for them for ever."""
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=release_thread_pool)
-
-
 @contextmanager
-def sole_thread_pool() -> Iterator[None]:
-    if (pause := _pause()) is not None and threading.current_thread() is not threading.main_thread():
-        # Only the main thread can release its pool. It does when it next runs Python, so never inside a kernel.
-        ctypes.pythonapi.Py_AddPendingCall(pause, ctypes.c_void_p(_SOFT_PAUSE))
+def pooled(library: Any) -> Iterator[None]:
+    """In this block and thread, the kernels of `library` run on its pool, and torch's own ops on one thread."""
+    threads = torch.get_num_threads()
+    if threads == 1:
+        yield
+        return
+    release_team()
+    # Not `torch.set_num_threads`, which also sets the count of threads that start meanwhile, and clears caches.
+    _openmp().omp_set_num_threads(1)
+    library.use_pool.default(threads)
     try:
         yield
     finally:
-        release_thread_pool()
+        library.use_pool.default(0)
+        _openmp().omp_set_num_threads(threads)
+
+
+def no_pool_reason() -> str | None:
+    if binds_threads():
+        return "OpenMP binds threads, so new ones would all share one core"
+    return None if hasattr(_openmp(), "omp_set_num_threads") else "torch was built without OpenMP"
+
+
+def release_team() -> None:
+    """End the calling thread's team, if it has one of GNU OpenMP's. The next parallel op starts it again.
+
+    That stops its spinning. And beside an idle team, libgomp would put another thread's to sleep between ops.
+    """
+    if _is_gnu():
+        _openmp().omp_pause_resource_all(_SOFT_PAUSE)
+
+
+@cache
+def release_team_before_forks() -> None:
+    """A child inherits the record of a team but not its threads, and would wait for them for ever."""
+    if _is_gnu():
+        os.register_at_fork(before=release_team)
+
+
+@cache
+def _is_gnu() -> bool:
+    """conda gives LLVM's or Intel's library GNU's name. Their pause is for all threads, and they survive a fork."""
+    return hasattr(_openmp(), "omp_pause_resource_all") and not hasattr(_openmp(), "kmp_get_blocktime")
+
+
+@cache
+def _openmp() -> Any:
+    """A symbol is also looked for in the libraries that torch's extension needs, so this finds torch's own OpenMP."""
+    return ctypes.CDLL(EXTENSION_FILE)

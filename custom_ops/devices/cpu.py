@@ -1,12 +1,14 @@
 """The CPU: a native kernel for every op that the C++ library defines."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from accelerate_awq.custom_ops.cpu.build import BuildError, chosen_isa, load_library
+from accelerate_awq.custom_ops.cpu.threads import no_pool_reason, pooled
 from accelerate_awq.custom_ops.device_registry import (
     ANY_ROWS,
     FLOAT_TYPES,
@@ -79,6 +81,8 @@ def _can_gate(x: Tensor, weights: Sequence[Tensor], layout: str, out_features: S
 _ACCEPTS: dict[str, Callable[..., bool]] = {
     "awq_matmul": lambda x, qweight, layout: _can_project(x, [qweight], layout),
     "expert_matmul": lambda x, qweight, layout: _can_project(x, [qweight], layout),
+    "expert_gated": lambda x, qweight, layout, out_features: _can_gate(x, [qweight], layout, [out_features]),
+    "mix_experts": lambda x, shares: _is_float(x) and _is_float(shares),
     "norm_linears": _can_project,
     "norm_gated": _can_gate,
     "linear_residual": lambda x, weight, layout: _can_project(x, [weight], layout),
@@ -120,6 +124,7 @@ def native_kernels(isa: str | None = None) -> Kernels:
         {name: kernel(OPS[name]) for name in sorted(OPS) if hasattr(library, name)},
         int8_layout=PANELS_INT8.name if isa in INT8_ISAS else None,
         checksums=library.checksums,
+        own_threads=None if no_pool_reason() else partial(pooled, library),
         row_cost=_ROW_COSTS.get(isa, _ROW_COST),
     )
 

@@ -44,7 +44,7 @@ expert_gated = register_op(
         reference=reference,
         fake=lambda x, chosen, out_features: x.new_empty((*chosen.shape, out_features // 2)),
         make_inputs=make_inputs,
-        example_inputs=lambda samples: make_inputs(samples, 3, 128, 64, 64),
+        example_inputs=lambda samples: make_inputs(samples, 3, 128, 128, 64),
         model_inputs=model_inputs,
     )
 )

@@ -75,14 +75,38 @@ def awq_matmul(run, call):
     return project(run, call, call.x, [only], [call.out_features])[0]
 
 
+def project_experts(run, call, width, activation=None):
+    result = call.x.new_empty((*call.chosen.shape, width))
+    first = layer(call.layout, call.qweight, call.scales, call.zeros, None, call.out_features)
+    inputs = (call.x, call.chosen.numel(), call.x.shape[-1], call.group_size, call.layout == PANELS_INT8.name)
+    stacked = (inputs, NO_NORM, [first], ACTIVATIONS.index(activation), None, [Written(result)])
+    run("project_experts", stacked, call.chosen, len(call.qweight), call.chosen.shape[1] // call.x.shape[1])
+    return result
+
+
 @binding
 def expert_matmul(run, call):
-    x = call.x.expand(*call.chosen.shape, -1)
-    result = with_width(x, call.out_features)
-    for expert in call.chosen.unique():
-        stacks = (call.qweight, call.scales, call.zeros)
-        only = layer(call.layout, *(stack[expert] for stack in stacks), None, call.out_features)
-        result[call.chosen == expert] = project(run, call, x[call.chosen == expert], [only], [call.out_features])[0]
+    return project_experts(run, call, call.out_features)
+
+
+@binding
+def expert_gated(run, call):
+    return project_experts(run, call, call.out_features // 2, call.activation)
+
+
+@binding
+def top_experts(run, call):
+    shares = with_width(call.scores.float() if call.softmax else call.scores, call.k)
+    chosen = torch.empty(shares.shape, dtype=torch.int64)
+    sizes = (*rows_of(call.scores)[1:], call.k)
+    run("route", call.scores, Written(shares), Written(chosen), sizes, call.softmax, call.normalize)
+    return shares, chosen
+
+
+@binding
+def mix_experts(run, call):
+    result = call.x.new_empty((len(call.x), call.x.shape[2]))
+    run("mix", call.x, call.shares, Written(result), *call.x.shape)
     return result
 
 

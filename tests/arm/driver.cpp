@@ -10,10 +10,11 @@
 
 namespace awq {
 
-// In up to three pieces, as if there were so many threads.
-void parallel(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
-  const int64_t piece = std::max(grain, (count + 2) / 3);
-  for (int64_t begin = 0; begin < count; begin += piece) body(begin, std::min(begin + piece, count));
+// As if there were three threads.
+int num_threads() { return 3; }
+
+void run_tasks(int64_t count, const std::function<void(int64_t)>& task) {
+  for (int64_t index = 0; index < count; ++index) task(index);
 }
 
 namespace {
@@ -81,10 +82,18 @@ class Call {
   size_t next_ = 0;
 };
 
-void call_project(Call& in) {
-  project({in.floats(), in.integer(), in.integer(), in.integer(), in.flag(), in.norm(), in.list(&Call::linear), in.activation(),
-           in.floats(), in.list(&Call::floats)});
+Projection projection(Call& in) {
+  return {in.floats(), in.integer(), in.integer(), in.integer(), in.flag(), in.norm(), in.list(&Call::linear), in.activation(),
+          in.floats(), in.list(&Call::floats)};
 }
+
+void call_project(Call& in) { project(projection(in)); }
+
+void call_project_experts(Call& in) { project_experts({projection(in), in.array<int64_t>(), in.integer(), in.integer()}); }
+
+void call_route(Call& in) { route({in.floats(), in.floats(), in.array<int64_t>(), in.integer(), in.integer(), in.integer(), in.flag(), in.flag()}); }
+
+void call_mix(Call& in) { mix({in.floats(), in.floats(), in.floats(), in.integer(), in.integer(), in.integer()}); }
 
 void call_add_lora(Call& in) {
   add_lora({in.floats(), in.integer(), in.integer(), in.integer(), in.norm(), in.list(&Call::adapter), in.activation(), in.list(&Call::floats)});
@@ -174,6 +183,7 @@ const std::map<std::string, void (*)(Call&)> kFunctions = {
     {"project", call_project},   {"add_lora", call_add_lora},     {"screen", call_screen}, {"attend", call_attend},
     {"convolve", call_convolve}, {"delta_rule", call_delta_rule}, {"sum", call_sum},       {"pointwise", call_pointwise},
     {"rowwise", call_rowwise},   {"penalize", call_penalize},     {"sample", call_sample}, {"checksum", call_checksum},
+    {"route", call_route},       {"mix", call_mix},               {"project_experts", call_project_experts},
 };
 
 }  // namespace

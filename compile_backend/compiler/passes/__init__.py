@@ -4,7 +4,7 @@ from torch.fx import Graph
 
 from accelerate_awq.compiler.passes.angles import broadcast_outer_products
 from accelerate_awq.compiler.passes.attention import fuse_attention
-from accelerate_awq.compiler.passes.experts import fuse_expert_gates, fuse_routers
+from accelerate_awq.compiler.passes.experts import fuse_expert_gates, fuse_expert_sums, fuse_routers
 from accelerate_awq.compiler.passes.lora import (
     add_residuals_before_lora,
     fuse_lora,
@@ -31,6 +31,7 @@ PASSES = (
     add_residuals_before_lora,
     fuse_routers,
     fuse_expert_gates,
+    fuse_expert_sums,
     fuse_gates,
     fuse_residuals,
     fuse_shared_inputs,

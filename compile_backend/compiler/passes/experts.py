@@ -1,6 +1,6 @@
-"""A mixture of experts: the router's choice, and the gate between an expert's layers.
+"""A mixture of experts: the router's choice, the gate between an expert's layers, and the sum of their results.
 
-Both save launches, and no arithmetic. So they are fused only for a device that has a kernel for them.
+These save calls and trips to memory, and no arithmetic. So they are fused only for a device that has a kernel for them.
 """
 
 from typing import Any
@@ -35,6 +35,28 @@ def fuse_expert_gates(graph: Graph) -> None:
             if both and m.calls(both, ops.expert_matmul) and m.has_kernel("expert_gated", (*both.args, activation)):
                 fuse(node, ops.expert_gated, (*both.args, activation))
                 break
+
+
+def fuse_expert_sums(graph: Graph) -> None:
+    for node in graph.nodes:
+        if not (m.is_cast(node) and _sums_choices(total := node.args[0])):
+            continue
+        for wide, shares in m.operands(total.args[0], "mul"):
+            results = m.uncast(wide)
+            if not (m.calls(results, ops.expert_matmul) and _adds_last_dim(shares)):
+                continue
+            arguments = results, shares.args[0]
+            if m.value(node).dtype == m.value(results).dtype and m.has_kernel("mix_experts", arguments):
+                fuse(node, ops.mix_experts, arguments)
+            break
+
+
+def _sums_choices(node: Any) -> bool:
+    return m.name_of(node) == "sum" and node.args[1:] == (1,) and not node.kwargs
+
+
+def _adds_last_dim(node: Any) -> bool:
+    return m.name_of(node) == "getitem" and node.args[1] == (Ellipsis, None) and m.value(node).ndim == 3
 
 
 def _is_plain_topk(node: Any) -> bool:

@@ -42,6 +42,13 @@ def invariant_rows(graph: Graph) -> int:
     return limit
 
 
+def torch_arithmetic(graph: Graph) -> int:
+    """How many of torch's functions compute floating-point values, and do not only move them."""
+    theirs = [node for node in graph.nodes if m.name_of(node) and node.target not in ops.BY_TARGET]
+    computing = [node for node in theirs if m.name_of(node) not in _MOVING.split() and not m.is_no_op(node)]
+    return sum(any(map(Tensor.is_floating_point, tensors_in(m.value(node)))) for node in computing)
+
+
 def _invariant_rows(node: Node) -> int:
     if node.target in ops.BY_TARGET:
         args = map_arg(node.args, m.value)

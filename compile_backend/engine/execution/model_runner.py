@@ -1,5 +1,6 @@
 """One pass through the model for a batch: fill its inputs, and call it or replay its CUDA graph."""
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from accelerate_awq.engine.execution.lm_head import DENSE_HEAD, LMHead, Screened
 from accelerate_awq.engine.execution.paged_model import Forward, PagedModel
 from accelerate_awq.engine.execution.sampler import Sampler, SamplingStep
 from accelerate_awq.engine.execution.shapes import BatchShape
+from accelerate_awq.engine.execution.step_threads import Threads, threads_for
 from accelerate_awq.engine.kv_cache.manager import CacheManager
 from accelerate_awq.engine.step import Scheduled
 from accelerate_awq.model_patches.parallel import ranks
@@ -24,6 +26,7 @@ class _Bound(NamedTuple):
     inputs: InputBuffers
     forward: Forward
     addresses: int | None  # a hash of those of all that it reads and writes, if it is to be captured
+    threads: Threads
 
 
 class Sampled(NamedTuple):
@@ -50,17 +53,16 @@ class ModelRunner:
 
     def logits(self, batch: list[Scheduled]) -> Tensor:
         """`[rows, vocabulary]` in float32, which the next call may overwrite."""
-        inputs, forward, addresses = self._prepare(batch)
+        inputs, forward, addresses, threads = self._prepare(batch)
         num_rows = sum(item.num_logits for item in batch)
         if self.cuda_graphs is not None and addresses is not None:
             return self.cuda_graphs.run((inputs.shape,), addresses, lambda: forward.logits(DENSE_HEAD))[:num_rows]
-        if not num_rows:
-            return forward.run_layers()[0].new_empty(0)
-        return forward.logits(DENSE_HEAD).float()
+        with threads():
+            return forward.logits(DENSE_HEAD).float() if num_rows else forward.run_layers()[0].new_empty(0)
 
     def sample(self, batch: list[Scheduled]) -> Sampled:
         """Launch the layers, the head and the choice of tokens, as one replay if possible. Nothing is waited for."""
-        inputs, forward, addresses = self._prepare(batch)
+        inputs, forward, addresses, threads = self._prepare(batch)
         step = self._sampler.prepare(batch, inputs, is_captured=addresses is not None)
         is_one_graph = addresses is not None and step.metadata.is_capturable
         head: LMHead = DENSE_HEAD
@@ -74,11 +76,7 @@ class ModelRunner:
             return logits[:, :_CHECKED_LOGITS]
 
         if self.cuda_graphs is None or addresses is None:
-            if step.metadata.rows:
-                step.feed()
-                step.sample(forward.logits(head))
-            else:
-                forward.run_layers()
+            _run_directly(forward, head, step, threads)
         elif is_one_graph:
             key = inputs.shape, step.tensors.shape, head.key
             self.cuda_graphs.run(key, addresses, whole_step, (inputs.batch.input_ids, step.tensors.tokens))
@@ -130,7 +128,7 @@ class ModelRunner:
                 addresses = hash(tuple(ranks.all_gather(addresses)))
         if len(self._bound) >= _MAX_SHAPES:
             self._bound.clear()
-        self._bound[shape] = _Bound(inputs, forward, addresses)
+        self._bound[shape] = _Bound(inputs, forward, addresses, threads_for(self.model, forward, shape))
         return self._bound[shape]
 
     def _bind_embeds(self, item: Scheduled, shape: BatchShape, may_compile: bool) -> _Bound:
@@ -138,7 +136,8 @@ class ModelRunner:
         inputs = self._inputs_for(shape)
         embeds = item.seq.request.prompt_embeds[item.start : item.stop].clone(memory_format=torch.contiguous_format)
         batch = inputs.batch._replace(inputs_embeds=embeds)
-        return _Bound(inputs, self.model.forward_for(batch, shape.is_decode, may_compile), None)
+        forward = self.model.forward_for(batch, shape.is_decode, may_compile)
+        return _Bound(inputs, forward, None, threads_for(self.model, forward, shape))
 
     def _inputs_for(self, shape: BatchShape) -> InputBuffers:
         inputs = self._captured_inputs.get(shape) or self._inputs.get(shape)
@@ -148,3 +147,14 @@ class ModelRunner:
             inputs = InputBuffers(shape, self._managers, self.model.decoder.device, self.model.decoder.long_rope)
             self._inputs[shape] = inputs
         return inputs
+
+
+def _run_directly(forward: Forward, head: LMHead, step: SamplingStep, threads: Threads) -> None:
+    with threads():
+        if not step.metadata.rows:
+            forward.run_layers()
+            return
+        step.feed()
+        logits = forward.logits(head)
+    with nullcontext() if step.metadata.has_processors else threads():  # a caller's processor may need torch's threads
+        step.sample(logits)

@@ -10,7 +10,7 @@ from ipaddress import ip_address
 
 import uvicorn
 
-from accelerate_awq.custom_ops.cpu.threads import release_thread_pool
+from accelerate_awq.custom_ops.cpu.threads import release_team
 from accelerate_awq.serving.async_engine import AsyncEngine
 from accelerate_awq.serving.http import request_log
 from accelerate_awq.serving.http.access import Access
@@ -38,7 +38,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def lead(listener: socket.socket, processor: RequestProcessor, worker: Worker, max_queue: int, access: Access) -> None:
-    release_thread_pool()
+    release_team()
     host, port = listener.getsockname()[:2]
     for name, engine in worker.engines.items():
         if engine.eager_reason is not None:

@@ -1,6 +1,7 @@
 // The inner loops' interface. Only the files in bindings/ know torch, whose headers take most of the build time.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <string_view>
@@ -30,6 +31,15 @@ constexpr int kGroupMultiple = 32;  // groups are padded to this
 constexpr int kPanel = 16;  // outputs that lie side by side in memory
 constexpr int kTile = 64;   // outputs that one task computes
 
+// The sizes of the "panels" layout: words are [count, depth, kPanel], and scales and zeros [count, groups, kPanel].
+struct Panels {
+  int64_t count, groups, depth;
+  Panels(int64_t outputs, int64_t inputs, int64_t group)
+      : count((outputs + kTile - 1) / kTile * (kTile / kPanel)),
+        groups(inputs / group),
+        depth(groups * ((group + kGroupMultiple - 1) / kGroupMultiple * kGroupMultiple / 8)) {}
+};
+
 // A linear layer: either `dense` [N, K], or the three arrays of the "panels" layout.
 struct Linear {
   Floats dense;
@@ -53,6 +63,30 @@ struct Projection {
   Activation activation = Activation::none;
   Floats residual;
   std::vector<Floats> results;
+  // If given, where each row lies in `x`, and in the results.
+  const int64_t *x_rows = nullptr, *result_rows = nullptr;
+  int64_t part = 0, parts = 1;  // only this share of the outputs is computed
+};
+
+// The arguments of `expert_matmul` and `expert_gated`.
+struct Experts {
+  Projection stacked;     // of all pairs of a token and a choice. Its one layer is the first expert's, and the others follow
+  const int64_t* chosen;  // for each pair
+  int64_t experts, pairs_per_row;  // the last is how many pairs share a row of `x`
+};
+
+// The arguments of `top_experts`.
+struct Routing {
+  Floats scores, shares;  // [tokens, experts] and [tokens, k]
+  int64_t* chosen;
+  int64_t tokens, experts, k;
+  bool softmax, normalize;
+};
+
+// The arguments of `mix_experts`.
+struct Mixing {
+  Floats x, shares, result;  // [tokens, k, width], [tokens, k] and [tokens, width]
+  int64_t tokens, k, width;
 };
 
 struct Adapter {
@@ -127,6 +161,9 @@ using Pointwise = void (*)(Floats x, Floats result, int64_t count);
 Pointwise pointwise_named(std::string_view name);  // or null
 void sum_in_order(const Summation& job);
 void project(const Projection& job);
+void project_experts(const Experts& job);
+void route(const Routing& job);
+void mix(const Mixing& job);
 void add_lora(const LowRank& job);
 void screen(const Screening& job);
 void attend(const Attention& job);
@@ -147,7 +184,16 @@ void add(Floats from, float* to, int64_t count);
 void normalize(float* row, int64_t count, const Norm& norm);
 void rotate(float* head, const float* cos, const float* sin, int64_t count);
 
-// Splits [0, count) over torch's threads, in pieces of at least `grain`.
-void parallel(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body);
+// The threads that `run_tasks` would use now. Within a task there is one.
+int num_threads();
+
+// Calls `task` once for each index below `count`. Threads take them in order, each as it becomes free.
+void run_tasks(int64_t count, const std::function<void(int64_t)>& task);
+
+// Splits [0, count) into a piece for each thread, or into fewer, of about `grain`. One thread may get several.
+inline void parallel(int64_t count, int64_t grain, const std::function<void(int64_t, int64_t)>& body) {
+  const int64_t pieces = std::min<int64_t>((count + grain - 1) / grain, num_threads());
+  run_tasks(pieces, [&](int64_t piece) { body(count * piece / pieces, count * (piece + 1) / pieces); });
+}
 
 }  // namespace awq

@@ -1,5 +1,4 @@
 // Linear layers with their norm before and their activation or residual after, split over threads by tiles of outputs.
-#include <atomic>
 #include <cmath>
 #include <numeric>
 
@@ -17,6 +16,7 @@ constexpr int64_t kPairedRows = kHasWinograd ? 2 : 3;  // from here on, unpackin
 constexpr int64_t kMaxPackedRows = kRegisters == 32 ? 32 : 8;  // and beyond, doing so only once
 constexpr int64_t kStagedInputs = 4096;  // that are worth a thread
 constexpr int64_t kRunTiles = 128;  // for one row, which is bound by memory: as many tiles are read at once
+constexpr int64_t kTaskWeights = 2 << 20;  // at most, so that a thread soon comes to a point where it can be spared
 constexpr int64_t kSlabRows = 192;  // rows staged at a time, which bounds the scratch memory
 
 int64_t tiles_in(int64_t outputs) { return round_up(outputs, kTile) / kTile; }
@@ -31,7 +31,7 @@ int64_t row_stride(const Projection& job) {
 }
 
 void stage_row(const Projection& job, int64_t row, float* x) {
-  widen(job.x + row * job.inputs, x, job.inputs);
+  widen(job.x + (job.x_rows ? job.x_rows[row] : row) * job.inputs, x, job.inputs);
   normalize(x, job.inputs, job.norm);
   std::fill(x + job.inputs, x + row_stride(job), 0.f);
   const int64_t padded = padded_group(job);
@@ -56,20 +56,29 @@ void prepare_for_codes_in_place(const Staged& in, float* x, float* sums) {
   }
 }
 
-// Writes `count` columns of `out` [rows, kTile] to `result` from `at` on. The arithmetic hides the wait for its cache lines.
-void finish_tile(const Projection& job, const float* out, const float* up, int64_t rows, int64_t count, int64_t width, Floats result, int64_t at) {
+// Some columns of some rows of a result.
+struct Window {
+  Floats result;
+  int64_t width, first_row, rows, first_column, columns;
+};
+
+// Writes `out` [rows, kTile] to the window. The arithmetic hides the wait for its cache lines.
+void finish_tile(const Projection& job, const float* out, const float* up, const Window to) {
   const Floats residual = job.residual;
   const Activation activation = job.activation;
-  for (int64_t row = 0; row < rows; ++row, at += width) {
-    for (int line = 0; row + kFewRows < rows && line < kTile; line += 32) {
-      __builtin_prefetch((result + (at + kFewRows * width + line)).data, 1);
-      if (residual) __builtin_prefetch((residual + (at + kFewRows * width + line)).data);
+  const int64_t* const places = job.result_rows;
+  const auto start = [&](int64_t row) { return (places ? places[to.first_row + row] : to.first_row + row) * to.width + to.first_column; };
+  for (int64_t row = 0; row < to.rows; ++row) {
+    for (int line = 0; row + kFewRows < to.rows && line < kTile; line += 32) {
+      __builtin_prefetch((to.result + (start(row + kFewRows) + line)).data, 1);
+      if (residual) __builtin_prefetch((residual + (start(row + kFewRows) + line)).data);
     }
-    for (int64_t i = 0; i < count; i += kLanes) {
+    const int64_t at = start(row);
+    for (int64_t i = 0; i < to.columns; i += kLanes) {
       Vec value = read<Vec>(out + row * kTile + i);
       if (up) value = activate(value, activation) * read<Vec>(up + row * kTile + i);
-      if (residual) value += load(residual, at + i, count - i);
-      store(result, at + i, count - i, value);
+      if (residual) value += load(residual, at + i, to.columns - i);
+      store(to.result, at + i, to.columns - i, value);
     }
   }
 }
@@ -80,34 +89,32 @@ template <class Product>
 void project_slab(const Projection& job, int64_t first_row, int64_t rows, int64_t run, int64_t room, const Product& product) {
   const bool gated = job.activation != Activation::none, halved = gated && job.layers.size() == 1;
   const auto width = [&](size_t result) { return job.layers[result].outputs / (halved ? 2 : 1); };
-  int64_t tasks = 0;
-  for (size_t result = 0; result < job.results.size(); ++result) tasks += tiles_in(width(result));
+  int64_t all_tiles = 0;  // of the results, one after another
+  for (size_t result = 0; result < job.results.size(); ++result) all_tiles += tiles_in(width(result));
+  const int64_t own_first = all_tiles * job.part / job.parts, own_tiles = all_tiles * (job.part + 1) / job.parts - own_first;
 
-  // Where arithmetic is the limit, threads take tiles as they come: cores differ, and one may be shared with other work.
-  const bool is_claimed = rows > kFewRows && run == 1;
-  std::atomic<int64_t> unclaimed = 0;
-  parallel(tasks, 1, [&](int64_t begin, int64_t end) {
-    const int64_t most = std::min(end - begin, run), size = rows * kTile;
-    const Scratch scratch(2 * most * size + room);
-    float *out = scratch.get(), *up = out + most * size;
-    if (is_claimed) begin = unclaimed++, end = tasks;
-    for (int64_t task = begin, tiles = 0; task < end; task = is_claimed ? unclaimed++ : task + tiles) {
+  const int64_t longest = std::clamp<int64_t>(kTaskWeights / (job.inputs * kTile), 1, run);
+  const int64_t tasks = std::min(own_tiles, round_up(round_up(own_tiles, longest) / longest, num_threads()));
+  run_tasks(tasks, [&](int64_t task) {
+    const int64_t begin = own_first + own_tiles * task / tasks, end = own_first + own_tiles * (task + 1) / tasks, size = rows * kTile;
+    const Scratch scratch(2 * (end - begin) * size + room);
+    float *out = scratch.get(), *up = out + (end - begin) * size;
+    for (int64_t next = begin, tiles = 0; next < end; next += tiles) {
       size_t result = 0;
-      int64_t first = task;
+      int64_t first = next;
       while (first >= tiles_in(width(result))) first -= tiles_in(width(result++));
-      tiles = std::min({most, end - task, tiles_in(width(result)) - first});
+      tiles = std::min(end - next, tiles_in(width(result)) - first);
       const auto compute = [&](const Linear& layer, int64_t from, float* to) {
-        product(layer, from, tiles, up + most * size, to);
+        product(layer, from, tiles, up + (end - begin) * size, to);
         for (int64_t tile = from; layer.bias && tile < from + tiles; ++tile)
           for (int64_t row = 0; row < rows; ++row, to += kTile)
             add(layer.bias + tile * kTile, to, std::min<int64_t>(kTile, layer.outputs - tile * kTile));
       };
       compute(job.layers[result], first, out);
-      if (gated) compute(job.layers.back(), halved ? tasks + first : first, up);
+      if (gated) compute(job.layers.back(), halved ? all_tiles + first : first, up);
       for (int64_t tile = first; tile < first + tiles; ++tile) {
-        const int64_t at = first_row * width(result) + tile * kTile, count = std::min<int64_t>(kTile, width(result) - tile * kTile);
-        const int64_t own = (tile - first) * size;
-        finish_tile(job, out + own, gated ? up + own : nullptr, rows, count, width(result), job.results[result], at);
+        const int64_t own = (tile - first) * size, columns = std::min<int64_t>(kTile, width(result) - tile * kTile);
+        finish_tile(job, out + own, gated ? up + own : nullptr, {job.results[result], width(result), first_row, rows, tile * kTile, columns});
       }
     }
   });

@@ -1,8 +1,6 @@
 """Requests that want only tokens take our loop, and where they can the screened head. The tokens are the twin's."""
 
 import inspect
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -155,32 +153,6 @@ def test_int8_activations_are_asked_for_and_reach_only_many_rows(qwen, isa):
         assert qwen.error(accelerate_awq(model)) < 0.05
     with pytest.raises(ValueError, match="activations='int4' is unknown"):
         accelerate_awq(model, activations="int4")
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="counts the threads of GNU OpenMP")
-def test_a_second_thread_decodes_with_the_only_team():
-    code = """
-import os, queue, threading, torch
-from accelerate_awq.custom_ops.cpu.threads import sole_thread_pool
-torch.set_num_threads(4)
-count = lambda: len(os.listdir("/proc/self/task"))
-alone, events = count(), queue.Queue()
-torch.ones(1 << 20).sum()
-def work():
-    torch.set_num_threads(4)
-    with sole_thread_pool():
-        events.put("a token")
-        events.join()
-        threading.Event().wait(0.3)
-        before = count()
-        torch.ones(1 << 20).sum()
-        print(count() - before, before - alone)
-thread = threading.Thread(target=work)
-print(count() - alone)
-thread.start(), events.get(), [None for _ in range(9)], events.task_done(), thread.join()
-"""
-    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert output.split() == ["3", "3", "1"]  # the main team; the second; and beside that only the second thread
 
 
 def test_two_threads_share_a_screen(qwen):

@@ -23,7 +23,8 @@ from support.op_cases import example  # noqa: E402
 
 
 def test_every_op_of_a_decoder_layer_has_a_kernel():
-    only_in_direct_graphs = {"rotary_angles", "pointwise", "ordered_sum"}  # on a GPU, Inductor fuses what they do
+    # On a GPU, Inductor fuses what these do.
+    only_in_direct_graphs = {"rotary_angles", "pointwise", "ordered_sum", "mix_experts"}
     assert set(TUNABLE_KERNELS) == set(ops.OPS) - only_in_direct_graphs
 
 

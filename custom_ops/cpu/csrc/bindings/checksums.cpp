@@ -1,6 +1,5 @@
 // Bindings of the checksums of weights.
 #include <algorithm>
-#include <atomic>
 
 #include "bindings/arguments.h"
 
@@ -16,10 +15,7 @@ std::vector<int64_t> checksums(at::TensorList tensors) {
     const char* bytes = static_cast<const char*>(args.dense(tensors[i], tensors[i].sizes(), "a tensor").const_data_ptr());
     for (int64_t at = 0, size = tensors[i].nbytes(); at < size; at += kPiece) pieces.push_back({i, bytes + at, std::min(kPiece, size - at), 0});
   }
-  std::atomic<size_t> unclaimed = 0;
-  parallel(pieces.size(), 1, [&](int64_t, int64_t) {
-    for (size_t at; (at = unclaimed++) < pieces.size();) pieces[at].sum = checksum(pieces[at].bytes, pieces[at].count);
-  });
+  run_tasks(pieces.size(), [&](int64_t at) { pieces[at].sum = checksum(pieces[at].bytes, pieces[at].count); });
   std::vector<int64_t> sums(tensors.size());
   for (const Piece& piece : pieces) sums[piece.tensor] = scramble(sums[piece.tensor] + piece.sum);
   return sums;

@@ -1,6 +1,4 @@
 // Bindings of the ops that multiply by a weight.
-#include <cstring>
-
 #include "bindings/arguments.h"
 
 namespace awq {
@@ -34,12 +32,14 @@ class Projector : public Arguments {
       return;
     }
     TORCH_CHECK(scales && zeros, "a packed weight needs scales and zeros");
-    const int64_t panels = (outputs + kTile - 1) / kTile * (kTile / kPanel), groups = job.inputs / job.group;
-    const int64_t depth = groups * ((job.group + kGroupMultiple - 1) / kGroupMultiple * kGroupMultiple / 8);
-    layer.qweight = reinterpret_cast<const uint32_t*>(
-        dense(weight, {panels, depth, kPanel}, "the packed weight").const_data_ptr<int32_t>());
-    layer.scales = floats(*scales, {panels, groups, kPanel}, "scales");
-    layer.zeros = dense(*zeros, {panels, groups, kPanel}, "zeros").const_data_ptr<uint8_t>();
+    packed(layer, {}, weight, *scales, *zeros);
+  }
+
+  // The first of several layers of one shape.
+  void stacked_layer(const Tensor& weight, const Tensor& scales, const Tensor& zeros, int64_t outputs) {
+    Linear& layer = job.layers.emplace_back();
+    layer.outputs = outputs;
+    packed(layer, {weight.size(0)}, weight, scales, zeros);
   }
 
   void layers(at::TensorList weights, at::TensorList scales, at::TensorList zeros, const Optionals& biases,
@@ -61,6 +61,15 @@ class Projector : public Arguments {
   Projection job{};
 
  private:
+  void packed(Linear& layer, at::DimVector shape, const Tensor& weight, const Tensor& scales, const Tensor& zeros) {
+    const Panels panels(layer.outputs, job.inputs, job.group);
+    shape.append({panels.count, panels.depth, kPanel});
+    layer.qweight = reinterpret_cast<const uint32_t*>(values<int32_t>(weight, shape, "the packed weight"));
+    shape[shape.size() - 2] = panels.groups;
+    layer.scales = floats(scales, shape, "scales");
+    layer.zeros = values<uint8_t>(zeros, shape, "zeros");
+  }
+
   const Tensor& x_;
 };
 
@@ -73,33 +82,33 @@ Tensor awq_matmul(const Tensor& x, const Tensor& qweight, const Tensor& scales, 
   return out;
 }
 
-// The rows that chose an expert are gathered, so that it is read once for all of them.
-Tensor expert_matmul(const Tensor& x, const Tensor& chosen, const Tensor& qweight, const Tensor& scales, const Tensor& zeros,
-                     std::string_view layout, int64_t group, int64_t outputs) {
+Tensor multiply_by_experts(const Tensor& x, const Tensor& chosen, const Tensor& qweight, const Tensor& scales, const Tensor& zeros,
+                           std::string_view layout, int64_t group, int64_t outputs, Activation activation) {
   TORCH_CHECK(x.dim() == 3 && chosen.dim() == 2 && (x.size(1) == 1 || x.size(1) == chosen.size(1)), "an input of shape ",
               x.sizes(), " does not fit choices of shape ", chosen.sizes());
-  Arguments args;
-  const int64_t each = chosen.size(1), inputs = x.size(2), experts = qweight.size(0), size = x.element_size();
-  const int64_t* picks = args.dense(chosen, {x.size(0), each}, "the choice of experts").const_data_ptr<int64_t>();
-  std::vector<std::vector<int64_t>> pairs(experts);
-  for (int64_t pair = 0; pair < chosen.numel(); ++pair) {
-    TORCH_CHECK(picks[pair] >= 0 && picks[pair] < experts, "there is no expert ", picks[pair], " among ", experts);
-    pairs[picks[pair]].push_back(pair);
-  }
-  Tensor out = empty({x.size(0), each, outputs}, x);
-  const Floats from = args.floats(x, x.sizes(), "the input"), to = strided(out);
-  for (int64_t expert = 0; expert < experts; ++expert) {
-    const std::vector<int64_t>& own = pairs[expert];
-    const int64_t count = own.size();
-    if (count == 0) continue;
-    const Tensor rows = empty({count, inputs}, x);
-    for (int64_t i = 0; i < count; ++i)
-      std::memcpy((strided(rows) + i * inputs).data, (from + (x.size(1) == 1 ? own[i] / each : own[i]) * inputs).data, inputs * size);
-    const Tensor part = awq_matmul(rows, qweight[expert], scales[expert], zeros[expert], {}, layout, group, outputs);
-    for (int64_t i = 0; i < count; ++i)
-      std::memcpy((to + own[i] * outputs).data, (strided(part) + i * outputs).data, outputs * size);
-  }
+  TORCH_CHECK(layout != "dense" && qweight.dim() == 4, "experts must be a stack of packed weights");
+  const int64_t each = chosen.size(1), experts = qweight.size(0);
+  Projector call(x, layout, group);
+  call.stacked_layer(qweight, scales, zeros, outputs);
+  const int64_t* picks = call.values<int64_t>(chosen, {x.size(0), each}, "the choice of experts");
+  check_indices(picks, chosen.numel(), experts, "expert");
+  Tensor out = empty({x.size(0), each, activation == Activation::none ? outputs : outputs / 2}, x);
+  call.job.rows = chosen.numel();
+  call.job.activation = activation;
+  call.job.results.push_back(strided(out));
+  project_experts({call.job, picks, experts, x.size(1) == 1 ? each : 1});
   return out;
+}
+
+Tensor expert_matmul(const Tensor& x, const Tensor& chosen, const Tensor& qweight, const Tensor& scales, const Tensor& zeros,
+                     std::string_view layout, int64_t group, int64_t outputs) {
+  return multiply_by_experts(x, chosen, qweight, scales, zeros, layout, group, outputs, Activation::none);
+}
+
+Tensor expert_gated(const Tensor& x, const Tensor& chosen, const Tensor& qweight, const Tensor& scales, const Tensor& zeros,
+                    std::string_view layout, int64_t group, int64_t outputs, std::string_view activation) {
+  TORCH_CHECK(outputs % (2 * kTile) == 0, "no gate and up in the width ", outputs);
+  return multiply_by_experts(x, chosen, qweight, scales, zeros, layout, group, outputs, activation_named(activation));
 }
 
 Tensor linear_residual(const Tensor& x, const Tensor& residual, const Tensor& weight, const Optional& scales,
@@ -188,6 +197,7 @@ Tensor screened_head(const Tensor& x, const Optional& norm_weight, double eps, d
 AWQ_BINDINGS(library) {
   library.def("awq_matmul", &awq_matmul);
   library.def("expert_matmul", &expert_matmul);
+  library.def("expert_gated", &expert_gated);
   library.def("norm_linears", &norm_linears);
   library.def("norm_gated", &norm_gated);
   library.def("linear_residual", &linear_residual);
