@@ -3,13 +3,11 @@
 import json
 import math
 import shutil
-import zipfile
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -18,8 +16,9 @@ from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
 from accelerate_awq.model_patches.errors import CheckpointError, MissingWeights
 from accelerate_awq.model_patches.formats import GEMM
 from accelerate_awq.model_patches.loading import configs
-from accelerate_awq.model_patches.loading.files import Stored, read_headers, weight_files
+from accelerate_awq.model_patches.loading.files import Stored, read_headers, read_tensors, weight_files
 from accelerate_awq.model_patches.loading.gemm_config import config_for, float_layers, warn_of_group_size
+from accelerate_awq.model_patches.loading.mtp_tensors import MtpTensors, float_matrices
 from accelerate_awq.model_patches.loading.plan import CODE_TENSORS, LayerPlan, Plan, plan_loading
 from accelerate_awq.model_patches.loading.pretrained import auto_classes, check_folder
 from accelerate_awq.model_patches.loading.settings import (
@@ -44,14 +43,16 @@ class Conversion:
 
 
 def convert_folder(source: Path, destination: Path, trust_remote_code: bool | None = None) -> Conversion:
-    model, plan = _plan(source, trust_remote_code)
+    model, plan, schemes = _plan(source, trust_remote_code)
     origin = ", ".join(sorted({layer.format.name for layer in plan.layers.values()}))
     result = Conversion(origin, len(plan.layers), _common_group(plan))
     warn_of_group_size(result.group_size)
-    result.dropped = _unconvertible(plan, result)
     stored = {part.key: part for part in plan.found.values()}
+    mtp = MtpTensors.among(stored, schemes) or MtpTensors()
+    mtp_tensors = mtp.for_checkpoint([configs.Scheme(GEMM, result.group_size)])
+    result.dropped = _unconvertible(plan, mtp, result)
     owned = {part.key for layer in (*plan.layers.values(), *plan.unpacked.values()) for part in layer.tensors.values()}
-    owned.update(result.dropped)
+    owned.update(result.dropped, mtp.stored)
     layers_in = defaultdict(list)
     for layer in plan.layers.values():
         layers_in[_codes(layer).file].append(layer)
@@ -60,7 +61,9 @@ def convert_folder(source: Path, destination: Path, trust_remote_code: bool | No
     files, size = sorted({part.file for part in stored.values()}), 0
     places: dict[str, str] = {}
     for number, file in enumerate(files, 1):
-        tensors = {key: _read(part) for key, part in stored.items() if part.file == file and key not in owned}
+        tensors = read_tensors({key: part for key, part in stored.items() if part.file == file and key not in owned})
+        if file == files[-1]:
+            tensors |= mtp_tensors
         for layer in layers_in[file]:
             tensors |= _as_gemm(layer, result)
         for layer in plan.unpacked.values():
@@ -73,7 +76,7 @@ def convert_folder(source: Path, destination: Path, trust_remote_code: bool | No
         index = {"metadata": {"total_size": size}, "weight_map": places}
         (destination / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
-    settings = _settings(model, plan, result)
+    settings = _settings(model, plan, mtp_tensors, result)
     config = read_json(source / "config.json") | {"quantization_config": settings.to_dict()}
     for part in (config, config.get("text_config", {})) if settings.lm_head else ():
         part["tie_word_embeddings"] = False
@@ -87,7 +90,7 @@ def convert_folder(source: Path, destination: Path, trust_remote_code: bool | No
     return result
 
 
-def _plan(source: Path, trust_remote_code: bool | None) -> tuple[PreTrainedModel, Plan]:
+def _plan(source: Path, trust_remote_code: bool | None) -> tuple[PreTrainedModel, Plan, list[configs.Scheme]]:
     check_folder(str(source))
     config = read_config(str(source), {}, trust_remote_code)
     settings = quantization_settings(str(source), config, {}) or getattr(config, "quantization_config", None)
@@ -101,15 +104,15 @@ def _plan(source: Path, trust_remote_code: bool | None) -> tuple[PreTrainedModel
         with torch.device("meta"):
             model = auto_class.from_config(config, trust_remote_code=trust_remote_code)
         try:
-            return model, plan_loading(model, stored, ours)
+            return model, plan_loading(model, stored, ours), configs.schemes(ours)
         except MissingWeights as error:
             faults.append(error)
     raise faults[0]
 
 
-def _unconvertible(plan: Plan, result: Conversion) -> list[str]:
-    """Scales for a rounded cache, which `gemm` cannot announce, and draft blocks that are packed in another way."""
-    keys = [plan.found[name].key for name in plan.unused]
+def _unconvertible(plan: Plan, mtp: MtpTensors, result: Conversion) -> list[str]:
+    """Scales for a rounded cache, which `gemm` cannot announce, and unused parts that are packed in another way."""
+    keys = [key for name in plan.unused if (key := plan.found[name].key) not in mtp.stored]
     is_same = {(layer.format, layer.geometry.group_size) for layer in plan.layers.values()} == {
         (GEMM, result.group_size)
     }
@@ -118,19 +121,22 @@ def _unconvertible(plan: Plan, result: Conversion) -> list[str]:
     return list(filter(CACHE_SCALE.search, keys))
 
 
-def _settings(model: PreTrainedModel, plan: Plan, result: Conversion) -> configs.AwqConfig:
+def _settings(
+    model: PreTrainedModel, plan: Plan, mtp_tensors: dict[str, Tensor], result: Conversion
+) -> configs.AwqConfig:
     def in_files(path: str) -> str:
         names = (f"{path}.{leaf}" for leaf in ("weight", *CODE_TENSORS, "down_proj"))
         return next((plan.found[name].key.rpartition(".")[0] for name in names if name in plan.found), path)
 
     dense = [path for path in float_layers(model) if path not in plan.layers]
     unused = [part for name in plan.unused if (part := plan.found[name]).key not in result.dropped]
-    drafts = [
+    others = [
         part.key.removesuffix(".weight") for part in unused if part.key.endswith(".weight") and len(part.shape) == 2
     ]
+    others += float_matrices(mtp_tensors)
     packed = [part.key.rpartition(".")[0] for part in plan.found.values() if part.key.endswith(CODE_TENSORS)]
     has_packed_head = any(model.get_submodule(path) is model.get_output_embeddings() for path in plan.layers)
-    spellings = [(dense, list(plan.layers)), ([*map(in_files, dense), *drafts], packed)]
+    spellings = [(dense, list(plan.layers)), ([*map(in_files, dense), *others], packed)]
     return config_for(result.group_size, spellings, has_packed_head)
 
 
@@ -193,7 +199,7 @@ def _as_floats(layer: LayerPlan, dtype: torch.dtype, result: Conversion) -> dict
 
 def _read_layer(layer: LayerPlan) -> tuple[str, QuantizedWeight, Tensor | None]:
     path = _codes(layer).key.rpartition(".")[0]
-    weight, bias = layer.read(path, {name: _read(part) for name, part in layer.tensors.items()})
+    weight, bias = layer.read(path, read_tensors(layer.tensors))
     if bias is not None and layer.has_extra_bias:
         raise CheckpointError(f"{path} has a bias that config.json does not announce. Load it as it is.")
     return path, weight, bias
@@ -205,11 +211,3 @@ def _error(rounded: Tensor, exact: Tensor) -> float:
 
 def _codes(layer: LayerPlan) -> Stored:
     return next(part for name, part in layer.tensors.items() if name in CODE_TENSORS)
-
-
-def _read(part: Stored) -> Tensor:
-    if part.file.suffix == ".safetensors":
-        with safe_open(part.file, framework="pt") as opened:
-            return opened.get_tensor(part.key)
-    tensors = torch.load(part.file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(part.file))
-    return tensors[part.key].clone()

@@ -1,8 +1,8 @@
-"""Which files are a checkpoint's, and what they hold, learnt without reading any tensor."""
+"""Which files are a checkpoint's, and what they hold, which is learnt without reading any tensor."""
 
 import contextlib
 import zipfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -57,6 +57,20 @@ def read_headers(files: Iterable[str | Path]) -> dict[str, Stored]:
         if is_pointer:
             raise CheckpointError(f"{file} is a Git LFS pointer, not the weights. Run `git lfs pull` in its folder.")
     return tensors
+
+
+def read_tensors(stored: Mapping[str, Stored]) -> dict[str, torch.Tensor]:
+    """Each file is opened once, and mapped if its format allows that."""
+    tensors = {}
+    for file in {part.file for part in stored.values()}:
+        keys = {name: part.key for name, part in stored.items() if part.file == file}
+        if file.suffix == ".safetensors":
+            with safe_open(file, framework="pt") as opened:
+                tensors |= {name: opened.get_tensor(key) for name, key in keys.items()}
+        else:
+            loaded = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            tensors |= {name: loaded[key].clone() for name, key in keys.items()}
+    return {name: tensors[name] for name in stored}
 
 
 def weight_files(folder: Path) -> list[Path]:

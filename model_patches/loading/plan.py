@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import product
 from pathlib import Path
 
 import torch
@@ -154,6 +155,19 @@ def _plan_layer(
         f"{path} in {file} does not match config.json, which says {_describe(claimed)}: "
         f"{'; '.join(faults(claimed))}. {cure}"
     )
+
+
+def plan_layer_of_any_size(path: str, tensors: dict[str, Stored], allowed: Sequence[Scheme]) -> LayerPlan:
+    """For a packed layer that the model lacks, so that only its tensors tell its size."""
+    own = {leaf: part for leaf, part in tensors.items() if leaf != "bias"}
+    codes = next(part for leaf, part in own.items() if leaf in CODE_TENSORS)
+    sizes = sorted({size * factor for size in codes.shape for factor in (1, 4, 8)} - {0})
+    for scheme, inputs, outputs in product(allowed, sizes, sizes):
+        geometry = Geometry(inputs, outputs, inputs if scheme.group_size == -1 else scheme.group_size, scheme.bits)
+        if not _faults(path, scheme.format, geometry, own):
+            is_extra = "bias" in tensors and isinstance(scheme.format, Gptq)  # AutoGPTQ gives every layer a bias
+            return LayerPlan(scheme.format, geometry, tensors, is_extra)
+    raise CheckpointError(f"{path} in {codes.file} is packed in no way that config.json allows")
 
 
 def _describe(scheme: Scheme) -> str:

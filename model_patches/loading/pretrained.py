@@ -28,6 +28,7 @@ from accelerate_awq.model_patches.errors import CheckpointError, MissingWeights
 from accelerate_awq.model_patches.heads import in_task_head
 from accelerate_awq.model_patches.loading.adapters import refuse_misfit
 from accelerate_awq.model_patches.loading.files import old_weights_name, read_headers, weight_files
+from accelerate_awq.model_patches.loading.mtp_tensors import keep_mtp_tensors
 from accelerate_awq.model_patches.loading.plan import CODE_TENSORS, listed
 from accelerate_awq.model_patches.loading.registry import reading_gptq
 from accelerate_awq.model_patches.loading.settings import (
@@ -98,6 +99,7 @@ def _filled(auto_class: Any, name: str, config: PreTrainedConfig | None, options
             f"{name} has no values for {listed(random)}, which would be left random. If the checkpoint is quantised, "
             "its config.json needs a quantization_config; otherwise download it again."
         )
+    keep_mtp_tensors(model, {key: options[key] for key in _HUB_OPTIONS if key in options})
     return model
 
 

@@ -15,6 +15,7 @@ from accelerate_awq.model_patches.layers.linear import ScaledActivation, awq_lay
 from accelerate_awq.model_patches.loading import configs
 from accelerate_awq.model_patches.loading.files import read_headers
 from accelerate_awq.model_patches.loading.gemm_config import gemm_config, warn_of_group_size
+from accelerate_awq.model_patches.loading.mtp_tensors import MtpTensors
 from accelerate_awq.model_patches.loading.pages import mapped_checkpoints, release_pages
 from accelerate_awq.model_patches.loading.plan import listed, plan_loading
 from accelerate_awq.model_patches.loading.stored import StoredLinear, loading_shards, placeholder
@@ -32,7 +33,11 @@ class Quantizer(hf_compat.HookedQuantizer):
     def before_loading(self, model: PreTrainedModel, files: list[str] | None) -> None:
         if not files:
             raise CheckpointError("A 4-bit model is read from files: pass a folder or a hub name, not a state_dict.")
-        plan = plan_loading(model, read_headers(files), self.quantization_config)
+        stored = read_headers(files)
+        plan = plan_loading(model, stored, self.quantization_config)
+        mtp_tensors = MtpTensors.among(stored, configs.schemes(self.quantization_config))
+        if mtp_tensors is not None and model.get_output_embeddings() is not None:
+            mtp_tensors.attach(model)
         hf_compat.pass_over(model, plan.unused)
         self._unpacking: Unpacking | None = Unpacking(model, plan)
         self.transposed = frozenset(path for path in plan.layers if isinstance(model.get_submodule(path), Conv1D))

@@ -19,6 +19,7 @@ from accelerate_awq.model_patches.layers.experts import SeparateExperts, pack_ex
 from accelerate_awq.model_patches.layers.linear import AwqLinear, dense_layers, is_plain_linear
 from accelerate_awq.model_patches.layers.stock_experts import stock_experts
 from accelerate_awq.model_patches.loading.gemm_config import float_layers, gemm_config, warn_of_group_size
+from accelerate_awq.model_patches.loading.mtp_tensors import keep_mtp_tensors
 from accelerate_awq.model_patches.loading.plan import listed
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
 from accelerate_awq.model_patches.proxies import with_changes
@@ -63,6 +64,7 @@ def quantize_model(model: PreTrainedModel, tokenizer: Any, settings: Settings, p
         raise ValueError("The method 'awq' calibrates on text. Pass the model's tokenizer, or use method='rtn'.")
 
     limit_threads()
+    keep_mtp_tensors(model)
     original = _snapshot(model)
     with torch.inference_mode(False):
         replacements, parameters, group_size = _quantized(model, tokenizer, settings, progress)

@@ -184,16 +184,21 @@ def test_scales_for_the_cache_are_passed_over_and_that_is_reported(tmp_path):
 
 @pytest.mark.parametrize("prefix", ["model.layers.2.", "mtp.layers.0."])
 @pytest.mark.parametrize("packing", [GEMM, GPTQ], ids=["gemm", "gptq"])
-def test_a_draft_block_is_passed_over(tmp_path, capsys, prefix, packing):
+def test_a_draft_block_is_converted_and_saved_with_its_model(tmp_path, prefix, packing):
     twin = write_checkpoint(tiny("llama"), tmp_path / "a", packing)
     with edit_tensors(tmp_path / "a") as tensors:
         tensors |= {key.replace("model.layers.1.", prefix): tensor.clone() for key, tensor in tensors.items()}
         tensors[f"{prefix}eh_proj.weight"] = torch.ones(128, 256)
     assert_same_logits(opened(tmp_path / "a"), twin)
     assert run_command("convert", tmp_path / "a", tmp_path / "b") == 0
-    is_kept = f"{prefix}mlp.up_proj.qweight" in load_file(tmp_path / "b/model.safetensors")
-    assert (is_kept, "left out" in capsys.readouterr().err) == (packing is GEMM, packing is GPTQ)
-    assert saved_settings(tmp_path / "b")["modules_to_not_convert"] == ([f"{prefix}eh_proj"] if is_kept else None)
+    opened(tmp_path / "a").save_pretrained(tmp_path / "c")
+    for folder in (tmp_path / "b", tmp_path / "c"):
+        saved = load_file(folder / "model.safetensors")
+        original = {key.replace("model.layers.1.", prefix): x for key, x in saved.items() if "layers.1." in key}
+        assert {key for key in saved if key.startswith(prefix)} == {*original, f"{prefix}eh_proj.weight"}
+        assert all(torch.equal(saved[key].float(), tensor.float()) for key, tensor in original.items())
+        assert saved_settings(folder)["modules_to_not_convert"] == [f"{prefix}eh_proj"]
+        assert_same_logits(opened(folder), twin)
 
 
 @pytest.mark.parametrize("size", [0, 0.1])
