@@ -14,6 +14,7 @@ from accelerate_awq.generation.generate import Generate, warm_up
 from accelerate_awq.generation.stats import CallStats
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.heads import is_for_forward_only
+from accelerate_awq.model_patches.images.float32 import is_emulated
 from accelerate_awq.model_patches.layers.experts import AwqExperts, SeparateExperts
 from accelerate_awq.model_patches.layers.linear import awq_layers, dense_layers
 from accelerate_awq.model_patches.loading.plan import listed
@@ -113,6 +114,7 @@ def _generation(generate: Generate, fallbacks: list[str]) -> list[tuple[str, str
             rows += _step(report, fallbacks)
             rows.append(("output head", _head(report, generate.model)))
             rows.append(("prefix cache", _prefix_cache(report, session.engine.stats())))
+            rows += _images(report, generate.model)
             rows.append(("speculation", _speculation(report, session.engine.stats(), last)))
     else:
         rows.append(("decode step", "eager"))
@@ -179,6 +181,16 @@ def _prefix_cache(report: EngineReport, stats: EngineStats) -> str:
     held = f"{stats.cached_tokens} tokens in a cache of {report.cache_bytes / 1e6:.0f} MB"
     bound = f"which keeps at most {report.max_idle_bytes / 1e6:.0f} MB between calls"
     return f"{held}, {bound}; prefix_cache=False turns it off"
+
+
+def _images(report: EngineReport, model: PreTrainedModel) -> list[tuple[str, str]]:
+    images = report.images
+    if not images.num_encoded:
+        return []
+    products = " with products in float32" if is_emulated(model.device, model.dtype) else ""
+    cache = f"{images.cache_bytes / 1e6:.0f} MB of at most {images.max_cache_bytes / 1e6:.0f}"
+    tower = f"{images.num_encoded} calls of the tower{products}, of which {images.num_cached} are cached in {cache}"
+    return [("images", f"in a graph of their own; {tower}")]
 
 
 def _counts(counter: Counter[str]) -> str:

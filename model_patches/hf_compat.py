@@ -41,6 +41,9 @@ BOOKKEEPING |= {"gradient_checkpointing", "_gradient_checkpointing_func", "_requ
 BOOKKEEPING |= {"_original_forward", "_is_accelerate_prepared", "model_tags"}
 """Attributes of models and configs that change nothing about a step."""
 
+ADD_LAYER_FEATURES = "_deepstack_process"
+"""The method by which a text decoder adds an image's features to the hidden states after a layer."""
+
 _CONVERSION_NAMES = {
     "conversion_mapping": ("get_model_conversion_mapping",),
     "core_model_loading": ("WeightConverter", "WeightRenaming", "rename_source_key"),
@@ -204,6 +207,10 @@ def unloaded_weights(model: PreTrainedModel) -> dict[str, Tensor]:
         for name, weight in module.named_parameters(path, recurse=False)
         if weight.ndim > 1 and weight.is_floating_point() and not (weight.is_meta or is_marked(weight))
     }
+
+
+def adds_layer_features(decoder: nn.Module) -> bool:
+    return hasattr(decoder, ADD_LAYER_FEATURES)
 
 
 def takes_static_cache(model: PreTrainedModel) -> bool:

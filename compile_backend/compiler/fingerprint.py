@@ -64,7 +64,7 @@ class Fingerprint:
             if self._is_new(source := sys.modules.get(kind.__module__), path) and source is not None:
                 # Dynamo keeps what it has compiled among a module's globals, under names with two leading underscores.
                 for name, item in list(vars(source).items()):
-                    if type(item) is FunctionType and not name.startswith("__"):
+                    if type(item) is FunctionType and not name.startswith("__") and not _places_modules(item):
                         self._read_code(item)
                 self.facts.append(_modified(getattr(source, "__file__", None)))
         if is_dynamic_rope(module):
@@ -173,6 +173,11 @@ def _is_known_by_name(item: object) -> bool:
     if isinstance(item, BuiltinFunctionType):
         return isinstance(item.__self__, ModuleType | type | None)
     return isinstance(item, type)
+
+
+def _places_modules(function: FunctionType) -> bool:
+    """Gemma 4's source imports one of these. It only adds hooks, and a model with hooks is not traced."""
+    return function.__module__ == "accelerate.hooks"
 
 
 def _package(item: object) -> str:

@@ -83,7 +83,7 @@ class ModelProposer:
     def _start(self, seqs: Collection[Sequence]) -> dict[Sequence, _Draft]:
         drafts = {}
         for seq in seqs:
-            if seq.request.prompt_embeds is not None:  # which mean nothing to another model
+            if seq.request.prompt_embeds is not None or seq.request.images is not None:  # unknown to another model
                 continue
             if seq not in self._texts:
                 request = _draft_request(seq.request)

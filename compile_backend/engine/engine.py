@@ -23,6 +23,7 @@ from accelerate_awq.engine.stats import EngineReport, EngineStats
 from accelerate_awq.engine.step import Scheduled, SchedulerOutput
 from accelerate_awq.engine.updater import Updater
 from accelerate_awq.engine.warm_up import WarmUp
+from accelerate_awq.model_patches.images.prompt import PromptImages
 from accelerate_awq.model_patches.paged.cache_specs import BLOCK_SIZE
 
 
@@ -71,6 +72,14 @@ class Engine:
                 if seq.num_computed and self._pending is not None:
                     self._pending.step.dropped.add(seq)
                 self._scheduler.add(seq)
+
+    def accept_images(self, images: PromptImages) -> PromptImages:
+        """Those that a `Request` can have. Raises `Unsupported` if the model's cannot go through the step."""
+        encoder = self._runner.image_encoder
+        if not encoder.is_probed:
+            with self._lock.held():
+                encoder.probe(images.spans[0].image)
+        return encoder.settled(images)
 
     def abort(self, seqs: Iterable[Sequence]) -> None:
         """End those that have not ended, and free the blocks of all."""
@@ -178,6 +187,7 @@ class Engine:
             proposers=[each.name for each in (self._speculator.ngram, self._speculator.trained) if each is not None],
             cache_bytes=self._model.cache.nbytes,
             max_idle_bytes=self._cache.sizer.max_idle_bytes(),
+            images=self._runner.image_encoder.stats(),
             fallbacks=fallback_log.reasons(self._model, cuda_graphs, self._speculator),
         )
 
@@ -190,6 +200,7 @@ class Engine:
                 self._cache.sizer.start(config.cache_tokens, self.max_batch)
             self._speculator.configure(config)
             self._snapshot = snapshot
+            self._runner.image_encoder.bind(snapshot)
             self._model.bind(snapshot.fingerprint.tensors)
             self._runner.reset()
 
@@ -200,6 +211,7 @@ class Engine:
             self._snapshot = None
             self._pending = None
             self._screening.reset()
+            self._runner.image_encoder.unbind()
             self._model.bind({})
             self._executor.reset()
             self._scheduler.abort_all()
@@ -211,6 +223,7 @@ class Engine:
         """While another engine serves the model."""
         with self._lock.held():
             self._cache.sizer.release_memory()
+            self._runner.image_encoder.release_memory()
 
     def _is_worth_overlapping(self, pending: _Pending) -> bool:
         """Not if the text so far suggests a draft, which can only be made once the pending tokens are known."""

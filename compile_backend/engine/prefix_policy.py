@@ -44,10 +44,12 @@ def plan_prefix_reuse(seqs: Collection[Sequence], model: PagedModel, snapshot: M
             continue
         if snapshot.no_prefix_cache_reason is not None:
             continue
-        identity = batch_salt or snapshot.weights_hash, seq.request.cache_scope, seq.request.position_offset
+        images = seq.request.images
+        first_offset = seq.request.position_offset if images is None else 0
+        identity = batch_salt or snapshot.weights_hash, seq.request.cache_scope, first_offset
         # Where a model computes a prompt in another way than an answer, an answer cannot serve as a later prompt.
         max_tokens = seq.prefill_len if model.cache.prefill_differs else FOREVER
-        seq.block_hashes = BlockHashes(hashlib.sha256(repr(identity).encode()).digest(), max_tokens)
+        seq.block_hashes = BlockHashes(hashlib.sha256(repr(identity).encode()).digest(), max_tokens, images)
         if seq.is_long:
             seq.block_hashes = seq.block_hashes.of_long_text()
         if sharing is _Sharing.SPLIT_PROMPT:

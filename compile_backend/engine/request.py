@@ -2,13 +2,15 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 from transformers import StoppingCriteria
+
+from accelerate_awq.model_patches.images.prompt import PromptImages
 
 FOREVER = sys.maxsize // 2
 
@@ -90,6 +92,7 @@ class Request:
     records_timestamps: bool = False
 
     prompt_embeds: Tensor | None = None  # [prompt tokens, features], which the model reads in the place of their ids
+    images: PromptImages | None = None  # from `Engine.accept_images`; see `with_images`
     position_offset: int = 0  # of a token's position from its index, as after an image
 
     speculate: bool = True
@@ -105,6 +108,9 @@ class Request:
     def __post_init__(self) -> None:
         if self.output is OutputKind.LOGITS and not self.keeps_blocks:
             raise ValueError("A request for logits must keep its blocks.")
+
+    def with_images(self, images: PromptImages | None) -> "Request":
+        return self if images is None else replace(self, images=images, position_offset=images.position_offset)
 
     @property
     def needs_tokens_on_host(self) -> bool:

@@ -33,6 +33,10 @@ class _Round:
         """Whether no step is under way. A sequence at its `wait_at` does not count: its caller may be waiting too."""
         return not self.output.batch and not self.pending
 
+    def spend(self, item: Scheduled) -> None:
+        """An image whose tokens see each other is one chunk, which may be over the budget."""
+        self.prefill_budget = max(self.prefill_budget - item.num_tokens, 0)
+
 
 class Scheduler:
     """Every running answer gets a token in each step. Prompts share a budget, which bounds the answers' pauses.
@@ -138,7 +142,7 @@ class Scheduler:
             if self._allocate_or_preempt(this, item, victims=queue):
                 this.output.batch.append(item)
                 if not is_decoding:
-                    this.prefill_budget -= item.num_tokens
+                    this.spend(item)
 
     def _schedule_pending_token(self, this: _Round, seq: Sequence, row: int) -> None:
         """That token may turn out to end the answer. So nobody is pre-empted for it: without room it skips a step."""
@@ -169,7 +173,7 @@ class Scheduler:
             if item is None:
                 return
             this.output.batch.append(item)
-            this.prefill_budget -= item.num_tokens
+            this.spend(item)
 
     def _admit(self, this: _Round, seq: Sequence) -> Scheduled | None:
         """Its first chunk, or None if it cannot start now."""
@@ -215,6 +219,8 @@ class Scheduler:
         stop = min(length, start + max_tokens)
         if start < seq.chunk_boundary < stop:
             stop = seq.chunk_boundary
+        if seq.request.images is not None:  # other answers wait for the tower, so it gets one image in a step
+            stop = seq.request.images.chunk_stop(start, stop, has_one_image=not seq.request.keeps_blocks)
         first_with_logits = max(start, length - seq.request.num_logits)
         return Scheduled(seq, start, stop, max(stop - first_with_logits, 0), output)
 

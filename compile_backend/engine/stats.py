@@ -27,6 +27,14 @@ class EngineStats:
 
 
 @dataclass(frozen=True)
+class ImageStats:
+    num_encoded: int  # calls of the tower, since the engine was built
+    num_cached: int  # of those, the ones whose features are kept
+    cache_bytes: int
+    max_cache_bytes: int
+
+
+@dataclass(frozen=True)
 class EngineReport:
     """How it runs the model. A reason is None where nothing is in the way."""
 
@@ -41,4 +49,5 @@ class EngineReport:
     proposers: list[str]
     cache_bytes: int
     max_idle_bytes: int
+    images: ImageStats
     fallbacks: list[str]

@@ -32,7 +32,11 @@ class Scheduled(NamedTuple):
 
     @property
     def has_embeds(self) -> bool:
-        return self.seq.request.prompt_embeds is not None and self.start < self.seq.prompt_len
+        """The caller's, or an image's. Text before an image counts too, since its positions have no offset yet."""
+        request = self.seq.request
+        if request.images is not None:
+            return self.start < request.images.stop
+        return request.prompt_embeds is not None and self.start < self.seq.prompt_len
 
     def with_draft(self, draft: tuple[int, ...]) -> "Scheduled":
         """The same share, with this draft in the place of its own."""

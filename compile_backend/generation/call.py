@@ -21,6 +21,7 @@ from accelerate_awq.generation import fallback_reasons, rules
 from accelerate_awq.generation.arguments import Arguments
 from accelerate_awq.generation.engine_loop import decode
 from accelerate_awq.generation.engine_rows import Prepared, Rows, make_rows
+from accelerate_awq.generation.image_arguments import CallImages
 from accelerate_awq.generation.paged_cache import OpenCaches
 from accelerate_awq.generation.paged_forward import compute_logits, extend_cache
 from accelerate_awq.generation.stats import CallStats
@@ -40,6 +41,8 @@ class GenerateCall:
         self._arguments = Arguments(self._model, args, kwargs)
         self._eager_reason = session.eager_reason or fallback_reasons.in_settings(self._arguments.setting, self._model)
         self._caches = OpenCaches()
+        self._images: CallImages | None = None
+        self._image_reason: str | None = None  # why the engine does not take them
 
     def run(self) -> Any:
         arguments = self._arguments
@@ -48,6 +51,8 @@ class GenerateCall:
                 raise ValueError(rules.NO_MAX_TIME)
             if arguments.setting("do_sample"):
                 ranks.share_seed()
+        if arguments.kwargs.get("pixel_values") is not None and self._eager_reason is None:
+            self._take_images()
         proxy = self._proxy()
         generate = cast(Any, type(self._model)).generate
         result = None
@@ -59,6 +64,14 @@ class GenerateCall:
             finally:
                 vars(proxy).clear()  # it refers to itself, and would hold the call's tensors until a collection
                 self._caches.close(lambda cache: result is not None and self._is_seen(cache, result))
+
+    def _take_images(self) -> None:
+        try:
+            engine = self._session.engine
+            if engine.eager_reason is None:
+                self._images = CallImages(engine, self._model, self._arguments)
+        except Unsupported as error:
+            self._image_reason = f"the compiled step does not take these images: {error}"
 
     def _warn_of_eager_steps(self) -> None:
         if self.stats.eager and not fallback_reasons.asks_for_eager(self._arguments.setting):
@@ -125,6 +138,9 @@ class GenerateCall:
         """None if the engine cannot choose the tokens. `explain` then says that the call kept transformers' loop."""
         try:
             engine = self._engine_for(prepared.call | {"logits_to_keep": 1})
+            if self._images is not None:
+                call, images = self._images.for_engine(prepared.call)
+                prepared = prepared._replace(call=call, images=images)
             return make_rows(engine, self._caches, prepared, self._arguments)
         except Unsupported:
             return None
@@ -162,7 +178,10 @@ class GenerateCall:
         room_for = max((self._arguments.setting("min_new_tokens") or 0) - 1, 0) if is_prompt else None
         try:
             engine = self._engine_for(call)
-            paged = extend_cache(engine, self._caches, call, room_for)
+            images = None
+            if is_prompt and self._images is not None:
+                call, images = self._images.for_engine(call)
+            paged = extend_cache(engine, self._caches, call, room_for, images)
         except Unsupported as error:
             reason = str(error)
         else:
@@ -173,6 +192,10 @@ class GenerateCall:
                 self.stats.drafts += 1
             self.stats.count(engine.eager_reason)
             return output.to_tuple() if call.get("return_dict") is False else output
+        if is_prompt:
+            reason = self._image_reason or reason
+            if self._images is not None:
+                kwargs = self._images.for_upstream(kwargs)
         self.stats.count(reason)
         return self._model.forward(*args, **kwargs)
 

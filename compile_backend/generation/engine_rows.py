@@ -10,6 +10,7 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 from accelerate_awq.engine import Engine, Request, Sequence, Unsupported
 from accelerate_awq.generation import rules
 from accelerate_awq.generation.arguments import Arguments
+from accelerate_awq.generation.image_arguments import RowImages
 from accelerate_awq.generation.new_tokens import has_holes, place
 from accelerate_awq.generation.paged_cache import OpenCaches, PagedCache
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
@@ -24,6 +25,7 @@ class Prepared(NamedTuple):
     criteria: StoppingCriteriaList
     do_sample: bool
     shows_cache: bool  # whether the caller gets it
+    images: RowImages | None = None
 
 
 class Rows(NamedTuple):
@@ -75,6 +77,8 @@ def make_rows(engine: Engine, caches: OpenCaches, prepared: Prepared, arguments:
     for row, (seq, ids) in enumerate(zip(seqs, token_ids.tolist(), strict=True)):
         embeds = None if prepared.embeds is None else prepared.embeds[row, pads[row] :]
         own = replace(request, seed=seeds[row], position_offset=offsets[row], prompt_embeds=embeds)
+        if prepared.images is not None:
+            own = own.with_images(prepared.images[row])
         seq.extend(ids[max(num_cached, pads[row]) :], own)
     return Rows(seqs, StoppingCriteriaList(stop.criteria), paged)
 

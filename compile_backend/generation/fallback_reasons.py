@@ -13,7 +13,7 @@ NO_DRAFTS = "transformers' own drafts need every recurrent state in its cache"
 _STEP_ARGUMENTS = {"input_ids", "position_ids", "attention_mask", "use_cache", "return_dict", CACHE_ARGUMENT}
 _STEP_ARGUMENTS.add("tokenizer")  # for stop strings; older transformers hands it on to a forward that ignores it
 # These place a prompt's images, and say nothing more once the positions are given.
-_ABOUT_IMAGES = {"image_grid_thw", "video_grid_thw", "second_per_grid_ts", "mm_token_type_ids"}
+ABOUT_IMAGES = {"image_grid_thw", "video_grid_thw", "second_per_grid_ts", "mm_token_type_ids"}
 
 
 def asks_for_eager(setting: Callable[[str], object]) -> bool:
@@ -33,7 +33,7 @@ def in_settings(setting: Callable[[str], object], model: PreTrainedModel) -> str
 
 
 def in_call(kwargs: Mapping[str, object]) -> str | None:
-    taken = _STEP_ARGUMENTS if kwargs.get("position_ids") is None else _STEP_ARGUMENTS | _ABOUT_IMAGES
+    taken = _STEP_ARGUMENTS if kwargs.get("position_ids") is None else _STEP_ARGUMENTS | ABOUT_IMAGES
     for name, given in kwargs.items():
         is_unset = given is None or given is False or (isinstance(given, dict) and not given)
         if name not in taken and not is_unset and not (name == "logits_to_keep" and isinstance(given, int)):

@@ -8,12 +8,15 @@ import torch
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from accelerate_awq.engine import Engine, OutputKind
+from accelerate_awq.generation.image_arguments import RowImages
 from accelerate_awq.generation.new_tokens import place
 from accelerate_awq.generation.paged_cache import OpenCaches, PagedCache
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 
 
-def extend_cache(engine: Engine, caches: OpenCaches, call: Mapping[str, Any], room_for: int | None) -> PagedCache:
+def extend_cache(
+    engine: Engine, caches: OpenCaches, call: Mapping[str, Any], room_for: int | None, images: RowImages | None
+) -> PagedCache:
     """Give the tokens of a call of `forward` to its cache's sequences. Raises `Unsupported`, with nothing changed.
 
     `room_for` is how many further tokens each row is known to need, if that is to be checked.
@@ -33,9 +36,10 @@ def extend_cache(engine: Engine, caches: OpenCaches, call: Mapping[str, Any], ro
     if paged is None or not torch.equal(paged.mask, cached_mask):
         unknown_ids = torch.zeros_like(cached_mask, dtype=torch.long)
         paged = caches.open(cache, engine, cached_mask, unknown_ids)
-    for seq, row, is_token, offset in zip(paged.seqs, input_ids, mask[:, num_cached:], offsets, strict=True):
+    rows = zip(paged.seqs, input_ids, mask[:, num_cached:], offsets, images or [None] * num_rows, strict=True)
+    for seq, row, is_token, offset, own_images in rows:
         request = replace(paged.request, output=OutputKind.LOGITS, num_logits=num_logits, position_offset=offset)
-        seq.extend(row[is_token].tolist(), request)
+        seq.extend(row[is_token].tolist(), request.with_images(own_images))
     paged.mask = mask
     return paged
 

@@ -177,9 +177,14 @@ def _attention(
         *(tensors["keys"], tensors["values"], inputs["slot_mapping"], inputs["block_table"]),
         *(batch.seq_lens, batch.query_start_loc, s_aux),
         *(head_dim**-0.5 if scaling is None else scaling, softcap or 0.0, spec.sliding_window, spec.chunk_size),
-        None,  # last_visible
+        _last_visible(batch, spec),
     )
     return mixed.unflatten(-1, (-1, head_dim)), None
+
+
+def _last_visible(batch: ForwardBatch, spec: FullAttentionSpec) -> Tensor | None:
+    kind = "sliding_attention" if spec.sliding_window else "full_attention"
+    return batch.images.last_visible if batch.images is not None and kind in batch.images.both_ways else None
 
 
 def with_paged_attention(model: PreTrainedModel) -> PreTrainedModel:
@@ -263,6 +268,9 @@ def _share_sizes(caches: list[LayerCache], batch: ForwardBatch) -> None:
             torch_compat.check(inputs["block_table"].shape[1] == _table_width(batch))
     if batch.inputs_embeds is not None:
         torch_compat.check(len(batch.inputs_embeds) == len(batch.input_ids))
+    if batch.images is not None:
+        for _, tensor, (dim,) in batch.images.named_tensors():
+            torch_compat.check(tensor.shape[dim] == len(batch.input_ids))
 
 
 def _forward(model: PreTrainedModel, cache: Cache, batch: ForwardBatch, new_dim: int, mask: Tensor) -> Tensor:
@@ -272,6 +280,8 @@ def _forward(model: PreTrainedModel, cache: Cache, batch: ForwardBatch, new_dim:
         arguments["input_ids"] = batch.input_ids.unsqueeze(new_dim)
     else:
         arguments["inputs_embeds"] = batch.inputs_embeds.unsqueeze(new_dim)
-    if model.takes_positions:
+    if batch.images is not None and batch.images.positions is not None:
+        arguments["position_ids"] = batch.images.positions.unsqueeze(1 + new_dim)
+    elif model.takes_positions:
         arguments["position_ids"] = batch.positions.unsqueeze(new_dim)
     return model.forward(attention_mask=mask, use_cache=True, return_dict=True, **arguments).logits

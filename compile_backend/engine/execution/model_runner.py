@@ -8,6 +8,7 @@ from torch import Tensor
 
 from accelerate_awq.custom_ops.weights.screen import Screen
 from accelerate_awq.engine.execution.cuda_graphs import CudaGraphRunner
+from accelerate_awq.engine.execution.image_encoder import ImageEncoder
 from accelerate_awq.engine.execution.inputs import InputBuffers
 from accelerate_awq.engine.execution.lm_head import DENSE_HEAD, LMHead, ScreenedHead
 from accelerate_awq.engine.execution.paged_model import Forward, PagedModel
@@ -39,6 +40,7 @@ class ModelRunner:
         self.model = model
         self.cuda_graphs: CudaGraphRunner | None = None
         self.screen: Screen | None = None
+        self.image_encoder = ImageEncoder(model)
         self._managers = managers
         self._sampler = Sampler(model.decoder.device, model.is_tensor_parallel)
         self._bound: dict[BatchShape, _Bound] = {}
@@ -132,10 +134,13 @@ class ModelRunner:
         return self._bound[shape]
 
     def _bind_embeds(self, item: Scheduled, shape: BatchShape, may_compile: bool) -> _Bound:
-        assert item.seq.request.prompt_embeds is not None
         inputs = self._inputs_for(shape)
-        embeds = item.seq.request.prompt_embeds[item.start : item.stop].clone(memory_format=torch.contiguous_format)
-        batch = inputs.batch._replace(inputs_embeds=embeds)
+        prompt_embeds = item.seq.request.prompt_embeds
+        if prompt_embeds is None:
+            batch = inputs.batch._replace(images=self.image_encoder.inputs(item))
+        else:
+            embeds = prompt_embeds[item.start : item.stop].clone(memory_format=torch.contiguous_format)
+            batch = inputs.batch._replace(inputs_embeds=embeds)
         forward = self.model.forward_for(batch, shape.is_decode, may_compile)
         return _Bound(inputs, forward, None, threads_for(self.model, forward, shape))
 

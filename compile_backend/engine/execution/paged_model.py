@@ -16,6 +16,8 @@ from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.engine.execution.lm_head import LMHead
+from accelerate_awq.model_patches.images.step import with_image_inputs
+from accelerate_awq.model_patches.images.tower import decoder_path
 from accelerate_awq.model_patches.paged import attention
 from accelerate_awq.model_patches.paged.decoder import Decoder, SelectingHead
 from accelerate_awq.model_patches.paged.dynamic_rope import frequencies_at
@@ -55,7 +57,7 @@ class PagedModel:
 
         self.summary: Summary | None = None  # of the latest graph
         self._device = device_for(decoder.device)
-        self._functions: dict[tuple[ForwardFunction, bool], CompiledFunction] = {}  # and whether it takes embeddings
+        self._functions: dict[tuple[ForwardFunction, str], CompiledFunction] = {}  # and what it takes
         self._is_fingerprint_complete = fingerprint.is_complete
         # All ranks must take one path through the collectives, whatever their disks hold.
         is_saved = fingerprint.is_complete and not (self.is_tensor_parallel or uses_inductor(self._device, mode))
@@ -102,10 +104,11 @@ class PagedModel:
             try:
                 return self._compiled(function, batch)
             except CaptureError as error:
-                if batch.inputs_embeds is None:
+                kind = _input_kind(batch)
+                if kind == "ids":
                     self.stop_compiling(str(error))
                 else:
-                    fallback_log.record(self, f"embeddings are prefilled eagerly, because tracing failed with {error}")
+                    fallback_log.record(self, f"{kind} are prefilled eagerly, because tracing failed with {error}")
         return Forward(lambda: [function(*self._arguments(batch))])
 
     def stop_compiling(self, cause: str) -> None:
@@ -118,10 +121,10 @@ class PagedModel:
             function.discard_saved()
 
     def _compiled(self, function: ForwardFunction, batch: ForwardBatch) -> Forward:
-        takes_embeds = batch.inputs_embeds is not None
-        if (function, takes_embeds) not in self._functions:
-            key = self._disk_key and f"{self._disk_key}-{'embeds' if takes_embeds else 'ids'}"
-            self._functions[function, takes_embeds] = CompiledFunction(function, self.mode, key)
+        kind = _input_kind(batch)
+        if (function, kind) not in self._functions:
+            key = self._disk_key and f"{self._disk_key}-{kind}"
+            self._functions[function, kind] = CompiledFunction(function, self.mode, key)
         tensors = self.weights | self._frequencies
         varying: dict[str, tuple[int, ...]] = {}
         for name, tensor, dims in batch.named_tensors():
@@ -130,10 +133,10 @@ class PagedModel:
         for name, tensor, dim in self.cache.named_tensors():
             tensors[name] = tensor
             varying[name] = (dim,)
-        graph = self._functions[function, takes_embeds].graph_for(tensors, varying, partial(self._arguments, batch))
+        graph = self._functions[function, kind].graph_for(tensors, varying, partial(self._arguments, batch))
         if graph.compiled.failure is not None:
             fallback_log.record(self, f"the step is called directly, because {graph.compiled.failure}")
-        if not takes_embeds:
+        if kind == "ids":
             self.summary = graph.compiled.summary
         call = graph.bind(tensors, self.skips_inductor)
         return Forward(call, graph.compiled.head, call)
@@ -148,7 +151,16 @@ class PagedModel:
         head.logits_indices = batch.logits_indices
         if self.decoder.long_rope is not None and batch.uses_long_rope is not None:
             model.get_submodule(self.decoder.long_rope.path).uses_long_rope = batch.uses_long_rope
+        if batch.images is not None:
+            model = with_image_inputs(model, decoder_path(self.decoder.model), batch.images)
         return model, self.cache.layers, batch
 
     def _frequencies_at(self, position: int) -> dict[str, Tensor]:
         return frequencies_at(self.decoder.dynamic_ropes, position, self.decoder.device)
+
+
+def _input_kind(batch: ForwardBatch) -> str:
+    """Each has graphs of its own."""
+    if batch.images is not None:
+        return "images" if batch.images.positions is None else "M-RoPE-images"
+    return "ids" if batch.inputs_embeds is None else "embeddings"
