@@ -53,7 +53,8 @@ constexpr int kPackedRows = kRegisters == 32 ? 10 : 4;
 // For a few rows, the weights are unpacked in registers, and their zeros are taken off the sums.
 template <int R>
 void multiply_packed(const Paired& in, int64_t row, const Columns& columns) {
-  constexpr int V = kRegisters == 32 && R <= 4 ? 4 : 2, W = kHasWinograd && R >= 3 ? V / 2 : 0;
+  constexpr int V = kRegisters == 32 && R <= (kHasWinograd ? 4 : 6) ? 4 : 2, W = kHasWinograd && R >= 3 ? V / 2 : 0;
+  constexpr bool kIsCrowded = V == 4 && R > 4;  // the sums leave registers for only one pair of weights
   const Paired::Span* summaries = in.summaries + columns.span * in.rows + row;
   for (int first = 0; first < kTileVectors; first += V) {
     Words dots[R][V] = {}, own[V] = {};
@@ -62,7 +63,14 @@ void multiply_packed(const Paired& in, int64_t row, const Columns& columns) {
     const Paired::Block* block = in.blocks + columns.span * in.span_blocks * in.rows + row;
     for (int64_t at = 0; at < in.span_blocks * kBlockWords * kPanel; block += in.rows) {
       for (const int16_t* inputs = block->inputs; inputs < block->inputs + 8 * kBlockWords; inputs += 8, at += kPanel) {
-        AWQ_UNROLL for (int pair = 0; pair < 4; pair += 2) {
+        AWQ_UNROLL for (int pair = 0; kIsCrowded && pair < 4; ++pair) {
+          asm("" ::: "memory");  // the words are read again, and not kept
+          Words a[V];
+          AWQ_UNROLL for (int v = 0; v < V; ++v) a[v] = pair_of(read<Words>(words[v] + at), pair);
+          prefetch_stream(words[pair % V] + at);
+          add_two(dots, a, inputs + 2 * pair, 8 * kBlockWords);
+        }
+        AWQ_UNROLL for (int pair = 0; !kIsCrowded && pair < 4; pair += 2) {
           Words a[V], b[V];
           AWQ_UNROLL for (int v = 0; v < V; ++v) {
             if (pair == v % 2 * 2 && v * kLanes % kPanel == 0) prefetch_stream(words[v] + at);

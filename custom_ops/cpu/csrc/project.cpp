@@ -16,7 +16,7 @@ constexpr int64_t kPairedRows = kHasWinograd ? 2 : 3;  // from here on, unpackin
 constexpr int64_t kMaxPackedRows = kRegisters == 32 ? 32 : 8;  // and beyond, doing so only once
 constexpr int64_t kStagedInputs = 4096;  // that are worth a thread
 constexpr int64_t kRunTiles = 128;  // for one row, which is bound by memory: as many tiles are read at once
-constexpr int64_t kTaskWeights = 2 << 20;  // at most, so that a thread soon comes to a point where it can be spared
+constexpr int64_t kTaskWeights = 8 << 20;  // at most, so that a thread soon comes to a point where it can be spared
 constexpr int64_t kSlabRows = 192;  // rows staged at a time, which bounds the scratch memory
 
 int64_t tiles_in(int64_t outputs) { return round_up(outputs, kTile) / kTile; }
@@ -93,10 +93,11 @@ void project_slab(const Projection& job, int64_t first_row, int64_t rows, int64_
   for (size_t result = 0; result < job.results.size(); ++result) all_tiles += tiles_in(width(result));
   const int64_t own_first = all_tiles * job.part / job.parts, own_tiles = all_tiles * (job.part + 1) / job.parts - own_first;
 
-  const int64_t longest = std::clamp<int64_t>(kTaskWeights / (job.inputs * kTile), 1, run);
+  const int64_t longest = std::clamp<int64_t>(kTaskWeights / (job.inputs * kTile * (gated ? 2 : 1)), 1, run);
   const int64_t tasks = std::min(own_tiles, round_up(round_up(own_tiles, longest) / longest, num_threads()));
+  const auto start = [&](int64_t task) { return own_first + own_tiles / tasks * task + std::min(task, own_tiles % tasks); };
   run_tasks(tasks, [&](int64_t task) {
-    const int64_t begin = own_first + own_tiles * task / tasks, end = own_first + own_tiles * (task + 1) / tasks, size = rows * kTile;
+    const int64_t begin = start(task), end = start(task + 1), size = rows * kTile;
     const Scratch scratch(2 * (end - begin) * size + room);
     float *out = scratch.get(), *up = out + (end - begin) * size;
     for (int64_t next = begin, tiles = 0; next < end; next += tiles) {
