@@ -119,7 +119,10 @@ def main(kind: str, folder: str, device: str) -> None:
     torch.cuda.CUDAGraph.replay = lambda graph: replays.append(replay(graph))
     for line in sys.stdin:
         replays.clear()
-        found = rate(model, options, **json.loads(line))
+        scenario = json.loads(line)
+        if "threads" in scenario:
+            torch.set_num_threads(scenario.pop("threads"))
+        found = rate(model, options, **scenario)
         notes = {"replays": len(replays), "fallbacks": fallbacks(model) if kind.startswith("ours") else []}
         print("rate", found, json.dumps(notes), flush=True)
 

@@ -1,6 +1,7 @@
 """The contenders of a race, and the files with random weights that they read."""
 
 import json
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -85,8 +86,16 @@ def write_gguf(config: PreTrainedConfig, file: Path) -> None:
 
     kinds, random = gguf.GGMLQuantizationType, np.random.default_rng(0)
     hidden, inner, vocabulary = config.hidden_size, config.intermediate_size, config.vocab_size
-    shared = hidden // config.num_attention_heads * config.num_key_value_heads
-    writer = gguf.GGUFWriter(file, config.model_type, use_temp_file=True)
+    head_dim = getattr(config, "head_dim", None) or hidden // config.num_attention_heads
+    queries, shared = head_dim * config.num_attention_heads, head_dim * config.num_key_value_heads
+    is_mixture = config.model_type == "qwen3_moe"
+    writer = gguf.GGUFWriter(file, config.model_type.replace("_", ""), use_temp_file=True)
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
+    if is_mixture:
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(hidden)
     writer.add_feed_forward_length(inner)
@@ -98,13 +107,14 @@ def write_gguf(config: PreTrainedConfig, file: Path) -> None:
     writer.add_tokenizer_model("no_vocab")
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q4_0)
 
-    def matrix(name: str, outputs: int, inputs: int, kind: Any = kinds.Q4_0) -> None:
+    def matrix(name: str, outputs: int, inputs: int, kind: Any = kinds.Q4_0, stack: tuple[int, ...] = ()) -> None:
         weights, size = gguf.GGML_QUANT_SIZES[kind]
-        blocks = np.frombuffer(random.bytes(outputs * inputs // weights * size), np.uint8).reshape(-1, size).copy()
+        count = math.prod(stack) * outputs * inputs // weights
+        blocks = np.frombuffer(random.bytes(count * size), np.uint8).reshape(-1, size).copy()
         scale = {kinds.Q4_0: 0.1 * inputs**-0.5, kinds.Q8_0: 3e-4, kinds.Q6_K: 2e-5}[kind]
         signed = (scale * random.choice([-1, 1], (len(blocks), 1))).astype(np.float16).view(np.uint8)
         blocks[:, slice(-2, None) if kind == kinds.Q6_K else slice(2)] = signed
-        writer.add_tensor(f"{name}.weight", blocks.reshape(outputs, -1), raw_dtype=kind)
+        writer.add_tensor(f"{name}.weight", blocks.reshape(*stack, outputs, -1), raw_dtype=kind)
 
     head = kinds.Q6_K if hidden % 256 == 0 else kinds.Q8_0
     matrix("token_embd", vocabulary, hidden, head if config.tie_word_embeddings else kinds.Q4_0)
@@ -114,17 +124,19 @@ def write_gguf(config: PreTrainedConfig, file: Path) -> None:
     for layer in (f"blk.{index}" for index in range(config.num_hidden_layers)):
         for name in ("attn_norm", "ffn_norm"):
             writer.add_tensor(f"{layer}.{name}.weight", np.ones(hidden, np.float32))
-        for name, outputs in (("attn_q", hidden), ("attn_k", shared), ("attn_v", shared)):
+        for name, outputs in (("attn_q", queries), ("attn_k", shared), ("attn_v", shared)):
             matrix(f"{layer}.{name}", outputs, hidden)
             if config.model_type == "qwen2":
                 writer.add_tensor(f"{layer}.{name}.bias", np.zeros(outputs, np.float32))
-        for name, outputs, inputs in (
-            ("attn_output", hidden, hidden),
-            ("ffn_gate", inner, hidden),
-            ("ffn_up", inner, hidden),
-            ("ffn_down", hidden, inner),
-        ):
-            matrix(f"{layer}.{name}", outputs, inputs)
+        matrix(f"{layer}.attn_output", hidden, queries)
+        suffix, width, stack = "", inner, ()
+        if is_mixture:
+            suffix, width, stack = "_exps", config.moe_intermediate_size, (config.num_experts,)
+            writer.add_tensor(f"{layer}.ffn_gate_inp.weight", random.normal(0, 0.02, (*stack, hidden)).astype("f4"))
+            for name in ("attn_q_norm", "attn_k_norm"):
+                writer.add_tensor(f"{layer}.{name}.weight", np.ones(head_dim, np.float32))
+        for name, outputs, inputs in (("gate", width, hidden), ("up", width, hidden), ("down", hidden, width)):
+            matrix(f"{layer}.ffn_{name}{suffix}", outputs, inputs, stack=stack)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

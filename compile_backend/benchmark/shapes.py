@@ -22,10 +22,13 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], int, bool]] = {  # family, `_FIELD
     "llama-2-7b": ("llama", (4096, 11008, 32, 32, 32), 32000, False),
     "qwen3.5-0.8b": ("qwen3_5_text", (1024, 3584, 24, 8, 2), 248320, True),
     "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4), 151936, False),
+    "qwen3-30b-a3b-4-layers": ("qwen3_moe", (2048, 6144, 4, 32, 4), 151936, False),
 }
+_A3B = {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True}
 _OTHER_SETTINGS: dict[str, dict[str, Any]] = {
     "qwen3.5-0.8b": {"linear_num_key_heads": 16, "linear_num_value_heads": 16},
-    "qwen3-30b-a3b": {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "qwen3-30b-a3b": _A3B,
+    "qwen3-30b-a3b-4-layers": _A3B,
 }
 _MIN_PACKED_OUTPUTS = 64  # narrower layers, such as a delta net's two gates, stay in 16 bits
 
