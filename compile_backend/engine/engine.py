@@ -23,6 +23,7 @@ from accelerate_awq.engine.stats import EngineReport, EngineStats
 from accelerate_awq.engine.step import Scheduled, SchedulerOutput
 from accelerate_awq.engine.updater import Updater
 from accelerate_awq.engine.warm_up import WarmUp
+from accelerate_awq.engine.weights_check import WeightsCheck
 from accelerate_awq.model_patches.images.prompt import PromptImages
 from accelerate_awq.model_patches.paged.cache_specs import BLOCK_SIZE
 
@@ -51,6 +52,7 @@ class Engine:
         weight_bytes = sum(tensor.nbytes for tensor in snapshot.fingerprint.tensors.values())
         draft_bytes = sum(manager.bytes_per_draft_token for manager in self._cache.managers)
         self._speculator = Speculator(self._model, write_cost=draft_bytes / weight_bytes)
+        self._weights_check = WeightsCheck(weight_bytes, self._model.is_tensor_parallel)
         self._scheduler = Scheduler(self._cache, self._speculator)
         self._executor = Executor(self._runner)
         self._updater = Updater(self._scheduler, self._cache, self._speculator)
@@ -65,9 +67,10 @@ class Engine:
     def add(self, seqs: Collection[Sequence]) -> None:
         """Queue sequences that are new, withdrawn or extended."""
         snapshot = self._bound_snapshot()
-        plan_prefix_reuse([seq for seq in seqs if not seq.num_computed], self._model, snapshot, self.has_work)
         self._screening.prepare_for(seqs, snapshot)
         with self._lock.held():
+            if blockless := [seq for seq in seqs if not seq.num_computed]:
+                plan_prefix_reuse(blockless, self._model, snapshot, self._weights_check, self.has_work)
             for seq in seqs:
                 if seq.num_computed and self._pending is not None:
                     self._pending.step.dropped.add(seq)
@@ -195,6 +198,7 @@ class Engine:
         """Run with the weights and options that a new call has found. A cache in use keeps its size."""
         config = snapshot.config
         with self._lock.held():
+            self._weights_check.begin_call(is_alone=was_idle)
             self._scheduler.configure(config, self.decoder.device)
             if was_idle:
                 self._cache.sizer.start(config.cache_tokens, self.max_batch)
@@ -218,6 +222,7 @@ class Engine:
             self._speculator.close()
             self._cache.free_all()
             self._cache.sizer.shrink_when_idle(keeps_prefixes)
+            self._weights_check.end_calls()
 
     def release_memory(self) -> None:
         """While another engine serves the model."""

@@ -16,6 +16,7 @@ from accelerate_awq.engine.long_texts import plan_frequencies
 from accelerate_awq.engine.request import FOREVER, OutputKind
 from accelerate_awq.engine.sequence import Sequence
 from accelerate_awq.engine.snapshot import ModelSnapshot
+from accelerate_awq.engine.weights_check import WeightsCheck
 from accelerate_awq.model_patches.paged.cache_specs import BLOCK_SIZE
 
 _MAX_INVARIANT_SEQS = 16  # a CPU's head rounds more rows differently
@@ -28,32 +29,39 @@ class _Sharing(Enum):
     WITHIN_BATCH = auto()  # only among the sequences that were added together
 
 
-def plan_prefix_reuse(seqs: Collection[Sequence], model: PagedModel, snapshot: ModelSnapshot, is_busy: bool) -> None:
+def plan_prefix_reuse(
+    seqs: Collection[Sequence], model: PagedModel, snapshot: ModelSnapshot, check: WeightsCheck, is_busy: bool
+) -> None:
     """Set `block_hashes` and `chunk_boundary` of sequences that have no blocks yet, and were added together."""
-    if not seqs:
-        return
     sharing = _sharing(len(seqs), model, is_busy)
-    batch_salt = uuid.uuid4().bytes if sharing is _Sharing.WITHIN_BATCH else None
     min_length = _MIN_SPLIT_PROMPT if sharing is _Sharing.SPLIT_PROMPT else BLOCK_SIZE
     for seq in seqs:
         if model.decoder.long_rope is not None:
             plan_frequencies(seq, model.decoder.long_rope)
         seq.block_hashes = None
         seq.chunk_boundary = 0 if seq.request.prompt_embeds is None else seq.prompt_len
-        if len(seq.token_ids) <= min_length or not _is_known_by_its_tokens(seq, model):
-            continue
-        if snapshot.no_prefix_cache_reason is not None:
-            continue
-        images = seq.request.images
-        first_offset = seq.request.position_offset if images is None else 0
-        identity = batch_salt or snapshot.weights_hash, seq.request.cache_scope, first_offset
-        # Where a model computes a prompt in another way than an answer, an answer cannot serve as a later prompt.
-        max_tokens = seq.prefill_len if model.cache.prefill_differs else FOREVER
-        seq.block_hashes = BlockHashes(hashlib.sha256(repr(identity).encode()).digest(), max_tokens, images)
+    sharers = [seq for seq in seqs if len(seq.token_ids) > min_length and _is_known_by_its_tokens(seq, model)]
+    if not sharers or snapshot.no_prefix_cache_reason is not None:
+        return
+    if sharing is _Sharing.WITHIN_BATCH:
+        stamps = [uuid.uuid4().bytes] * len(sharers)
+    else:
+        stamps = check.stamps({seq: _block_hashes(seq, b"", model).of(seq.token_ids, 0) for seq in sharers}, snapshot)
+    for seq, stamp in zip(sharers, stamps, strict=True):
+        seq.block_hashes = _block_hashes(seq, stamp, model)
         if seq.is_long:
             seq.block_hashes = seq.block_hashes.of_long_text()
         if sharing is _Sharing.SPLIT_PROMPT:
             seq.chunk_boundary = (len(seq.token_ids) - seq.request.num_logits) // BLOCK_SIZE * BLOCK_SIZE
+
+
+def _block_hashes(seq: Sequence, weights_stamp: bytes, model: PagedModel) -> BlockHashes:
+    images = seq.request.images
+    first_offset = seq.request.position_offset if images is None else 0
+    identity = weights_stamp, seq.request.cache_scope, first_offset
+    # Where a model computes a prompt in another way than an answer, an answer cannot serve as a later prompt.
+    max_tokens = seq.prefill_len if model.cache.prefill_differs else FOREVER
+    return BlockHashes(hashlib.sha256(repr(identity).encode()).digest(), max_tokens, images)
 
 
 def _sharing(num_seqs: int, model: PagedModel, is_busy: bool) -> _Sharing:
