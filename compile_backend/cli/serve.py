@@ -2,12 +2,14 @@
 
 import os
 from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from accelerate_awq.cli import options
+from accelerate_awq.cli import images, options
 from accelerate_awq.cli.model_options import ModelOptions, with_model_options
 
 _KEY = "ACCELERATE_AWQ_API_KEY"
@@ -40,6 +42,7 @@ def serve(
     max_model_len: Annotated[
         int | None, typer.Option(min=2, help="The most tokens in a prompt and its answer.", show_default="the model's")
     ] = None,
+    image_settings: images.ImageSettingsOption = None,
     max_queue: Annotated[int, typer.Option(min=0, help="Answers that may wait; more get a 429.")] = 256,
     tensor_parallel: Annotated[
         bool, typer.Option("--tensor-parallel", help="Split the model over the ranks of `launch` or torchrun.")
@@ -49,6 +52,7 @@ def serve(
 ) -> None:
     """Answer OpenAI's chat, completions and responses API, with continuous batching."""
     try:
+        from accelerate_awq.model_patches.images.prompt import placeholder_id
         from accelerate_awq.serving import adapters, startup
         from accelerate_awq.serving.http import access, server
     except ImportError as error:
@@ -70,6 +74,7 @@ def serve(
         max_model_len=max_model_len,
         adapters=adapters.parse_adapters(lora or [], name),
     )
+    processing = images.parse_settings(image_settings)
     template = None if chat_template is None else _read_template(chat_template)
 
     is_first = not tensor_parallel or os.environ.get("RANK", "0") == "0"
@@ -77,6 +82,9 @@ def serve(
         loaded = loading.load(model, tensor_parallel)
         tokenizer = options.need_tokenizer(model, loading.hub)
         tokenizer.chat_template = template or tokenizer.chat_template
+        if placeholder_id(loaded) is not None:
+            load_prompts = partial(images.image_prompts, model, loading.hub, processing, loaded, tokenizer)
+            config = replace(config, load_image_prompts=load_prompts)
         startup.run(loaded, tokenizer, config, listener)
 
 

@@ -1,6 +1,7 @@
 """From messages to tokens, such that control tokens come only from the template and a user's text stays text."""
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import pairwise
@@ -14,10 +15,21 @@ Message = dict[str, Any]
 
 _PROBE = "Zebra"
 _END_OF_THOUGHT = "</think>"
+_IMAGE_SECRET = secret_mark()
+_IMAGE_MARK = re.compile(f"<{_IMAGE_SECRET} ([0-9]+)>")
 
 
 class TemplateRefusal(ValueError):
     pass
+
+
+def image_mark(number: int) -> str:
+    """Stands for an image in a message's content, which so stays a string until the template gets it."""
+    return f"<{_IMAGE_SECRET} {number}>"
+
+
+def image_numbers(messages: Sequence[Message]) -> list[int]:
+    return [int(number) for message in messages for number in _IMAGE_MARK.findall(message["content"] or "")]
 
 
 class ChatTemplate:
@@ -145,9 +157,11 @@ class ChatTemplate:
 
     def _as_wanted(self, message: Message, change: Callable[[str], str]) -> Message:
         role = message["role"]
-        message = {name: x if name == "role" else _with_strings_changed(x, change) for name, x in message.items()}
-        parts = [{"type": "text", "text": message["content"]}]
-        return message | {"content": parts} if role in self._wants_parts else message
+        changed = {name: x if name == "role" else _with_strings_changed(x, change) for name, x in message.items()}
+        if _IMAGE_SECRET in (message["content"] or ""):
+            return changed | {"content": _parts_with_images(message["content"], change)}
+        parts = [{"type": "text", "text": changed["content"]}]
+        return changed | {"content": parts} if role in self._wants_parts else changed
 
     def _escaped(self, text: str) -> str:
         return self._control.escaped(text, self._cut)
@@ -158,6 +172,16 @@ class ChatTemplate:
             return _PROBE in "".join(self.render([{"role": r, "content": _PROBE if r == role else "?"} for r in roles]))
         except TemplateRefusal:
             return False
+
+
+def _parts_with_images(content: str, change: Callable[[str], str]) -> list[Message]:
+    parts = []
+    for index, text in enumerate(_IMAGE_MARK.split(content)):
+        if index % 2:
+            parts.append({"type": "image"})
+        elif text:
+            parts.append({"type": "text", "text": change(text)})
+    return parts
 
 
 def _with_strings_changed(item: Any, change: Callable[[str], str]) -> Any:

@@ -1,8 +1,12 @@
 """What the engines are told between two steps, and the plain data in which the first rank tells the others."""
 
+import base64
 from dataclasses import dataclass, field, replace
 
+from safetensors.torch import load, save
+
 from accelerate_awq.engine import Bias, OutputKind, Request, Sequence
+from accelerate_awq.model_patches.images.prompt import Image, PromptImages
 from accelerate_awq.serving.processing.request_processor import EngineRequest, RequestProcessor
 from accelerate_awq.serving.request import Json
 from accelerate_awq.serving.structured_output.grammar import Matcher
@@ -45,11 +49,13 @@ def _as_data(request: EngineRequest) -> Json:
         for seq in request.seqs
     ]
     source = grammar.source if isinstance(grammar, Matcher) else None
-    return {"model": request.model, "settings": request.settings, "grammar": source, "seqs": seqs}
+    images = _images_as_data(request.seqs[0].request.images)
+    return {"model": request.model, "settings": request.settings, "grammar": source, "seqs": seqs, "images": images}
 
 
 def _from_data(data: Json, processor: RequestProcessor) -> EngineRequest:
     matcher = None if data["grammar"] is None else Matcher(data["grammar"], processor.grammars)
+    images = _images_from_data(data["images"], data["seqs"][0]["prompt"], processor)
     seqs = []
     for own in data["seqs"]:
         sampling, stop = processor.config_rules(own["prompt"], own["max_new_tokens"], data["settings"])
@@ -63,7 +69,25 @@ def _from_data(data: Json, processor: RequestProcessor) -> EngineRequest:
             prediction=tuple(own["prediction"]),
             cache_scope=own["cache_scope"],
         )
-        seq = Sequence(own["prompt"], request)
+        seq = Sequence(own["prompt"], request.with_images(images))
         seq.id = own["id"]
         seqs.append(seq)
     return EngineRequest(data["model"], seqs, data["settings"])
+
+
+def _images_as_data(images: PromptImages | None) -> Json | None:
+    if images is None:
+        return None
+    files = []
+    for image in images.images:
+        content = save({name: tensor.contiguous() for name, tensor in image.tensors.items()})
+        files.append((base64.b64encode(content).decode(), image.num_tokens))
+    return {"files": files, "has_token_types": images.has_token_types}
+
+
+def _images_from_data(data: Json | None, prompt: list[int], processor: RequestProcessor) -> PromptImages | None:
+    if data is None:
+        return None
+    assert processor.images is not None
+    images = [Image.of(load(base64.b64decode(file)), num_tokens) for file, num_tokens in data["files"]]
+    return processor.images.place(prompt, images, data["has_token_types"])

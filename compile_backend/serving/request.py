@@ -42,6 +42,10 @@ class Body(BaseModel):
 
     model: str | None = None
 
+    @property
+    def image_urls(self) -> list[str]:
+        return []
+
 
 class StreamOptions(BaseModel):
     include_usage: bool | None = None
@@ -166,6 +170,14 @@ class Part(BaseModel):
     text: str = ""
     refusal: str = ""
     image_url: ImageURL | str | None = None
+
+    @property
+    def is_image(self) -> bool:
+        return self.type == "image_url"
+
+    @property
+    def url(self) -> str:
+        return self.image_url.url if isinstance(self.image_url, ImageURL) else self.image_url or ""
 
 
 Content = str | Items[Part]
@@ -304,6 +316,10 @@ class ChatRequest(GenerationRequest):
         return self
 
     @property
+    def image_urls(self) -> list[str]:
+        return _image_urls(self.messages)
+
+    @property
     def starts_a_turn(self) -> bool:
         return not self.continue_final_message and self.add_generation_prompt is not False
 
@@ -348,6 +364,10 @@ class TokenizeRequest(Body):
             raise ValueError("the chat template adds the special tokens of messages, so leave out add_special_tokens")
         return self
 
+    @property
+    def image_urls(self) -> list[str]:
+        return _image_urls(self.messages or [])
+
 
 class DetokenizeRequest(Body):
     tokens: Items[int]
@@ -359,6 +379,11 @@ Kind = TypeVar("Kind", bound=Body)
 def reasoning_switch(is_on: bool) -> Json:
     """Templates have two names for it."""
     return {"enable_thinking": is_on, "thinking": is_on}
+
+
+def _image_urls(messages: list[Message]) -> list[str]:
+    contents = [message.content for message in messages if isinstance(message.content, list)]
+    return [part.url for content in contents for part in content if part.is_image]
 
 
 def _depth(error: Mapping[str, Any]) -> tuple[int, bool]:

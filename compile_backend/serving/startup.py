@@ -1,6 +1,8 @@
 """From a loaded model to a running server."""
 
 import socket
+import sys
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,9 +12,11 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from accelerate_awq.custom_ops.weights.packing import ceil_div
 from accelerate_awq.engine import Engine, EnginePool, Unsupported
 from accelerate_awq.generation.config import ConfigReader
+from accelerate_awq.generation.image_prompts import ImagePrompts
 from accelerate_awq.serving.adapters import with_adapter
 from accelerate_awq.serving.http import server
 from accelerate_awq.serving.http.access import Access
+from accelerate_awq.serving.processing.image_reader import ImageReader
 from accelerate_awq.serving.processing.request_processor import RequestProcessor
 from accelerate_awq.serving.worker import Worker
 
@@ -24,6 +28,7 @@ class ServerConfig:
     max_queue: int
     max_model_len: int | None = None
     adapters: dict[str, str] = field(default_factory=dict)  # paths by name
+    load_image_prompts: Callable[[], ImagePrompts] | None = None  # for a model that takes images
 
 
 def run(
@@ -42,11 +47,29 @@ def run(
         except Unsupported as error:
             raise ValueError(f"{config.name} cannot be served: {error}. Its `generate` still works.") from error
         processor = RequestProcessor(list(engines), tokenizer, reader, engines[config.name].vocab_size, min(contexts))
+        if config.load_image_prompts is not None:
+            _open_images(processor, config.load_image_prompts, engines.values())
         worker = Worker(engines, processor)
         if listener is None:
             server.follow(worker)
         else:
             server.lead(listener, processor, worker, config.max_queue, config.access)
+
+
+def _open_images(processor: RequestProcessor, load: Callable[[], ImagePrompts], engines: Collection[Engine]) -> None:
+    """If that fails, text is still served."""
+    try:
+        reader = ImageReader(load(), next(iter(engines)))
+        for engine in engines:
+            reader.warm_up(engine)
+    except Unsupported as error:
+        processor.no_images_reason = f"The compiled step does not take this model's: {error}."
+        print(f"Warning: images will be refused. {processor.no_images_reason}", file=sys.stderr)
+    except (ImportError, ValueError) as error:
+        processor.no_images_reason = "The model's processor did not load, and the server's log says why."
+        print(f"Warning: images will be refused. {error}", file=sys.stderr)
+    else:
+        processor.images = reader
 
 
 def _open_engines(model: Any, config: ServerConfig, stack: ExitStack) -> dict[str, Engine]:

@@ -42,7 +42,9 @@ def test_every_package_that_the_source_imports_is_declared():
     modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     imported = {module.partition(".")[0] for module in modules} - {*sys.stdlib_module_names, "accelerate_awq"}
     declared = {re.match(r"[\w-]+", line)[0] for line in metadata.requires("accelerate-awq") if '"dev"' not in line}
-    assert imported - declared == {"triton"}  # torch's GPU builds bring their own
+    assert {"pillow" if name == "PIL" else name for name in imported} - declared == {
+        "triton"
+    }  # torch's GPU builds bring their own
 
 
 def test_importing_registers_the_loader_and_nothing_else(tmp_path):

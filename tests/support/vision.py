@@ -1,7 +1,12 @@
 """Tiny random models that take images, with prompts as their processors make them."""
 
+import base64
+import io
+
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText
+import transformers
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoConfig, AutoModelForImageTextToText, PreTrainedTokenizerFast
 
 IMAGE, START, END = 250, 252, 253
 
@@ -97,3 +102,43 @@ def _tokens(part, seed):
 def _pixels(names, *shape):
     seeds = [int.from_bytes(name.encode(), "big") for name in names]
     return torch.stack([torch.rand(shape, generator=torch.Generator().manual_seed(seed)) * 2 - 1 for seed in seeds])
+
+
+def tiny_processor(family):
+    """transformers' own, for `tiny_vlm`. Its tokens are characters and two newlines. Needs torchvision."""
+    names = ["<image>", "<video>", "<start>", "<end>", "<user>", "<assistant>"]  # from 250 on
+    characters = ["\n", "\n\n", *map(chr, range(32, 127)), *map(chr, range(0x100, 0x100 + IMAGE - 97))]
+    backend = Tokenizer(models.BPE({text: index for index, text in enumerate(characters + names)}, [("\n", "\n")]))
+    backend.decoder = decoders.Fuse()
+    backend.add_special_tokens(names)
+    image = "<start>" if family == "gemma3" else "<start><image><end>"
+    parts = f"{{% for p in m.content %}}{{{{ p.text if p.type == 'text' else '{image}' }}}}{{% endfor %}}"
+    content = f"{{% if m.content is string %}}{{{{ m.content }}}}{{% else %}}{parts}{{% endif %}}"
+    role = "{{ '<assistant>' if m.role == 'assistant' else '<user>\\n' }}"
+    template = f"{{% for m in messages %}}{role}{content}{{% endfor %}}<assistant>"
+    named = {"image_token": "<image>", "video_token": "<video>", "boi_token": "<start>", "eoi_token": "<end>"}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, extra_special_tokens=named)
+    if family == "gemma3":
+        images = transformers.Gemma3ImageProcessor(size={"height": 16, "width": 16})
+        return transformers.Gemma3Processor(images, tokenizer, template, image_seq_length=16)
+    images = transformers.Qwen2VLImageProcessor(patch_size=2, size={"shortest_edge": 16, "longest_edge": 400})
+    return transformers.Qwen3VLProcessor(images, tokenizer, transformers.Qwen3VLVideoProcessor(), template)
+
+
+def drawing(colour, shape="circle", size=(96, 64)):
+    from PIL import Image, ImageDraw
+
+    picture = Image.new("RGB", size, "white")
+    x, y, radius = size[0] // 2, size[1] // 2, min(size) // 3
+    draw = ImageDraw.Draw(picture)
+    (draw.ellipse if shape == "circle" else draw.rectangle)((x - radius, y - radius, x + radius, y + radius), colour)
+    return picture
+
+
+def file_of(picture, format="PNG", **options):
+    picture.save(file := io.BytesIO(), format, **options)
+    return file.getvalue()
+
+
+def data_url(content):
+    return f"data:image/png;base64,{base64.b64encode(content).decode()}"

@@ -16,7 +16,7 @@ from starlette.responses import JSONResponse, Response
 from accelerate_awq.serving.async_engine import AsyncEngine
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.http.access import Access, HostCheck
-from accelerate_awq.serving.http.bodies import SMALL_BODY_BYTES, BodyBudget, json_body
+from accelerate_awq.serving.http.bodies import SMALL_BODY_BYTES, BodyBudget, json_body, parse_with_images
 from accelerate_awq.serving.http.error_response import error_response
 from accelerate_awq.serving.http.request_log import RequestLog
 from accelerate_awq.serving.http.streaming import EngineResponse
@@ -48,11 +48,17 @@ def create_app(processor: RequestProcessor, service: AsyncEngine, access: Access
     app, guarded, created = FastAPI(openapi_url=None), [Depends(check_key)], int(time.time())
     # Requests are read in threads, so that streams go on. Few large ones go at a time, and they hold up no small one.
     small, large = ThreadPoolExecutor(8), ThreadPoolExecutor(2)
+    for_images = ThreadPoolExecutor(2)  # a small file can take long to decode
+    takes_images = processor.images is not None
 
     async def read(request: Request, kind: type[Kind], work: Callable[[Kind], Result]) -> Result:
-        body = await json_body(request)
+        body = await json_body(request, takes_images)
         pool = small if len(body) < SMALL_BODY_BYTES else large
-        return await asyncio.get_running_loop().run_in_executor(pool, lambda: work(parse(kind, body)))
+        run = asyncio.get_running_loop().run_in_executor
+        if not takes_images:
+            return await run(pool, lambda: work(parse(kind, body)))
+        fields, has_images = await run(pool, parse_with_images, kind, body)
+        return await run(for_images if has_images else pool, work, fields)
 
     async def generate(request: Request, kind: type[Kind]) -> Response:
         def start(fields: Kind) -> ResponseBuilder:
@@ -130,7 +136,7 @@ def create_app(processor: RequestProcessor, service: AsyncEngine, access: Access
 
     for kind in (APIError, HTTPException, Exception):
         app.add_exception_handler(kind, refuse)
-    app.add_middleware(BodyBudget)
+    app.add_middleware(BodyBudget, takes_images=takes_images)
     if access.origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=access.origins, allow_methods=["GET", "POST"], allow_headers=["*"]

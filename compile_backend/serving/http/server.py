@@ -69,7 +69,8 @@ def lead(listener: socket.socket, processor: RequestProcessor, worker: Worker, m
         if output_format.takes_tools
         else "no tool calls"
     )
-    abilities = f"a context of {processor.context} tokens and {calls}"
+    images = "" if processor.images is None else ", images"
+    abilities = f"a context of {processor.context} tokens{images} and {calls}"
     print(f"Serving {', '.join(processor.names)} at {address}/v1, with {abilities}", flush=True)
     asyncio.run(run())
     if service.failure is not None:

@@ -2,9 +2,12 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from itertools import count, groupby
 
 from pydantic import TypeAdapter, ValidationError
 
+from accelerate_awq.generation.chat_template import image_mark
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.parsers.output_format import OutputFormat
 from accelerate_awq.serving.parsers.tools import ToolUse
@@ -16,6 +19,7 @@ from accelerate_awq.serving.request import (
     Function,
     Json,
     Message,
+    Part,
     ToolCall,
 )
 
@@ -23,15 +27,17 @@ _ARGUMENTS = TypeAdapter(Json)
 _TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "refusal")
 
 
-def text_of(content: Content | None, param: str) -> str:
-    """Every protocol's parts pass through here."""
+def text_of(content: Content | None, param: str, image_numbers: Iterator[int] | None = None) -> str:
+    """Every protocol's parts pass through here. An image becomes a mark, with the next of the `image_numbers`."""
     if not isinstance(content, list):
         return content or ""
-    for part in content:
-        if part.type not in _TEXT_PARTS:
-            kind = "images" if part.type == "image_url" else f"parts of type {part.type[:100]!r}"
-            raise APIError(400, f"This server cannot read {kind}, and no address is fetched. Send only text.", param)
-    return "\n".join(part.text or part.refusal for part in content)
+    texts = []
+    for is_image, parts in groupby(content, lambda part: part.is_image):
+        if is_image and image_numbers is not None:
+            texts += [image_mark(next(image_numbers)) for _ in parts]
+        else:
+            texts.append("\n".join(_text(part, param) for part in parts))
+    return "".join(texts)
 
 
 def tool_use(chat: ChatRequest, output_format: OutputFormat) -> ToolUse:
@@ -73,9 +79,10 @@ def template_messages(messages: list[Message], output_format: OutputFormat) -> l
     entries = []
     calls: dict[str | None, Json] = {}  # by the client's id
     num_calls = 0
+    image_numbers = count()
     for message in messages:
         entry: Json = {"role": message.role.replace("developer", "system")}
-        entry["content"] = text_of(message.content, "messages") or message.refusal or ""
+        entry["content"] = text_of(message.content, "messages", image_numbers) or message.refusal or ""
         reasoning = message.reasoning_content or message.reasoning
         if reasoning:
             entry["reasoning_content"] = entry["thinking"] = reasoning
@@ -105,6 +112,13 @@ def with_tools_described(messages: list[Json], tools: list[Json]) -> list[Json]:
     if messages[0]["role"] != "system":
         return [{"role": "system", "content": text}, *messages]
     return [messages[0] | {"content": f"{messages[0]['content']}\n\n{text}"}, *messages[1:]]
+
+
+def _text(part: Part, param: str) -> str:
+    if part.type not in _TEXT_PARTS:
+        problem = f"This server cannot read parts of type {part.type[:100]!r} here, and no address is fetched."
+        raise APIError(400, f"{problem} Leave them out.", param)
+    return part.text or part.refusal
 
 
 def _template_tool(function: Function) -> Json:

@@ -32,13 +32,14 @@ class PromptEncoder:
         self._thread = ThreadPoolExecutor(1)
         self._takes_effort = cache(self._try_effort)
 
-    def render_chat(self, chat: ChatRequest, tools: list[Json]) -> list[str]:
-        """The prompt's text, in the pieces that `encode_chat` takes."""
-        if not self._template.source:
+    def render_chat(self, chat: ChatRequest, tools: list[Json], template: ChatTemplate | None = None) -> list[str]:
+        """The prompt's text, in the pieces that `encode_chat` takes. Images may need another `template`."""
+        template = template or self._template
+        if not template.source:
             hint = "Use /v1/completions, or start the server with --chat-template."
             raise APIError(400, f"This model has no chat template. {hint}", "messages")
         variables = self._reasoning_variables(chat.reasoning_effort) | (chat.chat_template_kwargs or {})
-        render = partial(self._template.render, variables=variables, add_generation_prompt=chat.starts_a_turn)
+        render = partial(template.render, variables=variables, add_generation_prompt=chat.starts_a_turn)
         messages = template_messages(chat.messages, self.output_format)
         if tools and not self.output_format.conventions.shows_tools:
             messages = with_tools_described(messages, tools)

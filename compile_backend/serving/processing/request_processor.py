@@ -5,19 +5,23 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple, TypeVar
 
 from transformers import PreTrainedTokenizerBase
 
 from accelerate_awq.engine import Bias, OutputKind, Request, SamplingParams, Sequence, StopRules
+from accelerate_awq.generation.chat_template import image_numbers
 from accelerate_awq.generation.config import ConfigDefaults, ConfigReader
+from accelerate_awq.model_patches.images.prompt import PromptImages
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.parsers.output_format import Start
 from accelerate_awq.serving.parsers.output_parser import FormatParser, Parser, WholeCalls
 from accelerate_awq.serving.parsers.response_template import ResponseTemplateParser
 from accelerate_awq.serving.parsers.schemas import SchemaError
 from accelerate_awq.serving.parsers.tools import ToolUse
-from accelerate_awq.serving.processing.conversation import text_of, tool_use
+from accelerate_awq.serving.processing.conversation import template_messages, text_of, tool_use
 from accelerate_awq.serving.processing.detokenizer import Detokenizer
+from accelerate_awq.serving.processing.image_reader import ImageReader
 from accelerate_awq.serving.processing.prompt_encoder import PromptEncoder, TooLong
 from accelerate_awq.serving.request import MAX_CHOICES, ChatRequest, CompletionRequest, GenerationRequest, Json
 from accelerate_awq.serving.structured_output.answer import answer_grammar
@@ -28,6 +32,14 @@ MAX_LOGPROBS = 1 << 21  # that a request makes the server hold
 
 _FILTERS = ("temperature", "top_k", "top_p", "min_p")
 _COMPLETION_TOKENS = 16  # OpenAI's default
+
+Encoded = TypeVar("Encoded")
+
+
+class ChatPrompt(NamedTuple):
+    token_ids: list[int]
+    last_piece: str  # of its text
+    images: PromptImages | None
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,8 @@ class RequestProcessor:
         self.context = context
         self.prompts = PromptEncoder(tokenizer)
         self.detokenizer = Detokenizer(tokenizer)
+        self.images: ImageReader | None = None
+        self.no_images_reason = "The model takes none."
         self._defaults = ConfigDefaults(reader, vocabulary)
         self._own_ends = self._defaults.stop.eos_token_ids | (frozenset({tokenizer.eos_token_id}) - {None})
         self._chat_ends = self._own_ends | self.prompts.output_format.end_ids
@@ -65,18 +79,33 @@ class RequestProcessor:
         model = self.check_name(chat.model)
         output_format = self.prompts.output_format
         tools = tool_use(chat, output_format)
-        pieces = self.prompts.render_chat(chat, tools.offered)
-        prompt = self._fitting(partial(self.prompts.encode_chat, pieces), "messages")
+        prompt, last_piece, images = self._fitting(partial(self.chat_prompt, chat, tools.offered), "messages")
         counts = self._num_new_tokens(chat, [prompt], "messages")
-        start = output_format.start_after(pieces[-1]) if chat.starts_a_turn else Start.IN_CONTENT
+        start = output_format.start_after(last_piece) if chat.starts_a_turn else Start.IN_CONTENT
         grammar = self._grammar(chat, tools, start)
         seqs = self._sequences(chat, [prompt], counts, grammar, cache_scope)
+        for seq in seqs:
+            seq.request = seq.request.with_images(images)
         parser: Callable[[], Parser] = partial(FormatParser, output_format, tools, start, grammar is not None)
         if output_format.response_template and grammar is None:
-            parser = partial(ResponseTemplateParser, output_format, tools, pieces[-1])
+            parser = partial(ResponseTemplateParser, output_format, tools, last_piece)
         if tools.allowed and not chat.stream:
             parser = partial(WholeCalls, parser)
         return EngineRequest(model, seqs, self._settings(chat), parser, None if tools.is_parallel else 1)
+
+    def chat_prompt(self, chat: ChatRequest, tools: list[Json], limit: int) -> ChatPrompt:
+        """Raises `TooLong` for one that is far over the `limit`."""
+        urls = chat.image_urls
+        if not urls:
+            pieces = self.prompts.render_chat(chat, tools)
+            return ChatPrompt(self.prompts.encode_chat(pieces, limit), pieces[-1], None)
+        if self.images is None:
+            problem = "This server cannot read images, and no address is fetched."
+            raise APIError(400, f"{problem} {self.no_images_reason}", "messages")
+        order = image_numbers(template_messages(chat.messages, self.prompts.output_format))  # results may be moved
+        pieces = self.prompts.render_chat(chat, tools, self.images.prompts.template)
+        token_ids, images = self.images.read(urls, order, pieces, self.prompts.encode_chat, limit)
+        return ChatPrompt(token_ids, pieces[-1], images)
 
     def process_completion(self, request: CompletionRequest, cache_scope: str = "") -> EngineRequest:
         model = self.check_name(request.model)
@@ -98,7 +127,7 @@ class RequestProcessor:
         """What the generation config asks for under a request's `settings`, for `count` new tokens."""
         return self._defaults.rules_for(prompt, count, settings)
 
-    def _fitting(self, encode: Callable[[int], list[int]], param: str) -> list[int]:
+    def _fitting(self, encode: Callable[[int], Encoded], param: str) -> Encoded:
         try:
             return encode(self.context)
         except TooLong:

@@ -120,6 +120,10 @@ class CountTokensRequest(Body):
     output_config: OutputConfig | None = None
     chat_template_kwargs: Json | None = None
 
+    @property
+    def image_urls(self) -> list[str]:
+        return self.as_chat().image_urls
+
     def as_chat(self) -> ChatRequest:
         with internal.validation_errors():
             return AnthropicChat(**self._fields())

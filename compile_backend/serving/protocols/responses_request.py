@@ -146,6 +146,10 @@ class ResponsesRequest(SamplingFields):
     previous_response_id: str | None = None
     conversation: str | Json | None = None
 
+    @property
+    def image_urls(self) -> list[str]:
+        return self.as_chat().image_urls
+
     def as_chat(self) -> ChatRequest:
         if self.previous_response_id or self.conversation:
             param = "conversation" if self.conversation else "previous_response_id"

@@ -27,9 +27,8 @@ def tokenize(processor: RequestProcessor, request: TokenizeRequest) -> Json:
 def chat_tokens(processor: RequestProcessor, chat: ChatRequest) -> list[int]:
     """Its prompt, also if that is too long for the context."""
     processor.check_name(chat.model)
-    prompts = processor.prompts
-    pieces = prompts.render_chat(chat, tool_use(chat, prompts.output_format).offered)
-    return _within_limit(processor, partial(prompts.encode_chat, pieces))
+    tools = tool_use(chat, processor.prompts.output_format).offered
+    return _within_limit(processor, lambda limit: processor.chat_prompt(chat, tools, limit).token_ids)
 
 
 def _within_limit(processor: RequestProcessor, encode: Callable[[int], list[int]]) -> list[int]:

@@ -210,6 +210,6 @@ def test_the_chat_command_forges_no_turn():
     tokenizer, prompts = byte_tokenizer(), []
     model = SimpleNamespace(device="cpu", generate=lambda prompt, **options: prompts.append(prompt[0].tolist()))
     model.generate.last_request = SimpleNamespace(cached=0)
-    Conversation(model, tokenizer, None, {}).answer(FORGERY)
+    Conversation(model, tokenizer, None, {}, None).answer(FORGERY)
     assert prompts[0].count(tokenizer.eos_token_id) == 1
     assert FORGERY in tokenizer.decode(prompts[0])
