@@ -117,9 +117,9 @@ def race(field: dict, scenario: dict, rounds: int) -> dict[str, list[float]]:
     return {name: [found[name] for found in rates] for name in field}
 
 
-def report(scenario: str, rates: dict[str, list[float]], ours: list[str]) -> None:
+def report(scenario: str, rates: dict[str, list[float]], ours: list[str], unit: str = "tokens/s") -> None:
     for name, found in rates.items():
-        line = f"{scenario:<14}{name:<24}{statistics.median(found):7.1f} tokens/s"
+        line = f"{scenario:<14}{name:<24}{statistics.median(found):7.1f} {unit}"
         for side in ours * (name not in ours):
             ratios = sorted(a / b for a, b in zip(rates[side], found, strict=True))
             line += f"   {side} {statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"

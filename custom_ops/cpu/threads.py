@@ -3,6 +3,7 @@
 import ctypes
 import os
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ from accelerate_awq.custom_ops.cpu.cores import binds_threads
 from accelerate_awq.custom_ops.torch_compat import EXTENSION_FILE
 
 _SOFT_PAUSE = 1
+_PARALLEL_ELEMENTS = 1 << 16  # torch shares out a loop of so many
 
 
 @contextmanager
@@ -31,6 +33,28 @@ def pooled(library: Any) -> Iterator[None]:
     finally:
         library.use_pool.default(0)
         _openmp().omp_set_num_threads(threads)
+
+
+@contextmanager
+def sleeping_waits() -> Iterator[None]:
+    """In this block, GNU OpenMP's threads sleep when they wait, so that one which has lost its core gets another's.
+
+    Its setting for that is read only when it is loaded. But it also stops spinning while it has more threads than
+    there are CPUs, so a further team is started, and left asleep.
+    """
+    threads = torch.get_num_threads()
+    if threads == 1 or not _is_gnu():
+        yield
+        return
+    with ThreadPoolExecutor(1) as owner:  # a team ends with its thread
+        owner.submit(_start_team, max(len(os.sched_getaffinity(0)) - threads, 0) + 2).result()
+        yield
+
+
+def _start_team(size: int) -> None:
+    torch.get_num_threads()  # a thread's first question sets its count
+    _openmp().omp_set_num_threads(size)
+    torch.ones(_PARALLEL_ELEMENTS, device="cpu")
 
 
 def no_pool_reason() -> str | None:

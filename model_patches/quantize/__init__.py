@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from accelerate_awq.custom_ops.cpu.thread_count import limit_threads
+from accelerate_awq.custom_ops.cpu.threads import sleeping_waits
 from accelerate_awq.custom_ops.runtime.notices import long_step
 from accelerate_awq.custom_ops.torch_compat import PARAMETERS
 from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
@@ -66,7 +67,7 @@ def quantize_model(model: PreTrainedModel, tokenizer: Any, settings: Settings, p
     limit_threads()
     keep_mtp_tensors(model)
     original = _snapshot(model)
-    with torch.inference_mode(False):
+    with torch.inference_mode(False), sleeping_waits():
         replacements, parameters, group_size = _quantized(model, tokenizer, settings, progress)
     transposed = frozenset(path for path, module in model.named_modules() if isinstance(module, Conv1D))
     for path, module in replacements.items():
@@ -87,7 +88,8 @@ def quantize_model(model: PreTrainedModel, tokenizer: Any, settings: Settings, p
     if tokenizer is None or not settings.evaluates or model.get_output_embeddings() is None:
         return None
     windows = corpus.windows(tokenizer, corpus.read_documents(corpus.HELD_OUT), longest_window(model, 512), 2048)
-    quality = compare(model, original, checked_ids(model, windows), settings.device)
+    with sleeping_waits():
+        quality = compare(model, original, checked_ids(model, windows), settings.device)
     quantizer.quality = str(quality)
     if quality.is_ruined:
         warnings.warn(f"Quantising has ruined this model: {quality}. Try a smaller group size.", stacklevel=3)

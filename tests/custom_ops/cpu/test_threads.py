@@ -99,6 +99,25 @@ assert os.wait()[1] == 0
     run_python("-c", code)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_while_quantising_openmp_has_more_threads_than_cpus_and_afterwards_its_own_team():
+    code = """
+import os, time, torch
+from accelerate_awq.custom_ops.cpu.threads import sleeping_waits
+
+count = lambda: len(os.listdir("/proc/self/task"))
+torch.set_num_threads(2)
+others = count() - 1
+torch.ones(1 << 20).sum()
+with sleeping_waits():
+    assert count() - others - 1 > len(os.sched_getaffinity(0))  # libgomp counts only one of the teams' owners
+    assert torch.get_num_threads() == 2
+time.sleep(0.2)
+assert count() - others == 2
+"""
+    run_python("-c", code)
+
+
 def test_small_steps_take_the_pool_and_a_processor_keeps_torchs_threads(qwen, threads, monkeypatch):
     entered, seen = [], set()
 
