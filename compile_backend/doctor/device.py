@@ -54,11 +54,11 @@ def _check_call(op: Op, args: Arguments, model_dtype: torch.dtype) -> Iterator[C
     elif kernel is not None:
         copies = map_tensors(torch.clone, args)
         with references_only():
-            expected = op.compared(op.reference(*copies), copies), copies
-        actual = op.compared(kernel(*args), args), args
+            expected = op.checked(op.reference(*copies), copies)
+        actual = op.checked(kernel(*args), args)
         dtype = args[0].dtype if args[0].is_floating_point() else model_dtype
         name = f"{op.name} ({'x'.join(map(str, args[0].shape))}, {str(dtype).removeprefix('torch.')})"
-        yield Check(name, difference(actual, expected, dtype))
+        yield Check(name, difference(actual, expected, op.precision(args, dtype)))
 
 
 def check_models(where: torch.device) -> Iterator[Check]:

@@ -164,7 +164,8 @@ def translation_units() -> dict[str, list[Path]]:
     """The files that are compiled as one, since their headers take longer than most of them."""
     return {
         "bindings": sorted(SOURCES.glob("bindings/*.cpp")),
-        "kernels": sorted(file for file in SOURCES.glob("*.cpp") if file.name not in _APART),
+        "kernels": sorted(file for file in SOURCES.glob("*.cpp") if file.name not in (*_APART, "attend.cpp")),
+        "attention": [SOURCES / "attend.cpp"],  # which alone takes as long as the other kernels
         "apart": [SOURCES / name for name in _APART],
     }
 

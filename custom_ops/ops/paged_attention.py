@@ -1,12 +1,14 @@
 """Attention over a paged KV cache."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from accelerate_awq.custom_ops.ops.registry import Op, register_op, run_part
+from accelerate_awq.custom_ops.ops.rounded_cache import MEAN_SPAN, RUN, KeyStatistics, RoundedCache, slot_words
 from accelerate_awq.custom_ops.ops.samples import Arguments, Heads, LayerShape, Samples
 from accelerate_awq.custom_ops.weights.packing import ceil_div
 
@@ -33,6 +35,8 @@ def reference(
     sliding_window: int,
     chunk_size: int,
     last_visible: Tensor | None,
+    key_gains: Tensor | None,
+    key_means: Tensor | None,
 ) -> Tensor:
     """Optional norms on each head, optional `rotary`, a write to the KV cache, and causal attention over that.
 
@@ -41,7 +45,7 @@ def reference(
 
     `query`, `key`, `value` and the result are `[T, 1, heads * D]`; `cos` and `sin` are `[T, 1, R]`. The caches are
     `[kv_heads, blocks, block_size, D]`. `block_table` (int32 `[n, width]`) lists each sequence's blocks, and
-    `slot_mapping` (int64 `[T]`) is `block * block_size + offset` of each new token. No other slot is read.
+    `slot_mapping` (int64 `[T]`) is `block * block_size + offset` of each new token. No other slot matters.
 
     `sinks` (`[heads]`) are scores that join the softmax and have no value. A token sees the last `sliding_window`
     tokens, and only those in its own run of `chunk_size`. For these two and `softcap`, 0 means none.
@@ -50,22 +54,28 @@ def reference(
     one image see each other. A number below its own position adds nothing.
 
     Without `key` and `value` nothing is written: the tokens' slots must hold those of another layer or model.
-    """
-    (tokens, _, _), (_, _, block_size, head_dim) = query.shape, key_cache.shape
-    query = _split_heads(query, head_dim)
-    pools = [cache.flatten(1, 2) for cache in (key_cache, value_cache)]
-    if key is None or value is None:
-        query, _ = _norm_and_rotate(query, query, query_norm, None, eps, offset, cos, sin)
-    else:
-        query, key = _norm_and_rotate(query, _split_heads(key, head_dim), query_norm, key_norm, eps, offset, cos, sin)
-        for pool, states in zip(pools, (key, _split_heads(value, head_dim)), strict=True):
-            pool.index_copy_(1, slot_mapping, states.squeeze(2).transpose(0, 1))
 
-    seq, seqs, lengths = None, seq_lens.shape[0], seq_lens.unsqueeze(1)
+    With `key_gains` and `key_means` the caches are rounded, as `rounded_cache.py` says. The new tokens are too.
+    """
+    tokens, seqs, block_size, dtype = query.shape[0], seq_lens.shape[0], key_cache.shape[2], query.dtype
+    cache: _UnroundedCache | RoundedCache = _UnroundedCache(key_cache, value_cache)
+    if key_gains is not None and key_means is not None:
+        cache = RoundedCache(key_cache, value_cache, KeyStatistics(key_gains, key_means))
+        query, key, query_norm, key_norm, cos, sin = map(_widened, (query, key, query_norm, key_norm, cos, sin))
+    seq, lengths = None, seq_lens.unsqueeze(1)
     if not (isinstance(tokens, int) and isinstance(seqs, int) and tokens == seqs):
         token = torch.arange(tokens, device=query.device)
         seq = (token[:, None] >= query_start_loc[1:]).sum(1)
         lengths = (seq_lens[seq] - query_start_loc[seq + 1] + token + 1)[:, None]
+
+    query = _split_heads(query, cache.head_dim)
+    if key is None or value is None:
+        query, _ = _norm_and_rotate(query, query, query_norm, None, eps, offset, cos, sin)
+    else:
+        key, value = _split_heads(key, cache.head_dim), _split_heads(value, cache.head_dim)
+        query, key = _norm_and_rotate(query, key, query_norm, key_norm, eps, offset, cos, sin)
+        cache.write(slot_mapping, lengths[:, 0] - 1, key.squeeze(2).transpose(0, 1), value.squeeze(2).transpose(0, 1))
+
     column = torch.arange(block_table.shape[1] * block_size, device=query.device)
     visible = column < lengths
     if last_visible is not None and seq is not None:
@@ -81,9 +91,31 @@ def reference(
     else:
         mask = visible.view(tokens, 1, 1, -1)
         slots = (slots if seq is None else slots[seq]).where(visible, slot_mapping.unsqueeze(1))
-    places = slots.flatten()
-    keys, values = (pool.index_select(1, places).view(-1, *slots.shape, head_dim).transpose(0, 1) for pool in pools)
-    return _attend(query, keys, values, mask, sinks, scale, softcap).view(tokens, 1, -1)
+    held = cache.read(slots.flatten(), column.expand_as(slots).flatten())
+    keys, values = (states.unflatten(1, slots.shape).transpose(0, 1) for states in held)
+    return _attend(query, keys, values, mask, sinks, scale, softcap).view(tokens, 1, -1).to(dtype)
+
+
+class _UnroundedCache(NamedTuple):
+    """With the methods of `RoundedCache`."""
+
+    keys: Tensor
+    values: Tensor
+
+    @property
+    def head_dim(self) -> int:
+        return self.keys.shape[3]
+
+    def write(self, slots: Tensor, positions: Tensor, keys: Tensor, values: Tensor) -> None:
+        self.keys.flatten(1, 2).index_copy_(1, slots, keys)
+        self.values.flatten(1, 2).index_copy_(1, slots, values)
+
+    def read(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        return self.keys.flatten(1, 2).index_select(1, slots), self.values.flatten(1, 2).index_select(1, slots)
+
+
+def _widened(tensor: Any) -> Any:
+    return None if tensor is None else tensor.float()
 
 
 def _attend(
@@ -142,6 +174,7 @@ def make_inputs(
     block_size: int = 16,
     span: int = 0,
     writes: bool = True,
+    cache_bits: int = 0,
 ) -> Arguments:
     """The blocks are scattered over the cache. An `offset` of None leaves out the norms.
 
@@ -156,18 +189,38 @@ def make_inputs(
     if span:
         runs = torch.cat([torch.arange(n - count, n) for count, n in zip(query_lens, seq_lens, strict=True)]) // span
         last_visible = (runs % 2 * ((runs + 1) * span - 1)).to(samples.device, torch.int32)
-    return (
+    arguments = (
         samples.floats(tokens, 1, heads.queries * heads.width),
         *(samples.floats(tokens, 1, heads.keys * heads.width) if writes else None for _ in range(2)),
         *(None if offset is None else samples.floats(heads.width) * 0.5 for _ in range(2)),
         *(1e-5, offset or 0.0),
         *(samples.angles(tokens, 1, heads) if heads.rotated else (None, None)),
-        *(samples.floats(heads.keys, table.numel(), block_size, heads.width) for _ in range(2)),
+    )
+    caches = [samples.floats(heads.keys, table.numel(), block_size, heads.width) for _ in range(2)]
+    statistics: tuple[Tensor | None, ...] = (None, None)
+    if cache_bits:
+        *caches, statistics = _rounded(
+            samples, caches[0], caches[1], cache_bits, min(ceil_div(max(seq_lens), MEAN_SPAN), 2)
+        )
+    return (
+        *arguments,
+        *caches,
         torch.cat(new).to(samples.device),
         *(numbers.to(samples.device, torch.int32) for numbers in lengths),
         samples.floats(heads.queries) if sinks else None,
         *(heads.width**-0.5, softcap, sliding_window, chunk_size, last_visible),
+        *statistics,
     )
+
+
+def _rounded(samples: Samples, keys: Tensor, values: Tensor, bits: int, spans: int) -> RoundedCache:
+    kv_heads, blocks, block_size, head_dim = keys.shape
+    gains, means = (samples.floats(kv_heads, head_dim) / 4).exp(), samples.floats(kv_heads, spans, head_dim) / 4
+    empty = (keys.new_empty((*keys.shape[:3], slot_words(head_dim, bits)), dtype=torch.int32) for _ in range(2))
+    cache = RoundedCache(next(empty), next(empty), KeyStatistics(gains, means))
+    slots = torch.arange(blocks * block_size, device=keys.device)
+    cache.write(slots, slots * 0, keys.flatten(1, 2), values.flatten(1, 2))
+    return cache
 
 
 def model_inputs(samples: Samples, layer: LayerShape) -> Iterator[Arguments]:
@@ -175,6 +228,10 @@ def model_inputs(samples: Samples, layer: LayerShape) -> Iterator[Arguments]:
     for query_lens in ([1], [1] * 4, [1, 7], [1, 70, 40]):
         seq_lens = [700, 200, 40, 9][: len(query_lens)]
         yield make_inputs(samples, query_lens, seq_lens, *options)
+    if layer.heads.width % RUN == 0:
+        for bits in (8, 4):
+            for query_lens in ([1], [1, 70]):
+                yield make_inputs(samples, query_lens, [700, 200][: len(query_lens)], *options, cache_bits=bits)
 
 
 paged_attention = register_op(
@@ -183,6 +240,7 @@ paged_attention = register_op(
         reference=reference,
         fake=lambda query: query.new_empty(query.shape),
         mutates=("key_cache", "value_cache"),
+        rounds_writes=lambda args: args[-1] is not None,
         make_inputs=make_inputs,
         example_inputs=lambda samples: make_inputs(samples, [1, 5], [40, 21], Heads(4, 2, 32, 32)),
         model_inputs=model_inputs,

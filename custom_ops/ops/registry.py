@@ -44,6 +44,8 @@ class Op:
     """False if tracing the reference would unroll a loop over tokens."""
     compared: Callable[[Any, tuple[Any, ...]], Any] = lambda results, args: results
     """The part of a kernel's results that must be the reference's."""
+    rounds_writes: Callable[[tuple[Any, ...]], bool] = lambda args: False
+    """Whether a call rounds what it writes, so that the last bit of a sum can change that by a whole step."""
     make_inputs: Callable[..., tuple[Any, ...]]
     """Random arguments, from a `Samples` and sizes."""
     example_inputs: Callable[..., tuple[Any, ...]]
@@ -80,6 +82,14 @@ class Op:
         """The arguments that the op changes."""
         tensors = [args[self.parameters.index(name)] for name in self.mutates]
         return [tensor for tensor in tensors if tensor is not None]
+
+    def checked(self, results: Any, args: tuple[Any, ...]) -> tuple[Any, list[Tensor]]:
+        """What a self-check compares after a call. Rounded writes show in the results, which are read from them."""
+        return self.compared(results, args), [] if self.rounds_writes(args) else self.written(args)
+
+    def precision(self, args: tuple[Any, ...], dtype: torch.dtype) -> torch.dtype:
+        """The type whose rounding `checked` may show, if the op computes in `dtype`."""
+        return torch.bfloat16 if self.rounds_writes(args) else dtype
 
     def by_name(self, function: Callable[..., Result]) -> Callable[..., Result]:
         """`function` for all the op's arguments, given those that its parameters name. An `OpCall` costs far more."""

@@ -7,9 +7,15 @@ import torch
 import triton
 from torch import Tensor
 
+from accelerate_awq.custom_ops.ops import rounded_cache
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.runtime.chips import Chip
-from accelerate_awq.custom_ops.triton.attention_kernels import attend_kernel, combine_kernel, store_kernel
+from accelerate_awq.custom_ops.triton.attention_kernels import (
+    attend_kernel,
+    combine_kernel,
+    store_kernel,
+    store_rounded_kernel,
+)
 from accelerate_awq.custom_ops.triton.launching import (
     aligned,
     dot_options,
@@ -34,12 +40,15 @@ class Sizes(NamedTuple):
     head_dim: int
     rotary_dim: int
     block_size: int
+    cache_bits: int  # 0 unless it is rounded
 
     @staticmethod
     def of(call: OpCall) -> "Sizes":
-        kv_heads, _, block_size, head_dim = call.key_cache.shape
+        kv_heads, _, block_size, width = call.key_cache.shape
+        head_dim = width if call.key_gains is None else call.key_gains.shape[-1]
+        bits = 0 if call.key_gains is None else rounded_cache.bits_of(width, head_dim)
         heads, rotary_dim = call.query.shape[-1] // head_dim, 0 if call.cos is None else call.cos.shape[-1]
-        return Sizes(len(call.query), len(call.seq_lens), heads, kv_heads, head_dim, rotary_dim, block_size)
+        return Sizes(len(call.query), len(call.seq_lens), heads, kv_heads, head_dim, rotary_dim, block_size, bits)
 
     @property
     def is_decode(self) -> bool:
@@ -85,7 +94,7 @@ def tilings(call: OpCall, chip: Chip) -> list[Tiling]:
     is_long = not size.is_decode and size.bucket == _LONG
     vector = [split(1, slots // 2, 4), split(1, slots // 2, 1)]
     crowded = chip.is_rdna or (chip.is_cdna and size.head_dim > 128)  # the matrix instructions' operands would spill
-    if crowded or not chip.has_matrix_units or call.key_cache.dtype == torch.float32:
+    if crowded or not chip.has_matrix_units or call.query.dtype == torch.float32:
         found = [Tiling(16, 16, warps=8)] * (is_long and size.head_dim <= 128) + vector
     elif is_long:
         found = [Tiling(64, 32), Tiling(32, 64)] if size.head_dim <= 128 else [Tiling(16, 32)]
@@ -106,7 +115,7 @@ def may_win(tiling: Tiling, call: OpCall) -> bool:
 
 def check_shapes(call: OpCall) -> None:
     """The kernels trust these, and a wrong one would reach outside a tensor."""
-    tokens, seqs, heads, kv_heads, head_dim, rotary_dim, _ = Sizes.of(call)
+    tokens, seqs, heads, kv_heads, head_dim, rotary_dim, _, bits = Sizes.of(call)
     expected = {
         "query": (tokens, 1, heads * head_dim),
         **dict.fromkeys(("key", "value"), (tokens, 1, kv_heads * head_dim)),
@@ -119,6 +128,13 @@ def check_shapes(call: OpCall) -> None:
         "query_start_loc": (seqs + 1,),
         "sinks": (heads,),
     }
+    if bits:
+        if head_dim % rounded_cache.RUN or call.key_means is None:
+            raise RuntimeError("a rounded cache needs means, and heads of a multiple of 32")
+        slot_words = rounded_cache.slot_words(head_dim, bits)
+        expected["key_cache"] = (kv_heads, call.key_cache.shape[1], rounded_cache.SLOTS, slot_words)
+        expected["key_gains"] = (kv_heads, head_dim)
+        expected["key_means"] = (kv_heads, max(call.key_means.shape[1], 1), head_dim)
     for name, shape in expected.items():
         tensor = getattr(call, name)
         if tensor is not None and (tensor.shape != shape or tensor.device != call.key_cache.device):
@@ -130,7 +146,7 @@ def check_shapes(call: OpCall) -> None:
 
 
 def attend(call: OpCall, tiling: Tiling, chip: Chip) -> Tensor:
-    """When decoding, attention itself writes the new key and value. Otherwise a launch before it does."""
+    """When decoding over an unrounded cache, attention itself writes the new key. Otherwise a launch before does."""
     check_shapes(call)
     size = Sizes.of(call)
     chip = overlapping_if(size.bucket <= _SHORT, chip)
@@ -151,31 +167,39 @@ def attend(call: OpCall, tiling: Tiling, chip: Chip) -> Tensor:
         **{"KV_HEADS": size.kv_heads, "HEAD_DIM": size.head_dim, "HALF": size.rotary_dim // 2, "BLOCK_D": padded},
         **overlap_options(chip),
     }
+    shared_if_rounded = {
+        **tensors("key_gains", "key_means", "seq_lens", "query_start_loc"),
+        **{"num_seqs": size.seqs, "mean_spans": call.key_means.shape[1] if size.cache_bits else 0},
+        **{"IS_DECODE": size.is_decode, "BITS": size.cache_bits},
+    }
+    grid = (size.tokens, ceil_div(size.kv_heads, _STORED_HEADS))
+    if call.key is not None and size.cache_bits:
+        launch(store_rounded_kernel, grid, call.key_cache, **shared, **shared_if_rounded, BLOCK_H=_STORED_HEADS)
+        shared |= {"key": None, "value": None}
+    elif call.key is not None and not size.is_decode:
+        launch(store_kernel, grid, call.key_cache, **shared, BLOCK_H=_STORED_HEADS)
     if size.is_decode:
         blocks = size.seqs * ceil_div(group, tiling.rows)
     else:
         blocks = size.tokens * group // tiling.rows + size.seqs
-    if call.key is not None and not size.is_decode:
-        grid = (size.tokens, ceil_div(size.kv_heads, _STORED_HEADS))
-        launch(store_kernel, grid, call.key_cache, **shared, BLOCK_H=_STORED_HEADS)
     launch(
         attend_kernel,
         (blocks, size.kv_heads, tiling.splits),
         call.key_cache,
         **shared,
-        **tensors("query", "query_norm", "sinks", "block_table", "seq_lens", "query_start_loc", "last_visible"),
+        **shared_if_rounded,
+        **tensors("query", "query_norm", "sinks", "block_table", "last_visible"),
         out=parts,
         stats=stats,
-        num_seqs=size.seqs,
         table_width=call.block_table.shape[1],
         scale=call.scale,
         SOFTCAP=call.softcap,
         SLIDING_WINDOW=call.sliding_window,
         CHUNK_SIZE=call.chunk_size,
-        IS_DECODE=size.is_decode,
         GQA_GROUP=group,
         BLOCK_SIZE=size.block_size,
-        DOT_TYPE=dot_type(call.key_cache.dtype),
+        SLOT_WIDTH=call.key_cache.shape[3],
+        DOT_TYPE=dot_type(call.query.dtype),
         BLOCK_M=tiling.rows,
         BLOCK_N=tiling.slots,
         **dot_options(chip, tiling.warps, 2),

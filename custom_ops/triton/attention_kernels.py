@@ -1,7 +1,7 @@
 """Attention over a paged KV cache, for any mix of decoding rows and prompts, with an online softmax.
 
 When decoding, the new token's key and value go into the softmax from registers, so no block reads a slot that another
-one writes.
+one writes. Those of a rounded cache are written by a launch of their own, and read back like all others.
 """
 
 import triton
@@ -9,6 +9,7 @@ import triton.language as tl
 
 from accelerate_awq.custom_ops.triton.overlap import await_inputs
 from accelerate_awq.custom_ops.triton.rotary import rotated_heads
+from accelerate_awq.custom_ops.triton.rounded_cache import hadamard, key_mean, load_rounded, store_rounded
 
 _NOTHING = tl.constexpr(-1e30)  # a peak before any score; unlike infinity it can be subtracted from itself
 
@@ -39,6 +40,17 @@ def _find_seq(query_start_loc: tl.tensor, num_seqs: int, GQA_GROUP: tl.constexpr
     while high - low > 1:
         middle = (low + high) // 2
         is_reached = tl.load(query_start_loc + middle) * GQA_GROUP // BLOCK_M + middle <= tl.program_id(0)
+        low, high = tl.where(is_reached, middle, low), tl.where(is_reached, high, middle)
+    return low
+
+
+@triton.jit
+def _seq_of_token(query_start_loc: tl.tensor, num_seqs: int) -> tl.tensor:
+    low = tl.program_id(0) * 0
+    high = low + num_seqs
+    while high - low > 1:
+        middle = (low + high) // 2
+        is_reached = tl.load(query_start_loc + middle) <= tl.program_id(0)
         low, high = tl.where(is_reached, middle, low), tl.where(is_reached, high, middle)
     return low
 
@@ -77,7 +89,57 @@ def store_kernel(
     tl.store(value_cache + target, tl.load(value + source + channel, writes, other=0), writes)
 
 
-@triton.jit(do_not_specialize=["num_slots", "num_seqs", "table_width"])
+@triton.jit(do_not_specialize=["num_slots", "num_seqs", "mean_spans"])
+def store_rounded_kernel(
+    key_cache: tl.tensor,
+    value_cache: tl.tensor,
+    key: tl.tensor,
+    value: tl.tensor,
+    key_norm: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    key_gains: tl.tensor,
+    key_means: tl.tensor,
+    slot_mapping: tl.tensor,
+    seq_lens: tl.tensor,
+    query_start_loc: tl.tensor,
+    num_slots: int,
+    num_seqs: int,
+    mean_spans: int,
+    eps: float,
+    offset: float,
+    IS_DECODE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    HALF: tl.constexpr,
+    BITS: tl.constexpr,
+    BLOCK_H: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    OVERLAPS: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAPS)
+    token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
+    if IS_DECODE:
+        position = tl.load(seq_lens + token) - 1
+    else:
+        seq = _seq_of_token(query_start_loc, num_seqs)
+        position = tl.load(seq_lens + seq) - (tl.load(query_start_loc + seq + 1) - tl.program_id(0))
+    head = (tl.program_id(1).to(tl.int64) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
+    slot, source, is_head = tl.load(slot_mapping + token), (token * KV_HEADS + head) * HEAD_DIM, head < KV_HEADS
+    if cos is not None:
+        cos += token * 2 * HALF
+        sin += token * 2 * HALF
+    is_channel = is_head & (channel < HEAD_DIM)
+    keys = rotated_heads(key + source, is_head, key_norm, eps, offset, cos, sin, HEAD_DIM, HALF, BLOCK_D)
+    keys = hadamard(keys * tl.load(key_gains + head * HEAD_DIM + channel, is_channel, other=0).to(tl.float32))
+    keys -= key_mean(key_means, head, position, mean_spans, is_head, HEAD_DIM, BLOCK_D)
+    values = hadamard(tl.load(value + source + channel, is_channel, other=0).to(tl.float32))
+    target, writes = head * num_slots + slot, is_head & (slot >= 0) & (slot < num_slots)
+    store_rounded(key_cache, target, keys, writes, True, BITS, HEAD_DIM)
+    store_rounded(value_cache, target, values, writes, False, BITS, HEAD_DIM)
+
+
+@triton.jit(do_not_specialize=["num_slots", "num_seqs", "table_width", "mean_spans"])
 def attend_kernel(
     key_cache: tl.tensor,
     value_cache: tl.tensor,
@@ -94,11 +156,14 @@ def attend_kernel(
     seq_lens: tl.tensor,
     query_start_loc: tl.tensor,
     last_visible: tl.tensor,
+    key_gains: tl.tensor,
+    key_means: tl.tensor,
     out: tl.tensor,
     stats: tl.tensor,
     num_slots: int,
     num_seqs: int,
     table_width: int,
+    mean_spans: int,
     eps: float,
     offset: float,
     scale: float,
@@ -111,6 +176,8 @@ def attend_kernel(
     HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BITS: tl.constexpr,
+    SLOT_WIDTH: tl.constexpr,
     DOT_TYPE: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
@@ -145,13 +212,17 @@ def attend_kernel(
         within = tl.minimum(row // GQA_GROUP, count - 1)
         token, position = (first_token + within).to(tl.int64), cached + within
     pair = token * (KV_HEADS * GQA_GROUP) + head
-    key_cache += kv_head * num_slots * HEAD_DIM
-    value_cache += kv_head * num_slots * HEAD_DIM
+    key_cache += kv_head * num_slots * SLOT_WIDTH
+    value_cache += kv_head * num_slots * SLOT_WIDTH
     block_table += seq.to(tl.int64) * table_width
     if cos is not None:
         cos += token * 2 * HALF
         sin += token * 2 * HALF
     queries = rotated_heads(query + pair * HEAD_DIM, is_row, query_norm, eps, offset, cos, sin, HEAD_DIM, HALF, BLOCK_D)
+    if BITS:
+        queries = hadamard(
+            queries / tl.load(key_gains + kv_head * HEAD_DIM + channel, is_channel, other=1).to(tl.float32)
+        )
 
     peak = tl.full((BLOCK_M, 1), _NOTHING, tl.float32)
     total = tl.zeros((BLOCK_M, 1), tl.float32)
@@ -188,9 +259,14 @@ def attend_kernel(
         column = first + tl.arange(0, BLOCK_N)
         is_used = (column >= start) & (column < stop)
         slot = tl.load(block_table + column // BLOCK_SIZE, is_used, other=0) * BLOCK_SIZE + column % BLOCK_SIZE
-        at = slot[:, None].to(tl.int64) * HEAD_DIM + channel
-        wanted = (is_used & (slot >= 0) & (slot < num_slots))[:, None] & is_channel
-        keys, values = tl.load(key_cache + at, wanted, other=0), tl.load(value_cache + at, wanted, other=0)
+        is_slot = (is_used & (slot >= 0) & (slot < num_slots))[:, None]
+        if BITS:
+            keys = load_rounded(key_cache, slot[:, None], is_slot, True, BITS, HEAD_DIM, BLOCK_D)
+            keys += key_mean(key_means, kv_head, first, mean_spans, is_channel, HEAD_DIM, BLOCK_D)
+            values = load_rounded(value_cache, slot[:, None], is_slot, False, BITS, HEAD_DIM, BLOCK_D)
+        else:
+            at, wanted = slot[:, None].to(tl.int64) * HEAD_DIM + channel, is_slot & is_channel
+            keys, values = tl.load(key_cache + at, wanted, other=0), tl.load(value_cache + at, wanted, other=0)
         if BLOCK_M == 1:
             scores = tl.sum(keys.to(tl.float32) * queries, 1)[None, :]
         else:
@@ -210,6 +286,8 @@ def attend_kernel(
         else:
             mixed = tl.dot(weights.to(DOT_TYPE), values.to(DOT_TYPE), mixed * fade, input_precision="ieee")
 
+    if BITS:
+        mixed = hadamard(mixed)
     part = pair * splits + split
     if stats is None:
         mixed /= tl.where(total == 0, 1.0, total)

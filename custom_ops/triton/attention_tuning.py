@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from accelerate_awq.custom_ops.ops.arguments import OpCall
@@ -20,11 +21,14 @@ _MAX_PROBED_SLOTS = 1 << 17  # of all rows and heads together
 class Attentions(TunableKernel):
     def accepts(self, args: Arguments) -> bool:
         call = OpCall(self.op, args)
-        states = (call.query, call.key, call.value, call.key_cache, call.value_cache)
-        alike = len({tensor.dtype for tensor in states if tensor is not None}) == 1
+        cache_type = call.query.dtype if call.key_gains is None else torch.int32
+        alike = all(states is None or states.dtype == call.query.dtype for states in (call.key, call.value))
+        alike &= call.key_cache.dtype == call.value_cache.dtype == cache_type
         in_place = call.key_cache.is_contiguous() and call.value_cache.is_contiguous()
-        are_floats = all_floats(call.query, call.query_norm, call.key_norm, call.cos, call.sinks)
-        return bool(alike and in_place and are_floats and call.key_cache.shape[3] <= _WIDEST_HEAD)
+        are_floats = all_floats(
+            call.query, call.query_norm, call.key_norm, call.cos, call.sinks, call.key_gains, call.key_means
+        )
+        return bool(alike and in_place and are_floats and attention.Sizes.of(call).head_dim <= _WIDEST_HEAD)
 
     def shape(self, args: Arguments) -> Shape:
         call = OpCall(self.op, args)
@@ -33,8 +37,10 @@ class Attentions(TunableKernel):
         wording = "{}/{} heads of {}, " + ("batch to {}" if size.is_decode else "prompts of {} tokens or so")
         wording += "".join(f", {name} {value}" for name, value in options.items() if value)
         wording += ", spans" * (call.last_visible is not None) + ", only reading" * (call.key is None)
+        wording += f", cache in {size.cache_bits} bits" * bool(size.cache_bits)
         sizes = (size.heads, size.kv_heads, size.head_dim, size.bucket, size.rotary_dim, size.block_size)
-        return Shape(wording, sizes, dtypes_of(call.query, call.query_norm, call.key_norm, call.cos, call.sinks))
+        floats = (call.query, call.query_norm, call.key_norm, call.cos, call.sinks, call.key_gains, call.key_means)
+        return Shape(wording, sizes, dtypes_of(*floats))
 
     def validate(self, args: Arguments) -> None:
         attention.check_shapes(OpCall(self.op, args))
@@ -59,6 +65,7 @@ class Attentions(TunableKernel):
             call.chunk_size,
             size.block_size,
             span=24,
+            cache_bits=size.cache_bits,
         )
         pairs = zip(args, made, strict=True)
         return tuple(new.to(old.dtype) if isinstance(old, Tensor) else old and new for old, new in pairs)

@@ -89,7 +89,7 @@ class TunableKernel(ABC):
     def precision(self, args: Arguments) -> torch.dtype:
         """The type whose rounding the results may show. TF32, in which torch then multiplies, has float16's."""
         is_tf32 = args[0].dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        return torch.float16 if is_tf32 else args[0].dtype
+        return OPS[self.op].precision(args, torch.float16 if is_tf32 else args[0].dtype)
 
 
 @dataclass(frozen=True)
@@ -144,8 +144,8 @@ class TunedKernel:
         """Why `config` cannot be used, after running it on the probe of `args`."""
         device, probe = args[0].device, self.tunable.probe(args)
         try:
-            results = self._op.compared(self._run(config, self.compiler.chip(device), *probe), probe)
-            return difference((results, self._op.written(probe)), expected, self.tunable.precision(args))
+            results = self._op.checked(self._run(config, self.compiler.chip(device), *probe), probe)
+            return difference(results, expected, self.tunable.precision(args))
         except torch.OutOfMemoryError:  # no fault of the kernel's, and the reference needs more
             raise
         except Exception as error:
@@ -155,7 +155,7 @@ class TunedKernel:
     def expected(self, args: Arguments) -> Any:
         probe = self.tunable.probe(args)
         with references_only():
-            return self._op.compared(self._op.reference(*probe), probe), self._op.written(probe)
+            return self._op.checked(self._op.reference(*probe), probe)
 
     def _prepare(self, args: Arguments) -> None:
         device, shape = key = args[0].device, self.tunable.shape(args)

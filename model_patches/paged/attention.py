@@ -177,7 +177,7 @@ def _attention(
         *(tensors["keys"], tensors["values"], inputs["slot_mapping"], inputs["block_table"]),
         *(batch.seq_lens, batch.query_start_loc, s_aux),
         *(head_dim**-0.5 if scaling is None else scaling, softcap or 0.0, spec.sliding_window, spec.chunk_size),
-        _last_visible(batch, spec),
+        *(_last_visible(batch, spec), None, None),
     )
     return mixed.unflatten(-1, (-1, head_dim)), None
 

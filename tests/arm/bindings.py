@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import torch
 
 from accelerate_awq.custom_ops.ops.arguments import OpCall
+from accelerate_awq.custom_ops.ops.rounded_cache import bits_of
 from accelerate_awq.custom_ops.weights.layouts import DENSE, PANELS_INT8
 from arm import emulator
 from arm.emulator import Written
@@ -150,6 +151,10 @@ def screened_head(run, call):
 def paged_attention(run, call):
     result = call.query.new_empty(call.query.shape)
     kv_heads, blocks, block_size, head_dim = call.key_cache.shape
+    rounding = (0, None, None, 0)
+    if call.key_means is not None:
+        _, spans, head_dim = call.key_means.shape
+        rounding = (bits_of(call.key_cache.shape[3], head_dim), call.key_gains, call.key_means, spans)
     seqs, table_width = call.block_table.shape
     rotary_dim = 0 if call.cos is None else call.cos.shape[-1]
     run(
@@ -161,6 +166,7 @@ def paged_attention(run, call):
         (norm_of(call, call.query_norm), norm_of(call, call.key_norm)),
         (call.slot_mapping, call.block_table, call.seq_lens, call.query_start_loc, call.last_visible),
         (float(call.scale), float(call.softcap)),
+        rounding,
     )
     return result
 

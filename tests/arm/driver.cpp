@@ -117,6 +117,8 @@ void call_attend(Call& in) {
   for (const int32_t** indices : {&job.block_table, &job.seq_lens, &job.query_start_loc, &job.last_visible}) *indices = in.array<int32_t>();
   job.scale = in.number();
   job.softcap = in.number();
+  job.cache_bits = in.integer();
+  job.key_statistics = {in.floats(), in.floats(), in.integer()};
   attend(job);
 }
 

@@ -20,7 +20,8 @@ def fuse_attention(graph: Graph) -> None:
 
 def _complete(attention: Node) -> None:
     call = m.call(attention)
-    query, key, head_dim = _unshaped(call.query), _unshaped(call.key), m.value(call.key_cache).shape[-1]
+    query, key = _unshaped(call.query), _unshaped(call.key)
+    head_dim = m.value(call.key_cache if call.key_gains is None else call.key_gains).shape[-1]
     moved_in: dict[str, object] = {}
     if (rotary := _rotary_of(query, key)) is not None:
         turned = m.call(rotary)

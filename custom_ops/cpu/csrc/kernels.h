@@ -105,12 +105,20 @@ struct LowRank {
   std::vector<Floats> results;
 };
 
+// What a rounded cache knows of a layer's keys.
+struct KeyStatistics {
+  Floats gains, means;  // [kv_heads, head_dim] and [kv_heads, spans, head_dim]
+  int64_t spans;
+};
+
 // The arguments of `paged_attention`.
 struct Attention {
   int64_t tokens, seqs, heads, kv_heads, head_dim, rotary_dim, num_slots, block_size, table_width;
   Floats query, key, value, cos, sin, sinks, result;
   Norm query_norm, key_norm;
-  Floats key_cache, value_cache;  // [kv_heads, num_slots, head_dim]
+  Floats key_cache, value_cache;  // [kv_heads, num_slots, head_dim], unless they are rounded
+  int64_t cache_bits;             // 8 or 4 if they are, and otherwise 0
+  KeyStatistics key_statistics;
   const int64_t* slot_mapping;
   const int32_t *block_table, *seq_lens, *query_start_loc;
   const int32_t* last_visible;  // or none

@@ -4,18 +4,32 @@
 namespace awq {
 namespace {
 
+void set_rounded_caches(Attention& job, Arguments& args, const Tensor& keys, const Tensor& values, const Tensor& gains, const Tensor& means) {
+  const int64_t dim = job.head_dim;
+  TORCH_CHECK(dim % 32 == 0 && means.dim() == 3 && means.size(1) > 0, "a rounded cache needs means, and heads of a multiple of 32");
+  job.key_statistics = {args.floats(gains, {job.kv_heads, dim}, "key_gains"),
+                        args.floats(means, {job.kv_heads, means.size(1), dim}, "key_means"), means.size(1)};
+  job.cache_bits = keys.size(3) == dim / 4 + 1 ? 8 : 4;
+  const std::array<int64_t, 4> shape{job.kv_heads, keys.size(1), 16, job.cache_bits == 8 ? dim / 4 + 1 : dim / 8 + dim / 32};
+  job.key_cache = {const_cast<int32_t*>(args.values<int32_t>(keys, shape, "the key cache"))};
+  job.value_cache = {const_cast<int32_t*>(args.values<int32_t>(values, shape, "the value cache"))};
+}
+
 Tensor paged_attention(const Tensor& query, const Optional& key, const Optional& value, const Optional& query_norm,
                        const Optional& key_norm, double eps, double offset, const Optional& cos, const Optional& sin,
                        const Tensor& key_cache, const Tensor& value_cache, const Tensor& slot_mapping,
                        const Tensor& block_table, const Tensor& seq_lens, const Tensor& query_start_loc,
                        const Optional& sinks, double scale, double softcap, int64_t sliding_window, int64_t chunk_size,
-                       const Optional& last_visible) {
+                       const Optional& last_visible, const Optional& key_gains, const Optional& key_means) {
   TORCH_CHECK(key_cache.dim() == 4 && key_cache.numel() > 0 && key_cache.is_contiguous() && value_cache.is_contiguous(),
               "the cache must be contiguous [kv_heads, blocks, block_size, head_dim]");
   TORCH_CHECK(query.dim() == 3 && block_table.dim() == 2, "expected [tokens, 1, channels] and a table [sequences, blocks]");
   Arguments args;
   Attention job{};
-  const int64_t tokens = job.tokens = query.size(0), seqs = job.seqs = block_table.size(0), dim = job.head_dim = key_cache.size(3);
+  const int64_t tokens = job.tokens = query.size(0), seqs = job.seqs = block_table.size(0);
+  TORCH_CHECK(key_gains.has_value() == key_means.has_value(), "expected both key_gains and key_means, or neither");
+  const int64_t dim = job.head_dim = key_gains ? key_gains->size(-1) : key_cache.size(3);
+  TORCH_CHECK(dim > 0, "a head has no channels");
   job.heads = query.size(2) / dim, job.kv_heads = key_cache.size(0), job.table_width = block_table.size(1);
   job.block_size = key_cache.size(2), job.num_slots = key_cache.size(1) * job.block_size;
   TORCH_CHECK(job.heads > 0 && job.heads % job.kv_heads == 0, job.heads, " heads cannot share ", job.kv_heads, " key heads");
@@ -28,7 +42,12 @@ Tensor paged_attention(const Tensor& query, const Optional& key, const Optional&
   TORCH_CHECK(job.rotary_dim % 2 == 0 && job.rotary_dim <= dim && cos.has_value() == sin.has_value(), "cos and sin do not fit a head");
   job.cos = args.maybe(cos, {tokens, 1, job.rotary_dim}, "cos"), job.sin = args.maybe(sin, {tokens, 1, job.rotary_dim}, "sin");
   job.sinks = args.maybe(sinks, {job.heads}, "the sinks");
-  job.key_cache = strided(key_cache), job.value_cache = args.floats(value_cache, key_cache.sizes(), "the value cache");
+  if (key_gains) {
+    set_rounded_caches(job, args, key_cache, value_cache, *key_gains, *key_means);
+  } else {
+    job.key_cache = strided(key_cache), job.value_cache = args.floats(value_cache, key_cache.sizes(), "the value cache");
+    TORCH_CHECK(job.key_cache.type == job.value_cache.type, "the two caches have different dtypes");
+  }
   job.slot_mapping = args.values<int64_t>(slot_mapping, {tokens}, "slot_mapping");
   job.block_table = args.values<int32_t>(block_table, block_table.sizes(), "block_table");
   job.seq_lens = args.values<int32_t>(seq_lens, {seqs}, "seq_lens");
