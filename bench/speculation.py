@@ -36,9 +36,21 @@ def llama_server(stack: contextlib.ExitStack, program: str, gguf: str, options: 
         request = Request(f"{url.removesuffix('/v1')}/completion", body, {"Content-Type": "application/json"})
         with urlopen(request) as response:
             found = json.load(response)
+        if "-md" in options.split() and len(found["tokens"]) > 32 and not found["timings"].get("draft_n"):
+            raise SystemExit("llama.cpp made no drafts. Check its options.")
         return found["tokens"], found["timings"]["predicted_per_second"]
 
     return answer
+
+
+def llama_options(args: argparse.Namespace) -> dict[str, str]:
+    if not args.llama_server:
+        return {}
+    if not args.llama_draft:
+        return {"llama.cpp": "", "llama.cpp, n-grams": args.llama_drafts}
+    common = f"--spec-type draft-simple -md {args.llama_draft} {args.llama_draft_options}"
+    by_depth = {f"llama.cpp, draft {depth}": f"{common} --spec-draft-n-max {depth}" for depth in args.llama_depths}
+    return {"llama.cpp": "", **by_depth}
 
 
 def main() -> None:
@@ -49,16 +61,19 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=TASKS, default=list(TASKS), help="of task")
     parser.add_argument("--tokens", type=int, default=192)
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument(
-        "--llama-server", nargs=2, metavar=("PROGRAM", "GGUF"), help="with its n-gram drafts off and on"
-    )
+    parser.add_argument("--llama-server", nargs=2, metavar=("PROGRAM", "GGUF"), help="with its drafts off and on")
     parser.add_argument("--llama-drafts", default="--spec-type ngram-simple", help="its options for them")
+    parser.add_argument("--llama-draft", metavar="GGUF", help="its draft model, which takes the n-grams' place")
+    parser.add_argument("--llama-depths", type=int, nargs="+", default=[4], help="its most draft tokens: a server each")
+    parser.add_argument("--llama-draft-options", default="--spec-draft-p-min 0.4", help="its further options for them")
     parser.add_argument("--json", type=Path, metavar="FILE", help="the medians, for the chart of race.py")
     args, medians = parser.parse_args(), {}
     model, tokenizer = load(args.model), AutoTokenizer.from_pretrained(args.model)
 
     draft = args.draft and load(args.draft, dtype=model.dtype)
-    sampling = {"do_sample": True, "temperature": args.temperature} if args.temperature else {"do_sample": False}
+    sampling = {"do_sample": False}
+    if args.temperature:
+        sampling = {"do_sample": True, "temperature": args.temperature, "top_k": 50, "top_p": 1.0}
 
     def ours(**settings: object) -> Contender:
         def answer(prompt: list[int]) -> tuple[list[int], float]:
@@ -75,12 +90,11 @@ def main() -> None:
         field = {"on": ours(draft=draft), "off": ours(speculate=False)}
         if draft:
             field["text alone"] = ours()
-        settings = {"n_predict": args.tokens, "temperature": args.temperature}
-        for name, options in {"llama.cpp": "", "llama.cpp, n-grams": args.llama_drafts}.items():
-            if args.llama_server:
-                field[name] = llama_server(stack, *args.llama_server, options, settings)
+        settings = {"n_predict": args.tokens, "temperature": args.temperature, "top_k": 50, "top_p": 1, "min_p": 0}
+        for name, options in llama_options(args).items():
+            field[name] = llama_server(stack, *args.llama_server, options, settings | {"seed": 0})
         for contender in field.values():
-            contender(tokenizer.encode("One, two, one, two, one, two,"))
+            contender(tokenizer.encode("One, two, one, two, one, two. The capital of France is"))
         print(f"{args.model} on {processor_name()}, {torch.get_num_threads()} threads")
         for kind in args.kinds:
             chats = ([{"role": "user", "content": text}] for text in TASKS[kind])

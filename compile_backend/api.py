@@ -11,7 +11,7 @@ from transformers import PreTrainedModel
 
 from accelerate_awq.config import OPTION_NAMES, EngineConfig
 from accelerate_awq.custom_ops.cpu.threads import release_team, release_team_before_forks
-from accelerate_awq.drafters.draft_model import DraftModel
+from accelerate_awq.drafters.choice import drafter_for
 from accelerate_awq.engine import EnginePool, FusedForward, release_all_graphs
 from accelerate_awq.generation.batch import GenerateBatch
 from accelerate_awq.generation.generate import Generate
@@ -118,8 +118,7 @@ def release_graphs() -> None:
 
 
 def _install_generate(model: PreTrainedModel, config: EngineConfig) -> None:
-    if config.draft is not None:
-        config = replace(config, draft=DraftModel.of(config.draft, model))
+    config = replace(config, draft=drafter_for(model, config))
     generate = Generate.of(model)
     if generate is None and "generate" in vars(model):
         raise ValueError("This model's generate has been replaced. Accelerate it first, or `del model.generate`.")

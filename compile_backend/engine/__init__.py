@@ -11,13 +11,22 @@ from accelerate_awq.engine.fused_forward import FusedForward
 from accelerate_awq.engine.request import FOREVER, Bias, Grammar, OutputKind, Request, SamplingParams, StopRules
 from accelerate_awq.engine.sequence import Output, Sequence, Token
 from accelerate_awq.engine.session import EnginePool, Session
-from accelerate_awq.engine.spec_decode.proposer import DraftToken, StepCost
+from accelerate_awq.engine.spec_decode.drafter import (
+    MAX_PASS_TOKENS,
+    NUM_COMMON_TOKENS,
+    Drafter,
+    DraftNetwork,
+    StateInput,
+)
 from accelerate_awq.engine.stats import EngineReport, EngineStats
 
 __all__ = [
     "FOREVER",
+    "MAX_PASS_TOKENS",
+    "NUM_COMMON_TOKENS",
     "Bias",
-    "DraftToken",
+    "DraftNetwork",
+    "Drafter",
     "Engine",
     "EnginePool",
     "EngineReport",
@@ -31,7 +40,7 @@ __all__ = [
     "SamplingParams",
     "Sequence",
     "Session",
-    "StepCost",
+    "StateInput",
     "StopRules",
     "Token",
     "Unsupported",

@@ -40,7 +40,7 @@ class Engine:
 
     def __init__(self, snapshot: ModelSnapshot, screens: ScreenCache) -> None:
         """This probes and compiles the model. `EnginePool` then binds the engine for as long as calls use it."""
-        prepared = Preparation(snapshot.model, snapshot.config.mode, snapshot.fingerprint)
+        prepared = Preparation(snapshot.model, snapshot.config.mode, snapshot.fingerprint, snapshot.tapped_layers)
         prepared.run(snapshot.eager_reason)
         self._model = prepared.model
         self._cache = prepared.cache
@@ -51,7 +51,7 @@ class Engine:
 
         weight_bytes = sum(tensor.nbytes for tensor in snapshot.fingerprint.tensors.values())
         draft_bytes = sum(manager.bytes_per_draft_token for manager in self._cache.managers)
-        self._speculator = Speculator(self._model, write_cost=draft_bytes / weight_bytes)
+        self._speculator = Speculator(self._runner, self._cache, write_cost=draft_bytes / weight_bytes)
         self._weights_check = WeightsCheck(weight_bytes, self._model.is_tensor_parallel)
         self._scheduler = Scheduler(self._cache, self._speculator)
         self._executor = Executor(self._runner)
@@ -113,6 +113,7 @@ class Engine:
 
         With overlap, a step stays pending when this returns. The next call schedules and executes its own step first,
         and only then waits for the pending one's tokens. So the device has work queued while the host does its part.
+        With a trained drafter, that work is the next step's draft.
         """
         with self._lock.held():
             outputs = []
@@ -126,7 +127,8 @@ class Engine:
                 return outputs + self._recover(step, error)
             outputs += self._update()  # the step before, while the device works on this one
             self._pending = _Pending(step, launch)
-            if not (self.overlaps and self._executor.can_follow(launch)):
+            is_drafting = self._speculator.draft_ahead(step.batch, launch.has_tokens_on_device)
+            if is_drafting or not (self.overlaps and self._executor.can_follow(launch)):
                 outputs += self._update()  # this step, since the next could not overlap it
             return outputs
 
@@ -191,7 +193,7 @@ class Engine:
             cache_bytes=self._model.cache.nbytes,
             max_idle_bytes=self._cache.sizer.max_idle_bytes(),
             images=self._runner.image_encoder.stats(),
-            fallbacks=fallback_log.reasons(self._model, cuda_graphs, self._speculator),
+            fallbacks=fallback_log.reasons(self._model, cuda_graphs) + self._speculator.fallbacks,
         )
 
     def bind(self, snapshot: ModelSnapshot, was_idle: bool) -> None:

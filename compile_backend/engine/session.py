@@ -70,6 +70,7 @@ class EnginePool:
 
     def acquire(self, snapshot: ModelSnapshot) -> Engine:
         key: list[object] = [snapshot.config.mode, snapshot.interference, snapshot.fingerprint.facts]
+        key.append(snapshot.tapped_layers)
         with interrupts.deferred(), self._lock:
             entry = next((each for each in self._entries if each.key == key), None)
             others = [each for each in self._entries if each is not entry]

@@ -35,6 +35,12 @@ class ModelSnapshot:
     def eager_reason(self) -> str | None:
         return 'mode is "eager"' if self.config.mode == "eager" else self.interference
 
+    @property
+    def tapped_layers(self) -> tuple[int, ...]:
+        """The step keeps the hidden states after these numbers of layers, for its drafter."""
+        has_drafter = self.config.draft is not None and self.config.speculate and self.eager_reason is None
+        return self.config.draft.tapped_layers if has_drafter else ()
+
     @cached_property
     def fingerprint(self) -> Fingerprint:
         return Fingerprint(self.model, self._modules)

@@ -14,7 +14,7 @@ class Scheduled(NamedTuple):
     """A step's share of a sequence: its tokens from `start` to `stop`, of which the last `num_logits` need logits.
 
     Usually those are all in `seq.token_ids`. In two cases they reach past its end: with a `draft`, and with a
-    `pending_row`. The two never come together.
+    `pending_row`. The two never come together. A draft that is still on the device consists of placeholders.
     """
 
     seq: Sequence

@@ -44,8 +44,9 @@ class Updater:
         if len(seq.token_ids) > seq.prompt_len:
             seq.stats.num_steps += 1
             seq.stats.num_screened_steps += is_screened
-        verified = _verified(item.draft, tokens)
+        verified = tokens
         if item.draft:
+            verified = _verified(self._speculator.token_ids(item), tokens)
             self._speculator.note_result(seq, len(item.draft), len(verified) - 1)
         outputs: list[Output] = []
         for token in verified:

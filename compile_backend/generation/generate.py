@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.config import EngineConfig
-from accelerate_awq.drafters.draft_model import DraftModel
+from accelerate_awq.drafters.choice import named_drafter
 from accelerate_awq.engine import EnginePool, Session, Unsupported
 from accelerate_awq.generation import fallback_reasons
 from accelerate_awq.generation.call import GenerateCall
@@ -55,12 +55,12 @@ class Generate:
         return self.engines.call(run, config)
 
     def _config_with_assistant(self, kwargs: dict[str, Any]) -> EngineConfig | None:
-        """For a call whose `assistant_model` can be the engine's draft model. Any other is left to transformers."""
+        """For a call whose `assistant_model` can be the engine's drafter. Any other is left to transformers."""
         assistant = kwargs.get("assistant_model")
         if assistant is None or any(kwargs.get(name) for name in _KEEPS_ASSISTED_LOOP):
             return None
         try:
-            return replace(self.engines.config, draft=DraftModel.of(assistant, self.model), speculate=True)
+            return replace(self.engines.config, draft=named_drafter(assistant, self.model).optional(), speculate=True)
         except ValueError:
             return None
 

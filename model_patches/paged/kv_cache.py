@@ -16,6 +16,7 @@ from accelerate_awq.model_patches.paged.cache_specs import (
     Tensors,
     TensorSpec,
 )
+from accelerate_awq.model_patches.paged.taps import TappedStatesSpec
 
 Spec = TypeVar("Spec", bound=CacheSpec, covariant=True)
 
@@ -91,11 +92,16 @@ class CacheGroup:
 class KVCache:
     """The first group is that of full attention, even if no layer lies there, so it always counts the tokens."""
 
-    def __init__(self, specs: Sequence[LayerSpec], num_blocks: int, device: torch.device) -> None:
+    def __init__(
+        self, specs: Sequence[LayerSpec], num_blocks: int, device: torch.device, tapped: TappedStatesSpec | None = None
+    ) -> None:
         self.device = device
         self.before_moving: list[Callable[[], None]] = []  # each must let go of the tensors
         self.groups = [CacheGroup(FullAttentionSpec, device, self._notify)]
         self.layers = [LayerCache(self._entry(spec.attention), self._entry(spec.recurrent)) for spec in specs]
+        self.tapped = None if tapped is None else CacheEntry(tapped, 0)
+        if self.tapped is not None:
+            self.groups[0].add(self.tapped)
         for more, group in enumerate(self.groups):  # Dynamo takes sizes that are equal for one
             group.resize(num_blocks + more, kept=[])
 
@@ -123,6 +129,9 @@ class KVCache:
             for entry in filter(None, layer):
                 for name, tensor in entry.tensors.items():
                     yield f"cache {index} {name}", tensor, entry.spec.block_dim
+        if self.tapped is not None:
+            for name, tensor in self.tapped.tensors.items():
+                yield f"cache {name}", tensor, self.tapped.spec.block_dim
 
     def _entry(self, spec: Spec | None) -> CacheEntry[Spec] | None:
         if spec is None:

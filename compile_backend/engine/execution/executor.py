@@ -15,6 +15,7 @@ class Launch:
     """A step that the device has been given, and may still be working on."""
 
     wait: Callable[[], ModelOutput]
+    has_tokens_on_device: bool = False  # in the sampler's `last_tokens`, row by row
 
 
 class Executor:
@@ -47,7 +48,9 @@ class Executor:
     def _launch(self, batch: list[Scheduled]) -> Launch:
         sampled = self._runner.sample(batch)
         wait_for_tokens = sampled.step.fetch()
-        launch = Launch(lambda: _with_tokens(ModelOutput(), batch, sampled, wait_for_tokens()))
+        launch = Launch(
+            lambda: _with_tokens(ModelOutput(), batch, sampled, wait_for_tokens()), has_tokens_on_device=True
+        )
         metadata = sampled.step.metadata
         # After a draft, only the host can tell which of a sequence's rows has its newest token.
         needs_host = metadata.needs_tokens_on_host or any(item.draft for item in batch)

@@ -61,7 +61,7 @@ class InputBuffers:
                 input_ids += item.seq.token_ids[item.start : item.stop]
                 input_ids += item.draft
             else:
-                input_ids.append(_placeholder(item.pending_row))
+                input_ids.append(placeholder(item.pending_row))
             offset = item.seq.request.position_offset
             positions += range(item.start + offset, item.stop + offset)
             logits_indices += range(len(input_ids) - item.num_logits, len(input_ids))
@@ -93,7 +93,7 @@ class InputBuffers:
         return [self.shape.tokens - num_tokens] + [0] * (spare_seqs - 1)
 
 
-def _placeholder(row: int) -> int:
+def placeholder(row: int) -> int:
     """A negative id, which the op `feed` replaces on the device by the token that the last step chose in this row."""
     return -1 - row
 

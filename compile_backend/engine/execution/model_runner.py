@@ -23,7 +23,7 @@ _CHECKED_LOGITS = 256  # of each row, by which a replay is compared with a direc
 _MAX_SHAPES = 256  # that are kept ready, apart from those with a CUDA graph
 
 
-class _Bound(NamedTuple):
+class BoundPass(NamedTuple):
     inputs: InputBuffers
     forward: Forward
     addresses: int | None  # a hash of those of all that it reads and writes, if it is to be captured
@@ -43,7 +43,8 @@ class ModelRunner:
         self.image_encoder = ImageEncoder(model)
         self._managers = managers
         self._sampler = Sampler(model.decoder.device, model.is_tensor_parallel)
-        self._bound: dict[BatchShape, _Bound] = {}
+        self.last_tokens = self._sampler.last_tokens
+        self._bound: dict[BatchShape, BoundPass] = {}
         self._inputs: dict[BatchShape, InputBuffers] = {}
         self._captured_inputs: dict[BatchShape, InputBuffers] = {}  # CUDA graphs hold their addresses
         model.cache.before_moving.append(self._bound.clear)
@@ -55,7 +56,7 @@ class ModelRunner:
 
     def logits(self, batch: list[Scheduled]) -> Tensor:
         """`[rows, vocabulary]` in float32, which the next call may overwrite."""
-        inputs, forward, addresses, threads = self._prepare(batch)
+        inputs, forward, addresses, threads = self.prepare(batch)
         num_rows = sum(item.num_logits for item in batch)
         if self.cuda_graphs is not None and addresses is not None:
             return self.cuda_graphs.run((inputs.shape,), addresses, lambda: forward.logits(DENSE_HEAD))[:num_rows]
@@ -64,7 +65,7 @@ class ModelRunner:
 
     def sample(self, batch: list[Scheduled]) -> Sampled:
         """Launch the layers, the head and the choice of tokens, as one replay if possible. Nothing is waited for."""
-        inputs, forward, addresses, threads = self._prepare(batch)
+        inputs, forward, addresses, threads = self.prepare(batch)
         step = self._sampler.prepare(batch, inputs, is_captured=addresses is not None)
         is_one_graph = addresses is not None and step.metadata.is_capturable
         head: LMHead = DENSE_HEAD
@@ -93,7 +94,8 @@ class ModelRunner:
             return None
         return ScreenedHead.of(self.screen, len(step.metadata.rows), top_k, step.bitmasks, step.lowered_ids)
 
-    def _prepare(self, batch: list[Scheduled]) -> _Bound:
+    def prepare(self, batch: list[Scheduled]) -> BoundPass:
+        """Fill the inputs of a pass, and find what runs it."""
         model = self.model
         if model.decoder.dynamic_ropes:
             # Each chunk of a prompt is rotated as the whole would be. Only LOGITS reach lengths at which the
@@ -118,7 +120,7 @@ class ModelRunner:
             return False
         return shape.is_worth_capturing and (shape.is_decode or self.model.mixes_prefill)
 
-    def _bind(self, shape: BatchShape, may_compile: bool, is_captured: bool) -> _Bound:
+    def _bind(self, shape: BatchShape, may_compile: bool, is_captured: bool) -> BoundPass:
         inputs = self._inputs_for(shape)
         forward = self.model.forward_for(inputs.batch, shape.is_decode, may_compile)
         addresses = None
@@ -130,10 +132,10 @@ class ModelRunner:
                 addresses = hash(tuple(ranks.all_gather(addresses)))
         if len(self._bound) >= _MAX_SHAPES:
             self._bound.clear()
-        self._bound[shape] = _Bound(inputs, forward, addresses, threads_for(self.model, forward, shape))
+        self._bound[shape] = BoundPass(inputs, forward, addresses, threads_for(self.model, forward, shape))
         return self._bound[shape]
 
-    def _bind_embeds(self, item: Scheduled, shape: BatchShape, may_compile: bool) -> _Bound:
+    def _bind_embeds(self, item: Scheduled, shape: BatchShape, may_compile: bool) -> BoundPass:
         inputs = self._inputs_for(shape)
         prompt_embeds = item.seq.request.prompt_embeds
         if prompt_embeds is None:
@@ -142,7 +144,7 @@ class ModelRunner:
             embeds = prompt_embeds[item.start : item.stop].clone(memory_format=torch.contiguous_format)
             batch = inputs.batch._replace(inputs_embeds=embeds)
         forward = self.model.forward_for(batch, shape.is_decode, may_compile)
-        return _Bound(inputs, forward, None, threads_for(self.model, forward, shape))
+        return BoundPass(inputs, forward, None, threads_for(self.model, forward, shape))
 
     def _inputs_for(self, shape: BatchShape) -> InputBuffers:
         inputs = self._captured_inputs.get(shape) or self._inputs.get(shape)

@@ -23,6 +23,7 @@ from accelerate_awq.model_patches.paged.decoder import Decoder, SelectingHead
 from accelerate_awq.model_patches.paged.dynamic_rope import frequencies_at
 from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
 from accelerate_awq.model_patches.paged.kv_cache import KVCache, LayerCache
+from accelerate_awq.model_patches.paged.taps import Taps, with_taps
 from accelerate_awq.model_patches.parallel import ranks
 
 ForwardFunction = Callable[[PreTrainedModel, list[LayerCache], ForwardBatch], Tensor]
@@ -54,6 +55,7 @@ class PagedModel:
         self.eager_reason: str | None = "the step is being checked"
         self.own_attention_reason: str | None = None  # why the op `paged_attention` cannot stand for the model's
         self.skips_inductor = False
+        self.taps: Taps | None = None
 
         self.summary: Summary | None = None  # of the latest graph
         self._device = device_for(decoder.device)
@@ -61,7 +63,8 @@ class PagedModel:
         self._is_fingerprint_complete = fingerprint.is_complete
         # All ranks must take one path through the collectives, whatever their disks hold.
         is_saved = fingerprint.is_complete and not (self.is_tensor_parallel or uses_inductor(self._device, mode))
-        self._disk_key = fingerprint.key if is_saved else None
+        tapped_layers = () if cache.tapped is None else cache.tapped.spec.layers
+        self._disk_key = "-".join(map(str, (fingerprint.key, *tapped_layers))) if is_saved else None
         frequencies = decoder.long_rope.frequencies(decoder.device) if decoder.long_rope else self._frequencies_at(0)
         self._frequencies = {name: x.clone() for name, x in frequencies.items()}
         self.bind(fingerprint.tensors)
@@ -146,9 +149,13 @@ class PagedModel:
             model, head = self.decoder.proxy(self._frequencies)
             if self.own_attention_reason is None:
                 model = attention.with_paged_attention(model)
+            if self.taps is not None:
+                model = with_taps(model, self.taps)
             self._proxy = model, head
         model, head = self._proxy
         head.logits_indices = batch.logits_indices
+        if self.taps is not None:
+            self.taps.slot_mapping = batch.groups[0]["slot_mapping"]
         if self.decoder.long_rope is not None and batch.uses_long_rope is not None:
             model.get_submodule(self.decoder.long_rope.path).uses_long_rope = batch.uses_long_rope
         if batch.images is not None:

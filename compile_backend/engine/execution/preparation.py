@@ -26,6 +26,7 @@ from accelerate_awq.engine.step import Scheduled
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.paged.decoder import Decoder
 from accelerate_awq.model_patches.paged.kv_cache import KVCache
+from accelerate_awq.model_patches.paged.taps import TappedStatesSpec, Taps
 from accelerate_awq.model_patches.parallel import ranks
 
 _FIRST_BLOCKS = 7  # unlike any other size in the first step, which Dynamo traces
@@ -38,11 +39,16 @@ _POSITIONS = [1, 2, 0, 1, 3, 2]  # in the text, of the rows of `_two_steps`
 class Preparation:
     """Each way of running the model is checked against the probe before it is chosen."""
 
-    def __init__(self, model: PreTrainedModel, mode: str, fingerprint: Fingerprint) -> None:
+    def __init__(
+        self, model: PreTrainedModel, mode: str, fingerprint: Fingerprint, tapped_layers: tuple[int, ...] = ()
+    ) -> None:
         decoder = Decoder(model)
         self._probe = Probe.of(decoder)
         self.vocab_size = self._probe.logits.shape[1]
-        self.model = PagedModel(decoder, KVCache(self._probe.specs, _FIRST_BLOCKS, model.device), mode, fingerprint)
+        cache = KVCache(self._probe.specs, _FIRST_BLOCKS, model.device, TappedStatesSpec.of(model, tapped_layers))
+        self.model = PagedModel(decoder, cache, mode, fingerprint)
+        if cache.tapped is not None:
+            self.model.taps = Taps(tapped_layers, cache.tapped.tensors)
         self.cache = CacheCoordinator(self.model.cache, self.model.is_tensor_parallel)
         self.runner = ModelRunner(self.model, self.cache.managers)
 

@@ -45,6 +45,9 @@ class Sampler:
         tensors = self._tensors_for(metadata.shape_within(inputs.shape), is_captured and metadata.is_capturable)
         if last is None or last.tensors is not tensors:
             tensors.fill(metadata.rows)
+            if tensors.shape.history and any(row.draft and row.draft[0] < 0 for row in metadata.rows):  # placeholders
+                unused = inputs.logits_seq_lens
+                ops.dispatch("feed", tensors.history.view(-1), self.last_tokens, None, unused, unused)
         self._last = SamplingStep(self, batch, inputs, metadata, tensors)
         return self._last
 

@@ -1,11 +1,13 @@
 """All groups of the cache as one. Only this class moves `Sequence.num_computed`."""
 
+from typing import cast
+
 import torch
 
 from accelerate_awq.custom_ops.weights.packing import ceil_div
 from accelerate_awq.engine.kv_cache.block_pool import BlockPool
 from accelerate_awq.engine.kv_cache.manager import Prefix
-from accelerate_awq.engine.kv_cache.managers import MANAGERS
+from accelerate_awq.engine.kv_cache.managers import MANAGERS, FullAttentionManager
 from accelerate_awq.engine.kv_cache.sizing import CacheSizer, MemoryLimit
 from accelerate_awq.engine.sequence import Sequence
 from accelerate_awq.engine.step import Scheduled
@@ -104,6 +106,10 @@ class CacheCoordinator:
                 manager.truncate(seq, length)
             seq.num_computed = length
         seq.truncate(length)
+
+    def text_slots(self, seq: Sequence, start: int, stop: int) -> list[int]:
+        """Where these of its tokens lie in group 0."""
+        return cast(FullAttentionManager, self.managers[0]).slots_between(seq, start, stop)
 
     def max_draft_tokens(self) -> int:
         return min(manager.max_draft_tokens() for manager in self.managers)

@@ -60,6 +60,9 @@ class DynamicCacheBridge:
             for own, layer in zip(self._layers, layers, strict=True):
                 for entry in filter(None, own):
                     entry.spec.load(entry.tensors, slots[entry.group], layer)
+            tapped = coordinator.cache.tapped
+            if tapped is not None:
+                tapped.spec.load(tapped.tensors, slots[tapped.group], None)
 
     def store(self, seqs: list[Sequence], mask: Tensor, cache: DynamicCache, first_column: int) -> None:
         """Add the columns from `first_column` on to `cache`."""

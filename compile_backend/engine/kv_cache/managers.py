@@ -101,6 +101,10 @@ class FullAttentionManager(CacheManager):
         block_table.reshape(-1)[:] = rows + empty_row * (num_seqs - len(batch))
         slot_mapping[:] = slots + [0] * (len(slot_mapping) - len(slots))
 
+    def slots_between(self, seq: Sequence, start: int, stop: int) -> list[int]:
+        table = self._tables[seq]
+        return [table[index // BLOCK_SIZE] * BLOCK_SIZE + index % BLOCK_SIZE for index in range(start, stop)]
+
     def slots(self, seqs: list[Sequence], mask: Tensor) -> Tensor:
         tables = [torch.tensor([*self._tables.get(seq, ()), NULL_BLOCK]) for seq in seqs]
         index = (mask.cumsum(1) - 1).clamp(min=0)

@@ -4,14 +4,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from transformers import PreTrainedModel
-
 from accelerate_awq.custom_ops.device_registry import RowCost
 from accelerate_awq.engine.sequence import Sequence
 
+MAX_ROWS = 16  # of a step with drafts. More no longer come cheap, and a CPU's head would round them differently
+
 
 class DraftToken(NamedTuple):
-    id: int
+    id: int  # or a placeholder, which is negative, if the token is still on the device
     probability: float  # that it and all before it are accepted
 
 
@@ -24,16 +24,17 @@ class StepCost:
     row_cost: RowCost
     row_weight: float
     write_cost: float  # what the cache adds to each draft token
-    wait_cost: float  # of a host that waits for a device which could have run ahead
+    wait_cost: float  # of a device that waits for the host, and could have run ahead
+    rate_to_beat: float = 0.0  # what the step would yield with drafts that cost nothing to make
 
     def of_rows(self, num_draft_tokens: int) -> float:
         rows = self.row_cost.of(self.num_rows + num_draft_tokens, self.row_weight)
         return rows + num_draft_tokens * self.write_cost
 
     def rate(self, num_draft_tokens: int, num_accepted: float, drafting_cost: float = 0) -> float:
-        """Tokens for each unit of cost."""
+        """Tokens for each unit of cost. A device that is drafting does not wait."""
         waiting = self.wait_cost if num_draft_tokens else 0
-        return (self.num_rows + num_accepted) / (self.of_rows(num_draft_tokens) + waiting + drafting_cost)
+        return (self.num_rows + num_accepted) / (self.of_rows(num_draft_tokens) + max(waiting, drafting_cost))
 
 
 class Proposer(Protocol):
@@ -44,19 +45,3 @@ class Proposer(Protocol):
 
     def forget(self, seq: Sequence) -> None:
         """Drop whatever is kept for a sequence that has ended, or has lost its blocks."""
-
-
-class TrainedProposer(Proposer, Protocol):
-    """One whose drafts take time to make, so that it must itself decide how far to go."""
-
-    def would_draft(self, seqs: Collection[Sequence], cost: StepCost) -> bool:
-        """Whether `propose` would, without running anything."""
-
-    def close(self) -> None: ...
-
-
-class Drafter(Protocol):
-    """The option `draft`, once it has been loaded."""
-
-    def open(self, target: PreTrainedModel, prefix_cache: bool) -> TrainedProposer:
-        """For as long as calls use the target's engine. Raises `Unsupported` if it cannot serve."""

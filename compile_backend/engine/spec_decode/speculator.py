@@ -4,23 +4,31 @@ import contextlib
 import heapq
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from itertools import chain, islice
-from typing import cast
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple, cast
+from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from accelerate_awq.config import EngineConfig
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime import fallback_log
-from accelerate_awq.engine.errors import Unsupported
-from accelerate_awq.engine.execution.paged_model import PagedModel
+from accelerate_awq.custom_ops.runtime.notices import first_line
+from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
+from accelerate_awq.engine.errors import DEVICE_FAULT_HINT, Unsupported
+from accelerate_awq.engine.execution.model_runner import ModelRunner
+from accelerate_awq.engine.kv_cache.coordinator import CacheCoordinator
 from accelerate_awq.engine.sequence import Sequence
+from accelerate_awq.engine.spec_decode.drafter import Drafter, UnusableDrafter
 from accelerate_awq.engine.spec_decode.ngram import NgramProposer
-from accelerate_awq.engine.spec_decode.proposer import Drafter, DraftToken, StepCost, TrainedProposer
+from accelerate_awq.engine.spec_decode.prepared_drafter import PreparedDrafter
+from accelerate_awq.engine.spec_decode.proposer import MAX_ROWS, DraftToken, StepCost
+from accelerate_awq.engine.spec_decode.trained import TrainedProposer
 from accelerate_awq.engine.stats import Acceptance
+from accelerate_awq.engine.step import Scheduled
 
-_MAX_ROWS = 16  # of a step with drafts. More no longer come cheap, and a CPU's head would round them differently
 _MIN_NEW_TOKENS = 4  # a shorter answer does not pay for reading its prompt
 _MIN_GAIN = 1.03
 _WAIT_COST = 0.25  # in steps: after a draft, a device that could have run ahead waits for the host
@@ -32,19 +40,29 @@ Drafts = dict[Sequence, tuple[int, ...]]
 _Proposals = dict[Sequence, Iterator[DraftToken]]
 
 
+class _Choice(NamedTuple):
+    drafts: Drafts
+    rate: float
+
+
 class Speculator:
-    def __init__(self, model: PagedModel, write_cost: float) -> None:
+    def __init__(self, runner: ModelRunner, cache: CacheCoordinator, write_cost: float) -> None:
         """`write_cost` is what the cache adds to each draft token, as a share of a step."""
         self.is_enabled = False
         self.ngram = NgramProposer()
         self.trained: TrainedProposer | None = None
         self.acceptance: defaultdict[str, Acceptance] = defaultdict(Acceptance)  # by the proposer's name
         self._drafter: Drafter | None = None
+        self._in_use: PreparedDrafter | None = None
+        self._prepared: WeakKeyDictionary[nn.Module, PreparedDrafter | str] = WeakKeyDictionary()  # or why it failed
+        self._keeps_prefixes = False
         self._proposer_of: dict[Sequence, str] = {}  # of its latest draft
 
+        model = runner.model
         decoder = model.decoder
         device = device_for(decoder.device)
-        self._target = decoder.model
+        self._runner = runner
+        self._cache = cache
         self._row_cost = device.kernels.row_cost
         self._write_cost = write_cost
         self._wait_cost = 0 if device.transfers is None else _WAIT_COST
@@ -54,10 +72,10 @@ class Speculator:
         # At about this length a row's attention costs as much as its matmuls.
         self._long_text = 4 * cast(Tensor, decoder.model.get_input_embeddings().weight).shape[-1]
 
-        self._max_rows = _MAX_ROWS
+        self._max_rows = MAX_ROWS
         must_keep_bits = decoder.device.type == "cpu" and not device.uses_inductor
         if must_keep_bits and model.summary is not None:
-            self._max_rows = min(model.summary.invariant_rows, _MAX_ROWS)
+            self._max_rows = min(model.summary.invariant_rows, MAX_ROWS)
 
         self.fallback_reason: str | None = None  # why this model can have no drafts
         if model.summary is None:
@@ -68,24 +86,30 @@ class Speculator:
             self.fallback_reason = "a step with more rows would round differently"
 
     def configure(self, config: EngineConfig) -> None:
+        """Raises `UnusableDrafter` if the user has asked for one that cannot serve."""
         self.is_enabled = config.speculate and self.fallback_reason is None
-        drafter = config.draft if self.is_enabled else None
+        self._keeps_prefixes = config.prefix_cache
+        is_eager = self._runner.model.eager_reason is not None  # which has its own warning, and may pass
+        drafter = config.draft if config.speculate and not is_eager else None
         if drafter is self._drafter:
             return
         self.close()
-        fallback_log.clear(self)
         if drafter is not None:
-            try:
-                self.trained = drafter.open(self._target, config.prefix_cache)
-            except Unsupported as error:
-                fallback_log.record(self, f"the draft model is not used, because {error}")
+            self._open(drafter)
         self._drafter = drafter
 
     def close(self) -> None:
-        if self.trained is not None:
-            self.trained.close()
+        if self._in_use is not None:
+            self._in_use.close(self._keeps_prefixes)
+        self._in_use = None
         self.trained = None
         self._drafter = None
+
+    @property
+    def fallbacks(self) -> list[str]:
+        if self._drafter is None:
+            return []
+        return fallback_log.reasons(self._drafter.weights) + ([] if self._in_use is None else self._in_use.fallbacks)
 
     def forget(self, seq: Sequence) -> None:
         self._proposer_of.pop(seq, None)
@@ -93,32 +117,91 @@ class Speculator:
         if self.trained is not None:
             self.trained.forget(seq)
 
+    def token_ids(self, item: Scheduled) -> tuple[int, ...]:
+        """Its draft without placeholders. Should their tokens be lost, they stay, and so count as rejected."""
+        if item.draft[0] >= 0 or self.trained is None:
+            return item.draft
+        return tuple(self.trained.token_ids(item.seq)[: len(item.draft)]) or item.draft
+
     def note_result(self, seq: Sequence, num_drafted: int, num_accepted: int) -> None:
         if seq not in self._proposer_of:  # it was withdrawn meanwhile
             return
         acceptance = self.acceptance[self._proposer_of[seq]]
         acceptance.num_drafted += num_drafted
         acceptance.num_accepted += num_accepted
+        if self.trained is not None:
+            self.trained.note_accepted(seq, num_accepted)
 
-    def drafts(self, seqs: Collection[Sequence], max_tokens: int = _MAX_ROWS) -> Drafts:
+    def drafts(self, seqs: Collection[Sequence], max_tokens: int = MAX_ROWS) -> Drafts:
         """For a step in which all `seqs` decode: the drafts that promise the most tokens for its cost."""
         cost = self._cost_of(seqs, max_tokens)
         if cost is None:
             return {}
         proposals = self._free_proposals(seqs, cost)
-        if self.trained is not None:
-            self._replace_weak(proposals, self.trained, cost)
-        return _most_paying(proposals, cost)
+        if self.trained is not None and self._replace_weak(proposals, self.trained, cost):
+            cost = replace(cost, wait_cost=0)  # drafting has filled that time
+        return _most_paying(proposals, cost).drafts
+
+    def draft_ahead(self, batch: list[Scheduled], has_tokens_on_device: bool) -> bool:
+        """After every launch. True if the device goes on to draft, so that the host can read the step's tokens."""
+        trained = self.trained
+        if trained is None or not trained.drafts_ahead:
+            return False
+        trained.discard_ahead()
+        if not has_tokens_on_device or not all(item.num_logits for item in batch):
+            return False
+        going_on = [item for item in batch if _is_at_newest_token(item)]
+        cost = self._cost_of([item.seq for item in going_on], self._cache.max_draft_tokens())
+        if cost is None:
+            return False
+        # A match in the text is likely to go on, and only the host can follow it.
+        seqs = [item.seq for item in going_on if not item.draft or self._proposer_of.get(item.seq) == trained.name]
+        with self._giving_up_on_failure():
+            return trained.draft_ahead(batch, list(filter(_takes_drafts, seqs)), cost)
+        return False
 
     def expects_drafts(self, seqs: Collection[Sequence]) -> bool:
         """Whether the texts so far suggest that the next step will have any. No model is run for this."""
-        cost = self._cost_of(seqs, _MAX_ROWS)
+        cost = self._cost_of(seqs, MAX_ROWS)
         if cost is None:
             return False
         proposals = self._free_proposals(seqs, cost)
         if self.trained is not None and self.trained.would_draft(proposals, cost):
             return True
-        return bool(_most_paying(proposals, cost))
+        return bool(_most_paying(proposals, cost).drafts)
+
+    def _open(self, drafter: Drafter) -> None:
+        if drafter.weights not in self._prepared:
+            self._prepared[drafter.weights] = self._prepare(drafter)
+        prepared = self._prepared[drafter.weights]
+        if isinstance(prepared, PreparedDrafter):
+            prepared.open(drafter)
+            self._in_use = prepared
+            self.trained = TrainedProposer(prepared)
+        elif drafter.is_required:
+            raise UnusableDrafter(f"The drafter {drafter.name} cannot be used, because {prepared}. Leave `draft` out.")
+        else:
+            fallback_log.record(drafter.weights, f"{drafter.name} is not used, because {prepared}")
+
+    def _prepare(self, drafter: Drafter) -> PreparedDrafter | str:
+        if self.fallback_reason is not None:
+            return f"the model can check no drafts: {self.fallback_reason}"
+        try:
+            return PreparedDrafter(drafter, self._runner, self._cache)
+        except Unsupported as error:
+            return str(error)
+
+    @contextlib.contextmanager
+    def _giving_up_on_failure(self) -> Iterator[None]:
+        """No answer ends because its drafter fails. It is tried again once the engine has been idle."""
+        try:
+            yield
+        except Exception as error:
+            raise_if_broken(self._runner.model.decoder.device, "drafting", DEVICE_FAULT_HINT)
+            assert self._drafter is not None
+            self.trained = None
+            reason = f"{self._drafter.name} stopped drafting, because it failed with {first_line(error)}"
+            fallback_log.record(self._drafter.weights, reason)
 
     def _cost_of(self, seqs: Collection[Sequence], max_tokens: int) -> StepCost | None:
         """None if the step can have no drafts."""
@@ -139,20 +222,29 @@ class Speculator:
                 proposals[seq] = (DraftToken(token_id, 1.0) for token_id in forced)
         return proposals
 
-    def _replace_weak(self, proposals: _Proposals, trained: TrainedProposer, cost: StepCost) -> None:
-        weak = []
+    def _replace_weak(self, proposals: _Proposals, trained: TrainedProposer, cost: StepCost) -> bool:
+        """Ask the drafter where the text has no good match. True if it has answered."""
+        weak = {}
         for seq, proposal in proposals.items():
-            first, proposals[seq] = _peek(proposal)
-            if first is None or first.probability < _GOOD_MATCH:
-                weak.append(seq)
-        for seq, proposal in zip(weak, trained.propose(weak, cost), strict=True):
-            first, proposal = _peek(proposal)
-            if first is not None:
-                proposals[seq] = proposal
-                self._proposer_of[seq] = trained.name
+            tokens = list(islice(proposal, cost.max_draft_tokens))
+            proposals[seq] = iter(tokens)
+            if not tokens or tokens[0].probability < _GOOD_MATCH:
+                weak[seq] = iter(tokens)
+        if not weak:
+            return False
+        cost = replace(cost, rate_to_beat=_most_paying(weak, cost).rate)
+        has_answered = False
+        with self._giving_up_on_failure():
+            for seq, proposal in zip(weak, trained.propose(weak, cost), strict=True):
+                tokens = list(proposal)
+                if tokens:
+                    proposals[seq] = iter(tokens)
+                    self._proposer_of[seq] = trained.name
+                    has_answered = True
+        return has_answered
 
 
-def _most_paying(proposals: _Proposals, cost: StepCost) -> Drafts:
+def _most_paying(proposals: _Proposals, cost: StepCost) -> _Choice:
     best_rate = _MIN_GAIN * cost.rate(0, 0)
     best_count = 0
     num_accepted = 0.0  # as expected
@@ -170,7 +262,7 @@ def _most_paying(proposals: _Proposals, cost: StepCost) -> Drafts:
     drafts: Drafts = {}
     for seq, token_id in taken[:best_count]:
         drafts[seq] = (*drafts.get(seq, ()), token_id)
-    return drafts
+    return _Choice(drafts, best_rate if best_count else 0.0)
 
 
 def _likeliest_first(proposals: _Proposals) -> Iterator[tuple[Sequence, DraftToken]]:
@@ -198,7 +290,6 @@ def _forced_tokens(seq: Sequence) -> list[int]:
     return []
 
 
-def _peek(proposal: Iterator[DraftToken]) -> tuple[DraftToken | None, Iterator[DraftToken]]:
-    """Its first token, and the whole of it again."""
-    first = next(proposal, None)
-    return first, proposal if first is None else chain([first], proposal)
+def _is_at_newest_token(item: Scheduled) -> bool:
+    """Whether its sequence goes on, and the host has all tokens but those that this step chooses."""
+    return item.seq.finish_reason is None and len(item.seq.token_ids) == item.stop - len(item.draft)

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from accelerate_awq import accelerate_awq, explain, quantize
 from accelerate_awq.custom_ops.device_registry import RowCost
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
-from accelerate_awq.drafters import draft_model, step_time
+from accelerate_awq.drafters import step_time
 from accelerate_awq.engine import SamplingParams
 from support.architectures import tiny_architecture
 from support.graphs import simulated_graphs
@@ -37,7 +37,11 @@ def pair(name="llama"):
 @pytest.fixture(autouse=True)
 def cheap_drafter(monkeypatch):
     """As if the drafter were a tenth of the model."""
-    monkeypatch.setattr(draft_model, "step_bytes", lambda model: 1 if "generate" not in vars(model) else 10)
+    monkeypatch.setattr(step_time, "relative_cost", lambda *_: 0.1)
+
+
+def own_cache(engine):
+    return engine._speculator.trained._cache
 
 
 def draft_counts(model):
@@ -84,7 +88,9 @@ def test_batches_and_pre_emption_change_no_token_and_leave_no_block(seed, rows, 
             engine.add(seqs)
             engine.complete(seqs)
             if "draft" in options:
-                assert engine._speculator.trained._engine.stats().held_tokens == 0
+                assert all(
+                    each.pool.num_free == each.pool.num_blocks for each in own_cache(engine).coordinator.managers
+                )
         return [seq.output_ids for seq in seqs]
 
     accepted = draft_counts(model)[1]
@@ -97,21 +103,21 @@ def test_a_drafter_that_is_always_wrong_is_soon_left_alone(monkeypatch):
     wrong = copy.deepcopy(small)
     wrong.lm_head.weight.data.neg_()
     expected = accelerate_awq(model, speculate=False).generate(prompt(9), max_new_tokens=150)
-    monkeypatch.setattr(draft_model, "step_bytes", lambda model: 3 if "generate" not in vars(model) else 10)
+    monkeypatch.setattr(step_time, "relative_cost", lambda *_: 0.25)
     with open_engine(accelerate_awq(model, draft=wrong)) as engine:
-        drafting = engine._speculator.trained._engine
-        with mock.patch.object(drafting, "step", wraps=drafting.step) as steps:
+        drafting = engine._speculator.trained._runner
+        with mock.patch.object(drafting, "draft", wraps=drafting.draft) as steps:
             assert torch.equal(model.generate(prompt(9), max_new_tokens=150), expected)
-    assert 0 < steps.call_count < 60
+    assert 0 < steps.call_count < 30
 
 
 def test_a_second_turn_reuses_the_drafter_s_prefix_too():
     model, small = pair()
-    accelerate_awq(model, draft=small).generate(prompt(200, seed=3), max_new_tokens=8)
+    accelerate_awq(model, draft=small).generate(prompt(200, seed=3), max_new_tokens=30)
     with open_engine(model) as engine:
         engine.add([seq := sequence([*prompt(200, seed=3)[0].tolist(), 5, 6], 30)])
-        engine.complete([seq], 3)
-        assert engine._speculator.trained._texts[seq].base.stats.num_cached == 192
+        engine.complete([seq], 1)
+        assert own_cache(engine).num_unread(seq) == 203 - 192
 
 
 def test_with_graphs_and_overlap_the_tokens_are_the_twin_s():
@@ -140,13 +146,27 @@ def test_one_that_does_not_fit_is_refused_by_name_and_the_model_stays_as_it_was(
     assert model.generate.engines.config.draft is None
 
 
-def test_one_that_would_run_eagerly_is_left_out_with_a_warning():
+def test_one_that_cannot_run_is_refused_by_name_but_an_assistant_keeps_transformers_loop():
     model, small = pair()
     hooked = copy.deepcopy(small)
     hooked.model.layers[0].register_forward_hook(lambda *_: None)
-    with pytest.warns(FallbackWarning, match="the draft model is not used, because .* has a forward hook"):
-        assert "the draft model is not used" in explain(accelerate_awq(model, draft=hooked))
-    accelerate_awq(model)
+    with pytest.raises(ValueError, match=r"The drafter LlamaForCausalLM cannot be used, because .* has a forward hook"):
+        accelerate_awq(model, draft=hooked).generate(prompt(9), max_new_tokens=8)
+    with pytest.raises(ValueError, match="The drafter LlamaForCausalLM needs a compiled step"):
+        accelerate_awq(model, draft=small, mode="eager")
+    expected = accelerate_awq(model).generate(prompt(9), max_new_tokens=8)
+    with pytest.warns(FallbackWarning, match="LlamaForCausalLM is not used, because .* has a forward hook"):
+        assert torch.equal(model.generate(prompt(9), max_new_tokens=8, assistant_model=hooked), expected)
+    assert not last_request(model).on_engine
+
+
+def test_one_that_fails_half_way_ends_no_answer():
+    model, small = pair()
+    expected = accelerate_awq(model, speculate=False).generate(prompt(9), **LONG)
+    with open_engine(accelerate_awq(model, draft=copy.deepcopy(small))) as engine:
+        failing = mock.patch.object(engine._speculator.trained._runner, "draft", side_effect=torch.OutOfMemoryError)
+        with failing, pytest.warns(FallbackWarning, match="LlamaForCausalLM stopped drafting"):
+            assert torch.equal(model.generate(prompt(9), **LONG), expected)
 
 
 def test_a_step_s_bytes_count_the_chosen_experts_and_not_the_embedding():
