@@ -202,8 +202,12 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., object]]:
 
 def without_forward_hooks(module: nn.Module, is_dropped: Callable[[object], bool]) -> dict[str, object]:
     """The attributes in which a copy of `module` without these hooks differs from it."""
-    kept = OrderedDict((key, hook) for key, hook in module._forward_hooks.items() if not is_dropped(hook))
-    return {} if len(kept) == len(module._forward_hooks) else {"_forward_hooks": kept}
+    changes: dict[str, object] = {}
+    for name in ("_forward_hooks", "_forward_pre_hooks"):
+        hooks = getattr(module, name)
+        if any(map(is_dropped, hooks.values())):
+            changes[name] = OrderedDict((key, hook) for key, hook in hooks.items() if not is_dropped(hook))
+    return changes
 
 
 def is_erased(node: fx.Node) -> bool:

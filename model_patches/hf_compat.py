@@ -7,7 +7,7 @@ import re
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterable
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -39,6 +39,7 @@ BOOKKEEPING = {
 BOOKKEEPING |= {"_output_capturing_hooks_installed", "_compiled_call", "_last_compile_config", "_cache"}
 BOOKKEEPING |= {"gradient_checkpointing", "_gradient_checkpointing_func", "_require_grads_hook", "_require_grads_hooks"}
 BOOKKEEPING |= {"_original_forward", "_is_accelerate_prepared", "model_tags"}
+BOOKKEEPING |= {"peft_config", "_hf_peft_config_loaded"}  # PEFT's layers hold all that they use
 """Attributes of models and configs that change nothing about a step."""
 
 ADD_LAYER_FEATURES = "_deepstack_process"
@@ -239,6 +240,13 @@ def is_input_gradient_hook(hook: object) -> bool:
     """The one that gradient checkpointing puts on the embedding, and leaves there."""
     package, name = _origin(hook)
     return package in ("transformers", "peft") and name in ("make_inputs_require_grads", "make_inputs_require_grad")
+
+
+def adapter_names_in(hook: object) -> list[str] | None:
+    """An adapter for each row, if this is the hook by which PEFT hands its layers a call's `adapter_names`."""
+    if isinstance(hook, partial) and _origin(hook.func) == ("peft", "_adapter_names_pre_forward_hook"):
+        return list(hook.keywords["adapter_names"])
+    return None
 
 
 def has_trainer_forward(module: nn.Module) -> bool:

@@ -17,7 +17,12 @@ def for_inference(model: PreTrainedModel) -> PreTrainedModel:
 
 
 def _without_checkpointing(module: nn.Module) -> dict[str, object]:
-    changes = torch_compat.without_forward_hooks(module, hf_compat.is_input_gradient_hook)
+    changes = torch_compat.without_forward_hooks(module, _is_left_out)
     if getattr(module, "gradient_checkpointing", False):
         changes["gradient_checkpointing"] = False
     return changes
+
+
+def _is_left_out(hook: object) -> bool:
+    """PEFT's `adapter_names` fit only the caller's own batch. The engine takes them from its requests."""
+    return hf_compat.is_input_gradient_hook(hook) or hf_compat.adapter_names_in(hook) is not None

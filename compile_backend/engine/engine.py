@@ -40,7 +40,7 @@ class Engine:
 
     def __init__(self, snapshot: ModelSnapshot, screens: ScreenCache) -> None:
         """This probes and compiles the model. `EnginePool` then binds the engine for as long as calls use it."""
-        prepared = Preparation(snapshot.model, snapshot.config.mode, snapshot.fingerprint, snapshot.tapped_layers)
+        prepared = Preparation(snapshot, snapshot.tapped_layers)
         prepared.run(snapshot.eager_reason)
         self._model = prepared.model
         self._cache = prepared.cache
@@ -69,6 +69,7 @@ class Engine:
         snapshot = self._bound_snapshot()
         self._screening.prepare_for(seqs, snapshot)
         with self._lock.held():
+            self._model.adapters.assign(seqs, snapshot)
             if blockless := [seq for seq in seqs if not seq.num_computed]:
                 plan_prefix_reuse(blockless, self._model, snapshot, self._weights_check, self.has_work)
             for seq in seqs:
@@ -138,16 +139,18 @@ class Engine:
             while seq.finish_reason is None and len(seq.token_ids) - seq.prompt_len < new_tokens:
                 self.step()
 
+    def load_adapters(self, names: Collection[str]) -> None:
+        """Give them their slots now, and not with their first requests."""
+        with self._lock.held():
+            self._model.adapters.load(names, self._bound_snapshot())
+
     def warm_up(self) -> None:
         """Build and tune what a first answer needs."""
         self._warm_up.decode_a_few_tokens()
 
-    def warm_up_for_serving(self, max_model_len: int | None, memory_share: float) -> int:
-        """Fix the cache's size, and prepare steps of every size. Returns the most tokens that a sequence may have.
-
-        Of the memory that a server may take for caches, this engine gets `memory_share`.
-        """
-        return self._warm_up.for_serving(self._bound_snapshot().config.cache_tokens, max_model_len, memory_share)
+    def warm_up_for_serving(self, max_model_len: int | None) -> int:
+        """Fix the cache's size, and prepare steps of every size. Returns the most tokens that a sequence may have."""
+        return self._warm_up.for_serving(self._bound_snapshot().config.cache_tokens, max_model_len)
 
     def check_room(self, rows: int, tokens: int) -> None:
         """Raises `OutOfMemoryError` if this many texts of this length could never fit together."""
@@ -219,6 +222,7 @@ class Engine:
             self._screening.reset()
             self._runner.image_encoder.unbind()
             self._model.bind({})
+            self._model.adapters.release()
             self._executor.reset()
             self._scheduler.abort_all()
             self._speculator.close()

@@ -58,7 +58,8 @@ def plan_prefix_reuse(
 def _block_hashes(seq: Sequence, weights_stamp: bytes, model: PagedModel) -> BlockHashes:
     images = seq.request.images
     first_offset = seq.request.position_offset if images is None else 0
-    identity = weights_stamp, seq.request.cache_scope, first_offset
+    adapter = None if seq.adapter is None else seq.adapter.digest
+    identity = weights_stamp, adapter, seq.request.cache_scope, first_offset
     # Where a model computes a prompt in another way than an answer, an answer cannot serve as a later prompt.
     max_tokens = seq.prefill_len if model.cache.prefill_differs else FOREVER
     return BlockHashes(hashlib.sha256(repr(identity).encode()).digest(), max_tokens, images)

@@ -94,6 +94,7 @@ class Request:
     prompt_embeds: Tensor | None = None  # [prompt tokens, features], which the model reads in the place of their ids
     images: PromptImages | None = None  # from `Engine.accept_images`; see `with_images`
     position_offset: int = 0  # of a token's position from its index, as after an image
+    adapter: str | None = None  # the name of one of the model's LoRA adapters, or `BASE`. None takes the active one
 
     speculate: bool = True
     prediction: tuple[int, ...] = ()  # what the caller expects the answer to be

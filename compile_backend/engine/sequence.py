@@ -23,6 +23,11 @@ class Token(NamedTuple):
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
+class AdapterSlot(NamedTuple):
+    number: int  # in the step's stacks
+    digest: bytes  # stands for the adapter's values
+
+
 @dataclass
 class SequenceStats:
     started: float = 0.0
@@ -39,6 +44,7 @@ class Sequence:
         self.id = next(_ids)
         self.request = request
         self.priority = priority
+        self.adapter: AdapterSlot | None = None  # from when it is added, if the step has stacks of adapters
         self.token_ids = array("q", prompt)  # the answer is appended
         self.prompt_len = len(self.token_ids)
         self.prefill_len = self.prompt_len  # the tokens that transformers would not have decoded one by one

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from accelerate_awq.engine.engine import Engine
 from accelerate_awq.engine.errors import DEVICE_FAULT_HINT, Unsupported
 from accelerate_awq.engine.screening import ScreenCache
 from accelerate_awq.engine.snapshot import ModelSnapshot
+from accelerate_awq.model_patches.adapters import LoraAdapters
 
 Result = TypeVar("Result")
 
@@ -54,7 +56,8 @@ class EnginePool:
         """With the pool's options, unless others are given."""
         if self.model.device.type == "cpu":
             limit_threads()
-        snapshot = interrupts.allowed(lambda: ModelSnapshot(self.model, config or self.config))  # it may build kernels
+        take = partial(ModelSnapshot, self.model, config or self.config, stacks_adapters=True)
+        snapshot = interrupts.allowed(take)  # it may build kernels
         session = Session(self, snapshot)
         try:
             yield session
@@ -66,9 +69,18 @@ class EnginePool:
 
     def acquire_now(self) -> Engine:
         """Without a session, for a user that outlives the thread which asks. It must `release` the engine."""
-        return self.acquire(ModelSnapshot(self.model, self.config))
+        return self.acquire(ModelSnapshot(self.model, self.config, stacks_adapters=True))
 
     def acquire(self, snapshot: ModelSnapshot) -> Engine:
+        try:
+            return self._acquire(snapshot)
+        except Unsupported as error:
+            if snapshot.adapters is None:
+                raise
+            snapshot.trace_adapters(f"with stacks of them {error}")
+        return self._acquire(snapshot)
+
+    def _acquire(self, snapshot: ModelSnapshot) -> Engine:
         key: list[object] = [snapshot.config.mode, snapshot.interference, snapshot.fingerprint.facts]
         key.append(snapshot.tapped_layers)
         with interrupts.deferred(), self._lock:
@@ -119,6 +131,15 @@ class Session:
             with interrupts.deferred():
                 self._engine = self._pool.acquire(self._snapshot)
         return self._engine
+
+    @property
+    def adapters(self) -> LoraAdapters | None:
+        """The model's, if each request can name its own. That is settled once the engine has been asked for."""
+        return self._snapshot.adapters
+
+    @property
+    def traced_adapters_reason(self) -> str | None:
+        return self._snapshot.traced_adapters_reason
 
     def warn_of_eager_steps(self, reason: str) -> None:
         """Once for a model and a reason. An engine whose step could not be compiled has warned by itself."""

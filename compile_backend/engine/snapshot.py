@@ -12,6 +12,7 @@ from accelerate_awq.config import EngineConfig
 from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.model_patches import hf_compat
+from accelerate_awq.model_patches.adapters import LoraAdapters, NotPlainLora
 from accelerate_awq.model_patches.layers.packed import PackedModule
 from accelerate_awq.model_patches.parallel import ranks
 
@@ -19,7 +20,7 @@ from accelerate_awq.model_patches.parallel import ranks
 class ModelSnapshot:
     """What takes time is read only when it is first needed."""
 
-    def __init__(self, model: PreTrainedModel, config: EngineConfig) -> None:
+    def __init__(self, model: PreTrainedModel, config: EngineConfig, stacks_adapters: bool = False) -> None:
         self.model = model
         self.config = config
         self._modules = all_modules(model)
@@ -28,7 +29,13 @@ class ModelSnapshot:
                 if module.int8 != config.int8_activations:
                     module.int8 = config.int8_activations
                 module.bind()
-        self.interference = _interference(model, self._modules)
+        self.adapters: LoraAdapters | None = None  # if they are a step's data
+        self.traced_adapters_reason: str | None = None  # why PEFT's own layers are traced instead
+        self.interference: str | None = None
+        if stacks_adapters:
+            self._read_adapters()
+        if self.adapters is None:
+            self.interference = _interference(model, self._modules)
         self._checksums: dict[int, int] = {}
 
     @property
@@ -43,7 +50,12 @@ class ModelSnapshot:
 
     @cached_property
     def fingerprint(self) -> Fingerprint:
-        return Fingerprint(self.model, self._modules)
+        """Of stacked adapters only the shapes count."""
+        if self.adapters is None:
+            return Fingerprint(self.model, self._modules)
+        fingerprint = Fingerprint(self.model, self.adapters.base_modules)
+        fingerprint.facts += self.adapters.shapes.items()
+        return fingerprint
 
     @cached_property
     def no_prefix_cache_reason(self) -> str | None:
@@ -72,6 +84,25 @@ class ModelSnapshot:
                 checksums = device_for(device).kernels.checksums(list(new.values()))
                 self._checksums.update(zip(new, checksums, strict=True))
         return [self._checksums[id(tensor)] for tensor in tensors]
+
+    def trace_adapters(self, reason: str) -> None:
+        """Leave the adapters to PEFT's own layers after all."""
+        self.adapters = None
+        self.traced_adapters_reason = reason
+        self.interference = _interference(self.model, self._modules)
+        for name in ("fingerprint", "no_prefix_cache_reason", "weights_hash"):
+            vars(self).pop(name, None)
+
+    def _read_adapters(self) -> None:
+        try:
+            adapters = LoraAdapters.of(self.model, self._modules)
+        except NotPlainLora as error:
+            self.traced_adapters_reason = str(error)
+            return
+        if adapters is not None:
+            others = [(path, module) for path, module in self._modules if path not in adapters.layers]
+            self.traced_adapters_reason = _interference(self.model, others)
+            self.adapters = adapters if self.traced_adapters_reason is None else None
 
 
 def _interference(model: PreTrainedModel, modules: list[tuple[str, nn.Module]]) -> str | None:

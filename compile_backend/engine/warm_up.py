@@ -51,7 +51,7 @@ class WarmUp:
         """Enough of them that the head gets its screen."""
         self._run([Sequence([0] * prompt_len, _GREEDY)])
 
-    def for_serving(self, cache_tokens: int | None, max_model_len: int | None, memory_share: float) -> int:
+    def for_serving(self, cache_tokens: int | None, max_model_len: int | None) -> int:
         context = self._decoder.context_length
         if max_model_len is not None and max_model_len > context:
             problem = f"--max-model-len is {max_model_len}, but the model's context is {context}."
@@ -68,7 +68,7 @@ class WarmUp:
             self._runner.cuda_graphs.clear()
         budget = None
         if cache_tokens is None:
-            budget = int(self._cache_budget(reserved) * memory_share)
+            budget = self._cache_budget(reserved)
             wanted_blocks = ceil_div(self._wanted_tokens(context, max_model_len), BLOCK_SIZE)
             text_blocks = min(wanted_blocks, self._sizer.text_blocks_within(budget, max_batch))
         else:

@@ -18,6 +18,7 @@ from transformers.generation.utils import GenerateDecoderOnlyOutput
 from accelerate_awq.custom_ops.runtime import interrupts
 from accelerate_awq.engine import Engine, NonFiniteLogits, Session, Unsupported
 from accelerate_awq.generation import fallback_reasons, rules
+from accelerate_awq.generation.adapter_names import check_adapter_names, name_adapters
 from accelerate_awq.generation.arguments import Arguments
 from accelerate_awq.generation.engine_loop import decode
 from accelerate_awq.generation.engine_rows import Prepared, Rows, make_rows
@@ -103,6 +104,7 @@ class GenerateCall:
             self._eager_reason = str(error)
         if self._eager_reason is not None:
             raise Unsupported(self._eager_reason)
+        check_adapter_names(self._session, len(call["input_ids"]))
         return self._session.engine
 
     def _sample(
@@ -130,6 +132,7 @@ class GenerateCall:
             return upstream(
                 model, input_ids, logits_processor, stopping_criteria, settings, synced_gpus, streamer, **model_kwargs
             )
+        name_adapters(self._session, rows.seqs)
         sequences = self._decode(rows, input_ids, settings, streamer, shows_cache)
         results: dict[str, Any] = {"sequences": sequences, CACHE_ARGUMENT: cache}
         return GenerateDecoderOnlyOutput(**results) if settings.return_dict_in_generate else sequences
@@ -185,6 +188,7 @@ class GenerateCall:
         except Unsupported as error:
             reason = str(error)
         else:
+            name_adapters(self._session, paged.seqs)
             output = compute_logits(engine, paged)
             if is_prompt:
                 self.stats.cached = sum(seq.stats.num_cached for seq in paged.seqs)

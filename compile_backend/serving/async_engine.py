@@ -1,4 +1,4 @@
-"""The thread that runs the engines, and the queues between it and the event loop."""
+"""The thread that runs the engine, and the queues between it and the event loop."""
 
 import asyncio
 import contextlib
@@ -36,8 +36,8 @@ class AsyncEngine:
 
     def __init__(self, worker: Worker, max_queue: int) -> None:
         self._worker = worker
-        self.metrics = Metrics(worker.engines)
-        self.room = max(engine.max_batch for engine in worker.engines.values()) + max_queue
+        self.metrics = Metrics(worker.engine, list(worker.adapters))
+        self.room = worker.engine.max_batch + max_queue
         self.failure: Exception | None = None  # after which nothing more can be answered
         self._open: dict[Sequence, _Open] = {}
         self._commands: queue.SimpleQueue[Commands | None] = queue.SimpleQueue()
@@ -46,8 +46,8 @@ class AsyncEngine:
     def load(self) -> int:
         return len(self._open)
 
-    def stats(self) -> list[EngineStats]:
-        return [engine.stats() for engine in self._worker.engines.values()]
+    def stats(self) -> EngineStats:
+        return self._worker.engine.stats()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -133,7 +133,7 @@ class AsyncEngine:
     def _take_commands(self) -> Commands | None:
         """All that has come, after a wait if there is no work. None once the server stops."""
         gathered = Commands()
-        waits = not self._worker.has_work
+        waits = not self._worker.engine.has_work
         while waits or not self._commands.empty():
             try:
                 commands = self._commands.get(timeout=_HEARTBEAT_SECONDS)

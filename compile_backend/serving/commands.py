@@ -1,4 +1,4 @@
-"""What the engines are told between two steps, and the plain data in which the first rank tells the others."""
+"""What the engine is told between two steps, and the plain data in which the first rank tells the others."""
 
 import base64
 from dataclasses import dataclass, field, replace

@@ -14,10 +14,11 @@ _LABEL = "model_name"
 
 
 class _EngineLoad(Collector):
-    """Reads the engines' own statistics whenever the metrics are asked for."""
+    """Reads the engine's own statistics whenever the metrics are asked for."""
 
-    def __init__(self, engines: dict[str, Engine]) -> None:
-        self._engines = engines
+    def __init__(self, engine: Engine, name: str) -> None:
+        self._engine = engine
+        self._name = name
 
     def collect(self) -> Iterator[Metric]:
         def gauge(name: str, meaning: str) -> GaugeMetricFamily:
@@ -30,22 +31,23 @@ class _EngineLoad(Collector):
         by_proposer = [_LABEL, "proposer"]
         drafted = CounterMetricFamily("vllm:spec_decode_num_draft_tokens", "Draft tokens checked.", labels=by_proposer)
         accepted = CounterMetricFamily("vllm:spec_decode_num_accepted_tokens", "Those accepted.", labels=by_proposer)
-        for name, engine in self._engines.items():
-            stats = engine.stats()
-            running.add_metric([name], stats.num_running)
-            waiting.add_metric([name], stats.num_waiting)
-            used.add_metric([name], stats.held_tokens / stats.cache_tokens)
-            preemptions.add_metric([name], stats.num_preemptions)
-            for proposer, counts in stats.acceptance.items():
-                drafted.add_metric([name, proposer], counts.num_drafted)
-                accepted.add_metric([name, proposer], counts.num_accepted)
+        name = self._name
+        stats = self._engine.stats()
+        running.add_metric([name], stats.num_running)
+        waiting.add_metric([name], stats.num_waiting)
+        used.add_metric([name], stats.held_tokens / stats.cache_tokens)
+        preemptions.add_metric([name], stats.num_preemptions)
+        for proposer, counts in stats.acceptance.items():
+            drafted.add_metric([name, proposer], counts.num_drafted)
+            accepted.add_metric([name, proposer], counts.num_accepted)
         yield from (running, waiting, used, preemptions, drafted, accepted)
 
 
 class Metrics:
-    def __init__(self, engines: dict[str, Engine]) -> None:
+    def __init__(self, engine: Engine, names: list[str]) -> None:
+        """The batch and the cache are shared with the adapters, and count under the model's name, the first."""
         self.registry = CollectorRegistry()
-        self.registry.register(_EngineLoad(engines))
+        self.registry.register(_EngineLoad(engine, names[0]))
         self.prompt_tokens = self._counter("prompt_tokens", "Tokens of prompts.")
         self.new_tokens = self._counter("generation_tokens", "Tokens of answers.")
         self.cache_queries = self._counter("prefix_cache_queries", "Prompt tokens looked up among cached prefixes.")
@@ -56,7 +58,7 @@ class Metrics:
         self.latency = self._histogram("e2e_request_latency_seconds", "From a request to its last token.", _SECONDS)
         self.prompt_lengths = self._histogram("request_prompt_tokens", "Tokens in a prompt.", _TOKENS)
         self.answer_lengths = self._histogram("request_generation_tokens", "Tokens in an answer.", _TOKENS)
-        for name in engines:
+        for name in names:
             for counter in (self.prompt_tokens, self.new_tokens, self.cache_queries, self.cache_hits):
                 counter.labels(name)  # so that it shows as 0
 

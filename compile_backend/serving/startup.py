@@ -2,18 +2,17 @@
 
 import socket
 import sys
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from accelerate_awq.custom_ops.weights.packing import ceil_div
 from accelerate_awq.engine import Engine, EnginePool, Unsupported
 from accelerate_awq.generation.config import ConfigReader
 from accelerate_awq.generation.image_prompts import ImagePrompts
-from accelerate_awq.serving.adapters import with_adapter
+from accelerate_awq.model_patches.adapters import BASE
+from accelerate_awq.serving.adapters import load_adapters
 from accelerate_awq.serving.http import server
 from accelerate_awq.serving.http.access import Access
 from accelerate_awq.serving.processing.image_reader import ImageReader
@@ -36,32 +35,34 @@ def run(
 ) -> None:
     """Serve until a signal comes. Under tensor parallel, only the first rank has a `listener`."""
     reader = ConfigReader(model, tokenizer=tokenizer, num_beams=1)
-    with ExitStack() as stack:
+    adapters = load_adapters(model, config.adapters)
+    pool: EnginePool = cast(Any, model).generate.engines
+    with pool.session() as session:
         try:
             reader.check()
-            engines = _open_engines(model, config, stack)
-            contexts = [
-                engine.warm_up_for_serving(config.max_model_len, memory_share=1 / (len(engines) - index))
-                for index, engine in enumerate(engines.values())
-            ]
+            engine = session.engine
+            if adapters and session.adapters is None:
+                raise Unsupported(f"its adapters cannot share a batch, because {session.traced_adapters_reason}")
+            engine.load_adapters(adapters.values())
+            context = engine.warm_up_for_serving(config.max_model_len)
         except Unsupported as error:
             raise ValueError(f"{config.name} cannot be served: {error}. Its `generate` still works.") from error
-        processor = RequestProcessor(list(engines), tokenizer, reader, engines[config.name].vocab_size, min(contexts))
+        models = {config.name: BASE if adapters else None, **adapters}
+        processor = RequestProcessor(list(models), tokenizer, reader, engine.vocab_size, context)
         if config.load_image_prompts is not None:
-            _open_images(processor, config.load_image_prompts, engines.values())
-        worker = Worker(engines, processor)
+            _open_images(processor, config.load_image_prompts, engine)
+        worker = Worker(engine, processor, models)
         if listener is None:
             server.follow(worker)
         else:
             server.lead(listener, processor, worker, config.max_queue, config.access)
 
 
-def _open_images(processor: RequestProcessor, load: Callable[[], ImagePrompts], engines: Collection[Engine]) -> None:
+def _open_images(processor: RequestProcessor, load: Callable[[], ImagePrompts], engine: Engine) -> None:
     """If that fails, text is still served."""
     try:
-        reader = ImageReader(load(), next(iter(engines)))
-        for engine in engines:
-            reader.warm_up(engine)
+        reader = ImageReader(load(), engine)
+        reader.warm_up(engine)
     except Unsupported as error:
         processor.no_images_reason = f"The compiled step does not take this model's: {error}."
         print(f"Warning: images will be refused. {processor.no_images_reason}", file=sys.stderr)
@@ -70,17 +71,3 @@ def _open_images(processor: RequestProcessor, load: Callable[[], ImagePrompts], 
         print(f"Warning: images will be refused. {error}", file=sys.stderr)
     else:
         processor.images = reader
-
-
-def _open_engines(model: Any, config: ServerConfig, stack: ExitStack) -> dict[str, Engine]:
-    """One for the model and one for each adapter, with equal parts of the cache."""
-    base: EnginePool = model.generate.engines
-    if base.config.cache_tokens is not None:
-        own_tokens = max(ceil_div(base.config.cache_tokens, 1 + len(config.adapters)), 16)
-        base.config = replace(base.config, cache_tokens=own_tokens)
-    sessions = {config.name: stack.enter_context(base.session())}  # which packs the weights for good
-    for name, path in config.adapters.items():
-        pool: EnginePool = with_adapter(model, path).generate.engines
-        pool.screens = base.screens  # one copy of the head
-        sessions[name] = stack.enter_context(pool.session())
-    return {name: session.engine for name, session in sessions.items()}

@@ -1,6 +1,6 @@
-"""The server's use of its engines. Every rank runs the same steps, from the commands that the first rank shares."""
+"""The server's use of its engine. Every rank runs the same steps, from the commands that the first rank shares."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from accelerate_awq.engine import Engine, Output, Sequence
 from accelerate_awq.model_patches.parallel import ranks
@@ -12,7 +12,6 @@ from accelerate_awq.serving.processing.request_processor import EngineRequest, R
 class _Choices:
     """The sequences of one request. The first that has not ended has the usual priority, and the others less."""
 
-    engine: Engine
     seqs: list[Sequence]
     is_paused: bool = False
 
@@ -22,21 +21,16 @@ class _Choices:
 
 
 class Worker:
-    """The model and each of its adapters have an engine. Those that have work take a step in turn."""
-
-    def __init__(self, engines: dict[str, Engine], processor: RequestProcessor) -> None:
-        self.engines = engines
-        self._is_tensor_parallel = any(engine.is_tensor_parallel for engine in engines.values())
+    def __init__(self, engine: Engine, processor: RequestProcessor, adapters: dict[str, str | None]) -> None:
+        """`adapters` has `Request.adapter` for each name that clients may ask for. The model's own is the first."""
+        self.engine = engine
+        self.adapters = adapters
         self._processor = processor
         self._by_id: dict[int, tuple[Sequence, _Choices]] = {}
 
-    @property
-    def has_work(self) -> bool:
-        return any(engine.has_work for engine in self.engines.values())
-
     def step(self, commands: Commands | None) -> list[Output] | None:
         """None, from the first rank, ends the work of all."""
-        if self._is_tensor_parallel:
+        if self.engine.is_tensor_parallel:
             commands = self._broadcast(commands)
         if commands is None:
             return None
@@ -45,18 +39,19 @@ class Worker:
         for ids, is_paused in commands.pauses:
             self._pause(ids, is_paused)
         self._abort(commands.aborts)
-        outputs = [output for engine in self.engines.values() if engine.has_work for output in engine.step()]
+        outputs = self.engine.step() if self.engine.has_work else []
         for output in outputs:
             if output.finish_reason is not None and output.seq.id in self._by_id:
                 self._promote(self._by_id[output.seq.id][1])
         return outputs
 
     def _add(self, request: EngineRequest) -> None:
-        choices = _Choices(self.engines[request.model], request.seqs)
+        choices = _Choices(request.seqs)
         for index, seq in enumerate(request.seqs):
+            seq.request = replace(seq.request, adapter=self.adapters[request.model])
             seq.priority = index  # so the further choices of several requests take turns
             self._by_id[seq.id] = seq, choices
-        choices.engine.add(request.seqs)
+        self.engine.add(request.seqs)
 
     def _pause(self, ids: list[int], is_paused: bool) -> None:
         choices = next((self._by_id[key][1] for key in ids if key in self._by_id), None)
@@ -64,9 +59,9 @@ class Worker:
             return
         choices.is_paused = is_paused
         if is_paused:
-            choices.engine.withdraw(choices.unfinished)
+            self.engine.withdraw(choices.unfinished)
         else:
-            choices.engine.add(choices.unfinished)
+            self.engine.add(choices.unfinished)
 
     def _abort(self, ids: list[int]) -> None:
         gone: dict[_Choices, list[Sequence]] = {}
@@ -75,13 +70,13 @@ class Worker:
                 seq, choices = self._by_id.pop(key)
                 gone.setdefault(choices, []).append(seq)
         for choices, seqs in gone.items():
-            choices.engine.abort(seqs)
+            self.engine.abort(seqs)
             self._promote(choices)
 
     def _promote(self, choices: _Choices) -> None:
         first = next(iter(choices.unfinished), None)
         if first is not None and first.priority:
-            choices.engine.set_priority(first, 0)
+            self.engine.set_priority(first, 0)
 
     def _broadcast(self, commands: Commands | None) -> Commands | None:
         """The first rank's."""

@@ -35,6 +35,7 @@ class ForwardBatch(NamedTuple):
     inputs_embeds: Tensor | None = None  # [tokens, features], in the place of `input_ids`
     images: ImageInputs | None = None
     uses_long_rope: Tensor | None = None  # bool [tokens], for a model with a `LongRope`
+    adapter_ids: Tensor | None = None  # int64 [tokens], for a model with stacks of LoRA adapters
 
     def named_tensors(self) -> Iterator[tuple[str, Tensor, tuple[int, ...]]]:
         """Each with the dimensions that vary from step to step."""

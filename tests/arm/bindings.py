@@ -131,10 +131,10 @@ def norm_gated(run, call):
 @binding
 def add_lora(run, call):
     parts = zip(call.bases, call.lora_a, call.lora_b, call.scalings, strict=True)
-    adapters = [(base, a, b, len(b), float(scaling)) for base, a, b, scaling in parts]
-    results = [with_width(call.x, len(b)) for b in (call.lora_b[:1] if call.activation else call.lora_b)]
-    inputs = (rows_of(call.x), len(call.lora_a[0]), norm_of(call, call.norm_weight), adapters)
-    run("add_lora", inputs, ACTIVATIONS.index(call.activation), list(map(Written, results)))
+    layers = [(base, a, b, b.shape[-2], float(scaling)) for base, a, b, scaling in parts]
+    results = [with_width(call.x, b.shape[-2]) for b in (call.lora_b[:1] if call.activation else call.lora_b)]
+    inputs = (rows_of(call.x), call.lora_a[0].shape[-2], norm_of(call, call.norm_weight), layers)
+    run("add_lora", inputs, ACTIVATIONS.index(call.activation), list(map(Written, results)), call.adapter_ids)
     return results
 
 

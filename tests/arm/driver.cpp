@@ -54,7 +54,7 @@ class Call {
 
   Norm norm() { return {floats(), number(), number()}; }
   Linear linear() { return {floats(), array<uint32_t>(), floats(), array<uint8_t>(), floats(), integer()}; }
-  Adapter adapter() { return {floats(), floats(), floats(), integer(), number()}; }
+  AdaptedLayer adapted_layer() { return {floats(), floats(), floats(), integer(), number()}; }
   Activation activation() { return Activation(integer()); }
   Sequences sequences() { return {integer(), array<int32_t>(), array<int32_t>(), array<int32_t>()}; }
 
@@ -96,7 +96,8 @@ void call_route(Call& in) { route({in.floats(), in.floats(), in.array<int64_t>()
 void call_mix(Call& in) { mix({in.floats(), in.floats(), in.floats(), in.integer(), in.integer(), in.integer()}); }
 
 void call_add_lora(Call& in) {
-  add_lora({in.floats(), in.integer(), in.integer(), in.integer(), in.norm(), in.list(&Call::adapter), in.activation(), in.list(&Call::floats)});
+  add_lora({in.floats(), in.integer(), in.integer(), in.integer(), in.norm(), in.list(&Call::adapted_layer), in.activation(),
+            in.list(&Call::floats), in.array<int64_t>()});
 }
 
 void call_screen(Call& in) {

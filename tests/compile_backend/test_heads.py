@@ -15,6 +15,9 @@ from transformers import (
 )
 
 from accelerate_awq import accelerate_awq, explain, load, quantize
+from accelerate_awq.compiler import backend
+from accelerate_awq.compiler.passes import run_passes
+from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.model_patches.errors import CheckpointError
 from accelerate_awq.model_patches.layers.linear import awq_layers
@@ -105,6 +108,21 @@ def test_a_fused_forward_follows_the_model_and_says_when_it_is_eager(folders):
         torch.testing.assert_close(output(model), -before, atol=2e-3, rtol=0)
     output(model)  # with no second warning
     assert "forward is eager, because norm has a forward hook" in explain(model)
+
+
+def test_a_graph_that_is_wrong_fails_its_self_check_and_is_never_used(folders, monkeypatch):
+    def forgetting_a_residual(graph):
+        run_passes(graph)
+        node = graph.find_nodes(op="call_function", target=ops.linear_residual)[0]
+        node.update_arg(1, node.args[0])
+
+    monkeypatch.setattr(backend, "run_passes", forgetting_a_residual)
+    model = classifier(folders / "awq")
+    expected = output(twin_of(model))
+    with pytest.warns(FallbackWarning, match="in its self-check the graph gave hidden states that are .*% off"):
+        torch.testing.assert_close(output(accelerate_awq(model)), expected, atol=2e-3, rtol=0)
+    torch.testing.assert_close(output(model), expected, atol=2e-3, rtol=0)
+    assert "forward is eager, because in its self-check" in explain(model)
 
 
 def test_a_classifier_trains_with_lora_is_saved_and_loads_again(folders, tmp_path):

@@ -76,7 +76,8 @@ def test_an_adapter_on_all_layers_undoes_no_fusion(qwen, dtype, tolerance):
     assert qwen.continues(qwen.model)
     found, plain = summary(model), summary(qwen.model)
     assert found.ops == {"norm_linears": 5, "paged_attention": 2, "linear_residual": 4, "add_lora": 8}
-    assert found.fused_calls <= plain.fused_calls + 8 + 12 + 4  # add_lora, its results, and those of gate and up
+    # add_lora, its results, those of gate and up, and picking the adapters of the rows that need logits
+    assert found.fused_calls <= plain.fused_calls + 8 + 12 + 4 + 1
     assert found.is_batch_invariant or dtype == torch.float32
     assert explain(model).endswith("fallbacks    none")
 

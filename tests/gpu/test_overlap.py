@@ -141,7 +141,7 @@ def test_a_server_that_pre_empts_and_loses_clients_gives_the_solo_answers(model)
 
     solo, seqs = [complete(model, [seq])[0] for seq in requests()], requests()
     with open_engine(accelerate_awq(model), cache_tokens=12 * 16) as engine:
-        worker, streamed = Worker({"": engine}, None), {seq: [] for seq in seqs}
+        worker, streamed = Worker(engine, None, {"": None}), {seq: [] for seq in seqs}
         arrivals, steps = [EngineRequest("", [seq], {}) for seq in seqs], 0
         while arrivals or not all(seq.finish_reason for seq in seqs):
             steps += 1

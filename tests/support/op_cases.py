@@ -40,7 +40,8 @@ def cases(draw, op, device, layout, dense=False, most_rows=400, most_outputs=150
         activation = draw(st.sampled_from([None, None, *sorted(ACTIVATIONS)]))
         widths = [outputs] * 2 if activation else draw(st.lists(st.integers(1, most_outputs), min_size=1, max_size=3))
         rank = draw(st.sampled_from([16, 8, 1, 5, 35]))
-        return samples.add_lora(rows, inputs, widths, rank, draw(OFFSETS), activation, draw(st.booleans()))
+        adapters = draw(st.sampled_from([3, None, 1]))
+        return samples.add_lora(rows, inputs, widths, rank, draw(OFFSETS), activation, draw(st.booleans()), adapters)
     if op == "rms_norm":
         return samples.rms_norm(rows, inputs, draw(OFFSETS) or 0.0, draw(st.booleans()))
     if op == "penalize":

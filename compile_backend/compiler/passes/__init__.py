@@ -9,6 +9,7 @@ from accelerate_awq.compiler.passes.lora import (
     add_residuals_before_lora,
     fuse_lora,
     fuse_lora_gates,
+    fuse_lora_norms,
     fuse_lora_shared_inputs,
 )
 from accelerate_awq.compiler.passes.norm import fuse_norm_residuals, fuse_norms, fuse_unweighted_norms
@@ -27,6 +28,7 @@ PASSES = (
     fuse_attention,
     select_before_norm,
     fuse_lora,
+    fuse_lora_norms,
     fuse_lora_gates,
     add_residuals_before_lora,
     fuse_routers,

@@ -19,7 +19,7 @@ _MAX_RANK = 256  # beyond it, two plain matrix products are the better kernel
 
 
 def fuse_lora(graph: Graph) -> None:
-    """Each update takes a copy of the norm before it, which leaves that norm to the layers alone."""
+    """Where PEFT's own layers were traced. Ours, which take an adapter for each row, call the op themselves."""
     for node in graph.nodes:
         for base, update in m.operands(node, "add"):
             if not (found := _update(update)) or not m.is_tensor(base):
@@ -29,9 +29,21 @@ def fuse_lora(graph: Graph) -> None:
                 result = next(iter(node.users))
             fits = m.same_shape(m.value(base).shape, m.value(update).shape) and m.value(x).dtype == m.value(base).dtype
             if fits and m.alike(m.value(result), m.value(base)) and not needs_gradient(result):
-                start = m.call(x).args[:4] if is_plain_norm(x) else (x, None, 0.0, 0.0)
-                fuse_many([result], ops.add_lora, (*start, [base], [a], [b], [scaling], None), at=result)
+                arguments = x, None, 0.0, 0.0, [base], [a], [b], [scaling], None, None
+                fuse_many([result], ops.add_lora, arguments, at=result)
             break
+
+
+def fuse_lora_norms(graph: Graph) -> None:
+    """Each update takes a copy of the norm before it, which leaves that norm to the layers alone."""
+    for node in graph.nodes:
+        call = _single(node)
+        if call is None or call.norm_weight is not None or not is_plain_norm(norm := m.source(call.x)):
+            continue
+        own = m.call(norm)
+        arguments = call.replace(x=own.x, norm_weight=own.weight, eps=own.eps, offset=own.offset)
+        if can_fuse([node], arguments, node, writes=[norm]):  # nothing may have changed the norm's input since
+            replace_many([node], ops.add_lora, arguments, at=node)
 
 
 def add_residuals_before_lora(graph: Graph) -> None:
@@ -92,7 +104,7 @@ def _single(node: Any) -> OpCall | None:
 def _kind(call: OpCall) -> tuple[Any, ...]:
     """What updates must have in common to share an op."""
     weight = m.value(call.lora_a[0])
-    return call.x, call.norm_weight, call.eps, call.offset, len(weight), weight.dtype
+    return call.x, call.norm_weight, call.eps, call.offset, weight.shape[-2], weight.dtype, call.adapter_ids
 
 
 def _joined(calls: Sequence[OpCall], activation: str | None) -> tuple[Any, ...]:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from accelerate_awq.custom_ops.ops.add_lora import NO_ADAPTER
 from accelerate_awq.engine.execution.buffers import Buffers
 from accelerate_awq.engine.execution.shapes import BatchShape
 from accelerate_awq.engine.kv_cache.manager import CacheManager, InputSpecs
@@ -16,7 +17,12 @@ class InputBuffers:
     """A `ForwardBatch` of one shape, at fixed addresses."""
 
     def __init__(
-        self, shape: BatchShape, managers: list[CacheManager], device: torch.device, long_rope: LongRope | None = None
+        self,
+        shape: BatchShape,
+        managers: list[CacheManager],
+        device: torch.device,
+        long_rope: LongRope | None = None,
+        has_adapters: bool = False,
     ) -> None:
         self.shape = shape
         self._managers = managers
@@ -31,6 +37,8 @@ class InputBuffers:
         }
         if long_rope is not None:
             specs["uses_long_rope"] = (shape.tokens,), torch.bool
+        if has_adapters:
+            specs["adapter_ids"] = (shape.tokens,), torch.int64
         groups = [manager.input_specs(shape.tokens, shape.seqs, shape.width) for manager in managers]
         for index, group in enumerate(groups):
             specs |= {f"{index} {name}": spec for name, spec in group.items()}
@@ -47,6 +55,7 @@ class InputBuffers:
             query_start_loc=tensors["query_start_loc"],
             groups=tuple({name: tensors[f"{index} {name}"] for name in own} for index, own in enumerate(groups)),
             uses_long_rope=tensors.get("uses_long_rope"),
+            adapter_ids=tensors.get("adapter_ids"),
         )
 
     def fill(self, batch: list[Scheduled]) -> None:
@@ -81,6 +90,8 @@ class InputBuffers:
         arrays["query_start_loc"][:] = starts
         if self._long_rope is not None:
             mark_long_tokens(batch, self._long_rope, arrays["positions"], arrays["uses_long_rope"])
+        if "adapter_ids" in arrays:
+            _write_adapters(arrays["adapter_ids"], batch, starts)
         for manager, own_arrays in zip(self._managers, self._group_arrays, strict=True):
             manager.fill_inputs(batch, own_arrays)
         self._storage.send()
@@ -96,6 +107,13 @@ class InputBuffers:
 def placeholder(row: int) -> int:
     """A negative id, which the op `feed` replaces on the device by the token that the last step chose in this row."""
     return -1 - row
+
+
+def _write_adapters(target: np.ndarray, batch: list[Scheduled], starts: list[int]) -> None:
+    for item, start, stop in zip(batch, starts, starts[1:], strict=False):
+        assert item.seq.adapter is not None
+        target[start:stop] = item.seq.adapter.number
+    target[starts[len(batch)] :] = NO_ADAPTER
 
 
 def _write(target: np.ndarray, values: list[int]) -> None:

@@ -48,6 +48,7 @@ class ModelRunner:
         self._inputs: dict[BatchShape, InputBuffers] = {}
         self._captured_inputs: dict[BatchShape, InputBuffers] = {}  # CUDA graphs hold their addresses
         model.cache.before_moving.append(self._bound.clear)
+        model.adapters.before_moving.append(self._bound.clear)
 
     def reset(self) -> None:
         """Let go of the weights, the cache and the sequences, which may have changed by the next step."""
@@ -151,7 +152,9 @@ class ModelRunner:
         if inputs is None:
             if len(self._inputs) >= _MAX_SHAPES:
                 self._inputs.clear()
-            inputs = InputBuffers(shape, self._managers, self.model.decoder.device, self.model.decoder.long_rope)
+            decoder = self.model.decoder
+            has_adapters = bool(self.model.adapters.stacks)
+            inputs = InputBuffers(shape, self._managers, decoder.device, decoder.long_rope, has_adapters)
             self._inputs[shape] = inputs
         return inputs
 

@@ -15,6 +15,7 @@ from accelerate_awq.compiler.tracing import CaptureError
 from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime import fallback_log
+from accelerate_awq.engine.adapter_slots import AdapterSlots
 from accelerate_awq.engine.execution.lm_head import LMHead
 from accelerate_awq.model_patches.images.step import with_image_inputs
 from accelerate_awq.model_patches.images.tower import decoder_path
@@ -23,6 +24,7 @@ from accelerate_awq.model_patches.paged.decoder import Decoder, SelectingHead
 from accelerate_awq.model_patches.paged.dynamic_rope import frequencies_at
 from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
 from accelerate_awq.model_patches.paged.kv_cache import KVCache, LayerCache
+from accelerate_awq.model_patches.paged.lora import CurrentBatch, with_stacks
 from accelerate_awq.model_patches.paged.taps import Taps, with_taps
 from accelerate_awq.model_patches.parallel import ranks
 
@@ -46,9 +48,12 @@ class Forward(NamedTuple):
 class PagedModel:
     """For one structure of a model. Its weights are lent with `bind`, so that the model is free to drop them."""
 
-    def __init__(self, decoder: Decoder, cache: KVCache, mode: str, fingerprint: Fingerprint) -> None:
+    def __init__(
+        self, decoder: Decoder, cache: KVCache, mode: str, fingerprint: Fingerprint, adapters: AdapterSlots
+    ) -> None:
         self.decoder = decoder
         self.cache = cache
+        self.adapters = adapters
         self.mode = mode
         self.is_tensor_parallel = ranks.is_tensor_parallel(decoder.model)
         # `preparation.py` settles these:
@@ -67,6 +72,7 @@ class PagedModel:
         self._disk_key = "-".join(map(str, (fingerprint.key, *tapped_layers))) if is_saved else None
         frequencies = decoder.long_rope.frequencies(decoder.device) if decoder.long_rope else self._frequencies_at(0)
         self._frequencies = {name: x.clone() for name, x in frequencies.items()}
+        self._current = CurrentBatch()
         self.bind(fingerprint.tensors)
 
     @property
@@ -136,6 +142,9 @@ class PagedModel:
         for name, tensor, dim in self.cache.named_tensors():
             tensors[name] = tensor
             varying[name] = (dim,)
+        for name, tensor in self.adapters.named_tensors():
+            tensors[name] = tensor
+            varying[name] = (0,)
         graph = self._functions[function, kind].graph_for(tensors, varying, partial(self._arguments, batch))
         if graph.compiled.failure is not None:
             fallback_log.record(self, f"the step is called directly, because {graph.compiled.failure}")
@@ -147,6 +156,7 @@ class PagedModel:
     def _arguments(self, batch: ForwardBatch) -> tuple[PreTrainedModel, list[LayerCache], ForwardBatch]:
         if self._proxy is None:
             model, head = self.decoder.proxy(self._frequencies)
+            model = with_stacks(model, self.adapters.stacks, self._current)
             if self.own_attention_reason is None:
                 model = attention.with_paged_attention(model)
             if self.taps is not None:
@@ -154,6 +164,7 @@ class PagedModel:
             self._proxy = model, head
         model, head = self._proxy
         head.logits_indices = batch.logits_indices
+        self._current.batch = batch
         if self.taps is not None:
             self.taps.slot_mapping = batch.groups[0]["slot_mapping"]
         if self.decoder.long_rope is not None and batch.uses_long_rope is not None:

@@ -4,24 +4,24 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from accelerate_awq.compiler.backend import replays_graphs, uses_inductor
-from accelerate_awq.compiler.fingerprint import Fingerprint
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.custom_ops.runtime.notices import first_line
 from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.custom_ops.tuning.tuner import passing_shapes
+from accelerate_awq.engine.adapter_slots import AdapterSlots
 from accelerate_awq.engine.errors import DEVICE_FAULT_HINT, Unsupported
 from accelerate_awq.engine.execution.cuda_graphs import CudaGraphRunner
 from accelerate_awq.engine.execution.executor import split_into_passes
 from accelerate_awq.engine.execution.model_runner import ModelRunner
 from accelerate_awq.engine.execution.paged_model import PagedModel
 from accelerate_awq.engine.execution.probe import Probe, without_tuning
-from accelerate_awq.engine.execution.rounding import Rounding, relative_errors
+from accelerate_awq.engine.execution.rounding import Rounding, relative_errors, tolerance
 from accelerate_awq.engine.kv_cache.coordinator import CacheCoordinator
 from accelerate_awq.engine.sequence import Sequence
+from accelerate_awq.engine.snapshot import ModelSnapshot
 from accelerate_awq.engine.step import Scheduled
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.paged.decoder import Decoder
@@ -30,23 +30,20 @@ from accelerate_awq.model_patches.paged.taps import TappedStatesSpec, Taps
 from accelerate_awq.model_patches.parallel import ranks
 
 _FIRST_BLOCKS = 7  # unlike any other size in the first step, which Dynamo traces
-# Rounding grows from layer to layer, so logits get a wide margin, as a share of their norm.
-_TOLERANCES = {torch.float16: 0.1, torch.bfloat16: 0.25}
-_FINE_TOLERANCE = 0.01
 _POSITIONS = [1, 2, 0, 1, 3, 2]  # in the text, of the rows of `_two_steps`
 
 
 class Preparation:
     """Each way of running the model is checked against the probe before it is chosen."""
 
-    def __init__(
-        self, model: PreTrainedModel, mode: str, fingerprint: Fingerprint, tapped_layers: tuple[int, ...] = ()
-    ) -> None:
+    def __init__(self, snapshot: ModelSnapshot, tapped_layers: tuple[int, ...] = ()) -> None:
+        self._snapshot = snapshot
+        model = snapshot.model
         decoder = Decoder(model)
         self._probe = Probe.of(decoder)
         self.vocab_size = self._probe.logits.shape[1]
         cache = KVCache(self._probe.specs, _FIRST_BLOCKS, model.device, TappedStatesSpec.of(model, tapped_layers))
-        self.model = PagedModel(decoder, cache, mode, fingerprint)
+        self.model = PagedModel(decoder, cache, snapshot.config.mode, snapshot.fingerprint, AdapterSlots(snapshot))
         if cache.tapped is not None:
             self.model.taps = Taps(tapped_layers, cache.tapped.tensors)
         self.cache = CacheCoordinator(self.model.cache, self.model.is_tensor_parallel)
@@ -100,7 +97,7 @@ class Preparation:
         deviation = None
         try:
             error = float(relative_errors(self._logits(self._probe.token_ids), expected).max())
-            if expected.isfinite().all() and not error <= _TOLERANCES.get(decoder.dtype, _FINE_TOLERANCE):
+            if expected.isfinite().all() and not error <= tolerance(decoder.dtype):
                 deviation = f"gave logits that are {error:.0%} off"
         except torch.OutOfMemoryError:
             raise
@@ -144,6 +141,7 @@ class Preparation:
         """The logits of two prompts of unequal lengths in one step, and then of a token of each."""
         long = Sequence(token_ids)
         short = Sequence(token_ids)
+        self.model.adapters.assign([long, short], self._snapshot)
         self.cache.attach(long)
         self.cache.attach(short)
         prefill = [Scheduled(long, 0, 3, 2), Scheduled(short, 0, 2, 2)]

@@ -14,6 +14,8 @@ from accelerate_awq.model_patches.paged.decoder import Decoder
 from accelerate_awq.model_patches.quantize.blocks import in_float32
 from accelerate_awq.model_patches.training import for_inference
 
+_TOLERANCES = {torch.float16: 0.1, torch.bfloat16: 0.25}
+_FINE_TOLERANCE = 0.01
 _NUM_TEXTS = 5
 _MARGIN = 3.0  # times the model's own mean error
 _MAX_ERROR = 0.5  # however unstable the model is: logits that are all zero have an error of 1
@@ -40,6 +42,11 @@ class Rounding:
         errors = relative_errors(logits, self.float32_logits[:, positions])
         worst = float(errors.median(dim=0).values.max())
         return worst <= _MARGIN * self.mean_error and worst <= _MAX_ERROR
+
+
+def tolerance(dtype: torch.dtype) -> float:
+    """Rounding grows from layer to layer, so a model's results get a wide margin, as a share of their norm."""
+    return _TOLERANCES.get(dtype, _FINE_TOLERANCE)
 
 
 def relative_errors(actual: Tensor, expected: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from accelerate_awq.compiler.backend import replays_graphs
 from accelerate_awq.config import EngineConfig
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime import fallback_log
+from accelerate_awq.engine.adapter_slots import AdapterSlots
 from accelerate_awq.engine.errors import Unsupported
 from accelerate_awq.engine.execution.cuda_graphs import CudaGraphRunner
 from accelerate_awq.engine.execution.model_runner import ModelRunner
@@ -42,7 +43,7 @@ class PreparedDrafter:
             self._runner = _runner_over(target_cache, snapshot)
             self.cache = TargetCache()
         else:
-            prepared = Preparation(network.model, self._config.mode, snapshot.fingerprint)
+            prepared = Preparation(snapshot)
             prepared.run(None)
             self._runner = prepared.runner
             self.cache = OwnCache(prepared.cache, self.is_head)
@@ -81,7 +82,7 @@ def _follow(drafter: Drafter, target: Decoder) -> None:
 def _runner_over(cache: CacheCoordinator, snapshot: ModelSnapshot) -> ModelRunner:
     """Such a model cannot run by itself, so there is no probe to check it against."""
     mode = snapshot.config.mode
-    model = PagedModel(Decoder(snapshot.model), cache.cache, mode, snapshot.fingerprint)
+    model = PagedModel(Decoder(snapshot.model), cache.cache, mode, snapshot.fingerprint, AdapterSlots(snapshot))
     model.eager_reason = None
     runner = ModelRunner(model, cache.managers)
     if replays_graphs(device_for(model.decoder.device), mode):

@@ -118,8 +118,8 @@ def create_app(processor: RequestProcessor, service: AsyncEngine, access: Access
         if service.failure is not None:
             service.check_room(1)
         stats = service.stats()
-        used = max(own.held_tokens / own.cache_tokens for own in stats)
-        preemptions = sum(own.num_preemptions for own in stats)
+        used = stats.held_tokens / stats.cache_tokens
+        preemptions = stats.num_preemptions
         return JSONResponse({"status": "ok", "requests": service.load, "cache_used": used, "preemptions": preemptions})
 
     @app.get("/metrics")

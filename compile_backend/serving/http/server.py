@@ -40,9 +40,8 @@ def bind(host: str, port: int) -> socket.socket:
 def lead(listener: socket.socket, processor: RequestProcessor, worker: Worker, max_queue: int, access: Access) -> None:
     release_team()
     host, port = listener.getsockname()[:2]
-    for name, engine in worker.engines.items():
-        if engine.eager_reason is not None:
-            print(f"Warning: the steps of {name} run eagerly, because {engine.eager_reason}.", file=sys.stderr)
+    if (reason := worker.engine.eager_reason) is not None:
+        print(f"Warning: the steps of {processor.names[0]} run eagerly, because {reason}.", file=sys.stderr)
     if not access.api_keys and not ip_address(host).is_loopback:
         print("Warning: other hosts can reach this server, and it has no --api-key.", file=sys.stderr)
     service = AsyncEngine(worker, max_queue)

@@ -89,8 +89,8 @@ struct Mixing {
   int64_t tokens, k, width;
 };
 
-struct Adapter {
-  Floats base, a, b;  // [rows, outputs], [rank, inputs] and [outputs, rank]
+struct AdaptedLayer {
+  Floats base, a, b;  // [rows, outputs], [adapters, rank, inputs] and [adapters, outputs, rank]
   int64_t outputs;
   float scaling;
 };
@@ -100,9 +100,10 @@ struct LowRank {
   Floats x;  // [rows, inputs]
   int64_t rows, inputs, rank;
   Norm norm;
-  std::vector<Adapter> adapters;
+  std::vector<AdaptedLayer> layers;
   Activation activation;
   std::vector<Floats> results;
+  const int64_t* adapter_ids;  // for each row, and negative for none. Without them all rows take the first
 };
 
 // What a rounded cache knows of a layer's keys.

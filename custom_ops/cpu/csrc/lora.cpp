@@ -1,4 +1,6 @@
 // Low-rank updates of up to a few layers on one input. A row's sums have one order, whatever other rows there are.
+#include <numeric>
+
 #include "simd.h"
 
 namespace awq {
@@ -45,69 +47,119 @@ void turn_tile(void* b, int64_t rank, int64_t count, float* columns) {
   else turn([&](int64_t row, int64_t j) { return prefetch(row, j), load({b, T}, std::min(row, count - 1) * rank + j, rank - j); });
 }
 
-}  // namespace
+int64_t adapter_of(const LowRank& job, int64_t row) { return job.adapter_ids ? job.adapter_ids[row] : 0; }
 
-void add_lora(const LowRank& job) {
-  const int64_t layers = job.adapters.size(), width = layers * job.rank, stride = round_up(job.inputs, 16) + 16;
-  const int64_t slab = std::min(job.rows, kStagedRows), blocks = round_up(job.rank, kRanks) / kRanks;
-  const bool gated = job.activation != Activation::none;
-  const auto tiles_in = [&](size_t result) { return round_up(job.adapters[result].outputs, kTile) / kTile; };
+// The rows of a slab, from `begin` to `end`, that have one adapter. Its weights are read once for all of them.
+struct Group {
+  int64_t adapter, begin, end;
+};
+
+// Rows that are staged together, in the order of their adapters.
+struct Slab {
+  const int64_t* rows;  // their places in the input
+  int64_t count;
+  std::vector<Group> groups;
+  float* low;  // [count, layers, rank]
+
+  Slab(const LowRank& job, const int64_t* rows, int64_t count, float* low) : rows(rows), count(count), low(low) {
+    for (int64_t row = 0; row < count; ++row) {
+      const int64_t adapter = adapter_of(job, rows[row]);
+      if (groups.empty() || groups.back().adapter != adapter) groups.push_back({adapter, row, row});
+      ++groups.back().end;
+    }
+  }
+};
+
+// Fills `slab.low`. `shared` has room for the slab's inputs, `stride` apart.
+void shrink(const LowRank& job, const Slab& slab, float* shared, int64_t stride) {
+  const int64_t layers = job.layers.size(), width = layers * job.rank, blocks = round_up(job.rank, kRanks) / kRanks;
+  const auto adapted = std::find_if(slab.groups.begin(), slab.groups.end(), [](const Group& group) { return group.adapter >= 0; });
+  if (adapted == slab.groups.end()) return;
+  const auto stage = [&](float* x, int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      widen(job.x + slab.rows[row] * job.inputs, x + row * stride, job.inputs);
+      normalize(x + row * stride, job.inputs, job.norm);
+      std::fill(x + row * stride + job.inputs, x + (row + 1) * stride, 0.f);
+    }
+  };
+  const bool is_shared = slab.count > kRows;  // a few rows are sooner staged by each thread than fetched from another's cache
+  if (is_shared) parallel(slab.count, kRows, [&](int64_t begin, int64_t end) { stage(shared, begin, end); });
+  parallel((slab.groups.end() - adapted) * layers * blocks, 1, [&](int64_t begin, int64_t end) {
+    const Scratch unshared(is_shared ? 0 : slab.count * stride);
+    float* x = is_shared ? shared : unshared.get();
+    if (!is_shared) stage(x, 0, slab.count);
+    for (int64_t task = begin; task < end; ++task) {
+      const Group& group = adapted[task / blocks / layers];
+      const int64_t layer = task / blocks % layers, j = task % blocks * kRanks;
+      const AdaptedLayer& own = job.layers[layer];
+      const Floats a = own.a + (group.adapter * job.rank + j) * job.inputs;
+      for (int64_t row = group.begin; row < group.end;) {
+        const int64_t left = group.end - row, taken = left >= kRows ? kRows : left >= 2 ? 2 : 1;
+        const auto block = taken == kRows ? shrink_block<kRows> : taken == 2 ? shrink_block<2> : shrink_block<1>;
+        block(x + row * stride, stride, a, job.inputs, job.rank - j, own.scaling, slab.low + row * width + layer * job.rank + j, width);
+        row += taken;
+      }
+    }
+  });
+}
+
+// One tile of one result, for a group's rows. `columns` has room for two tiles of B, `size` apart.
+void expand_tile(const LowRank& job, const Slab& slab, const Group& group, int64_t result, int64_t tile, float* columns, int64_t size) {
+  const int64_t width = job.layers.size() * job.rank, outputs = job.layers[result].outputs;
+  const int64_t count = std::min<int64_t>(kTile, outputs - tile * kTile);
+  const bool gated = job.activation != Activation::none, is_adapted = group.adapter >= 0;
+  for (int side = 0; is_adapted && side <= gated; ++side) {
+    const AdaptedLayer& own = job.layers[result + side];
+    const Floats b = own.b + (group.adapter * outputs + tile * kTile) * job.rank;
+    __builtin_prefetch((own.base + (slab.rows[group.begin] * outputs + (tile + 1) * kTile)).data);
+    AWQ_TYPED(turn_tile, b)(b.data, job.rank, count, columns + side * size);
+  }
+  for (int64_t row = group.begin; row < group.end; ++row) {
+    const int64_t at = slab.rows[row] * outputs + tile * kTile;
+    const auto updated = [&](int side, Vec (&sums)[1][kTileVectors]) __attribute__((always_inline)) {
+      if (is_adapted) gemm_block(slab.low + row * width + (result + side) * job.rank, 0, columns + side * size, kTile, job.rank, sums);
+      AWQ_UNROLL for (int v = 0; v < kTileVectors; ++v)
+        if (v * kLanes < count) sums[0][v] += load(job.layers[result + side].base, at + v * kLanes, count - v * kLanes);
+    };
+    Vec out[1][kTileVectors] = {}, up[1][kTileVectors] = {};
+    updated(0, out);
+    if (gated) updated(1, up);
+    AWQ_UNROLL for (int v = 0; v < kTileVectors; ++v)
+      if (v * kLanes < count)
+        store(job.results[result], at + v * kLanes, count - v * kLanes, gated ? activate(out[0][v], job.activation) * up[0][v] : out[0][v]);
+  }
+}
+
+void expand(const LowRank& job, const Slab& slab) {
+  const auto tiles_in = [&](size_t result) { return round_up(job.layers[result].outputs, kTile) / kTile; };
   int64_t tiles = 0;
   for (size_t result = 0; result < job.results.size(); ++result) tiles += tiles_in(result);
-  const Scratch scratch(slab * (stride + width));
-  float *shared = scratch.get(), *low = shared + slab * stride;
-
-  for (int64_t first = 0; first < job.rows; first += slab) {
-    const int64_t rows = std::min(slab, job.rows - first);
-    const auto stage = [&](float* x, int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) {
-        widen(job.x + (first + row) * job.inputs, x + row * stride, job.inputs);
-        normalize(x + row * stride, job.inputs, job.norm);
-        std::fill(x + row * stride + job.inputs, x + (row + 1) * stride, 0.f);
-      }
-    };
-    const bool is_shared = rows > kRows;  // a few rows are sooner staged by each thread than fetched from another's cache
-    if (is_shared) parallel(rows, kRows, [&](int64_t begin, int64_t end) { stage(shared, begin, end); });
-    parallel(layers * blocks, 1, [&](int64_t begin, int64_t end) {
-      const Scratch unshared(is_shared ? 0 : rows * stride);
-      float* x = is_shared ? shared : unshared.get();
-      if (!is_shared) stage(x, 0, rows);
-      for (int64_t task = begin; task < end; ++task) {
-        const Adapter& own = job.adapters[task / blocks];
-        const int64_t j = task % blocks * kRanks;
-        for (int64_t row = 0; row < rows; row += rows - row >= kRows ? kRows : 1)
-          (rows - row >= kRows ? shrink_block<kRows> : shrink_block<1>)(x + row * stride, stride, own.a + j * job.inputs, job.inputs, job.rank - j,
-                                                                        own.scaling, low + row * width + task / blocks * job.rank + j, width);
-      }
-    });
-    parallel(tiles, 1, [&](int64_t begin, int64_t end) {
-      const int64_t size = round_up(job.rank, kLanes) * kTile;
-      const Scratch columns(2 * size);
+  parallel(tiles, 1, [&](int64_t begin, int64_t end) {
+    const int64_t size = round_up(job.rank, kLanes) * kTile;
+    const Scratch columns(2 * size);
+    for (const Group& group : slab.groups)
       for (int64_t task = begin; task < end; ++task) {
         int64_t result = 0, tile = task;
         while (tile >= tiles_in(result)) tile -= tiles_in(result++);
-        const int64_t outputs = job.adapters[result].outputs, count = std::min<int64_t>(kTile, outputs - tile * kTile);
-        for (int side = 0; side <= gated; ++side) {
-          const Floats b = job.adapters[result + side].b + tile * kTile * job.rank;
-          __builtin_prefetch((job.adapters[result + side].base + (first * outputs + (tile + 1) * kTile)).data);
-          AWQ_TYPED(turn_tile, b)(b.data, job.rank, count, columns.get() + side * size);
-        }
-        for (int64_t row = 0; row < rows; ++row) {
-          const int64_t at = (first + row) * outputs + tile * kTile;
-          const auto updated = [&](int side, Vec (&sums)[1][kTileVectors]) __attribute__((always_inline)) {
-            gemm_block(low + row * width + (result + side) * job.rank, 0, columns.get() + side * size, kTile, job.rank, sums);
-            AWQ_UNROLL for (int v = 0; v < kTileVectors; ++v)
-              if (v * kLanes < count) sums[0][v] += load(job.adapters[result + side].base, at + v * kLanes, count - v * kLanes);
-          };
-          Vec out[1][kTileVectors] = {}, up[1][kTileVectors] = {};
-          updated(0, out);
-          if (gated) updated(1, up);
-          AWQ_UNROLL for (int v = 0; v < kTileVectors; ++v)
-            if (v * kLanes < count)
-              store(job.results[result], at + v * kLanes, count - v * kLanes, gated ? activate(out[0][v], job.activation) * up[0][v] : out[0][v]);
-        }
+        expand_tile(job, slab, group, result, tile, columns.get(), size);
       }
-    });
+  });
+}
+
+}  // namespace
+
+void add_lora(const LowRank& job) {
+  std::vector<int64_t> order(job.rows);
+  std::iota(order.begin(), order.end(), 0);
+  const auto by_adapter = [&](int64_t first, int64_t second) { return adapter_of(job, first) < adapter_of(job, second); };
+  if (!std::is_sorted(order.begin(), order.end(), by_adapter)) std::stable_sort(order.begin(), order.end(), by_adapter);
+
+  const int64_t most = std::min(job.rows, kStagedRows), stride = round_up(job.inputs, 16) + 16;
+  const Scratch scratch(most * (stride + job.layers.size() * job.rank));
+  for (int64_t first = 0; first < job.rows; first += most) {
+    const Slab slab(job, order.data() + first, std::min(most, job.rows - first), scratch.get() + most * stride);
+    shrink(job, slab, scratch.get(), stride);
+    expand(job, slab);
   }
 }
 

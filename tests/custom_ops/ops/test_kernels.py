@@ -143,30 +143,6 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_company(isa, dtype, group):
 
 
 @pytest.mark.parametrize("isa", NATIVE)
-@pytest.mark.parametrize(("activation", "rank"), [(None, 19), ("silu", 19), ("silu", 16)])
-def test_a_row_of_an_adapter_s_update_has_the_same_bits_in_any_company(isa, activation, rank):
-    call = OpCall(
-        "add_lora", Samples("cpu", torch.float32, "panels").add_lora(103, 200, [70, 70], rank, 0.0, activation)
-    )
-    torch.testing.assert_close(
-        kernel(isa, call.op)(*call.args), OPS["add_lora"].reference(*call.args), atol=1e-3, rtol=1e-3
-    )
-    together = kernel(isa, call.op)(*call.args)[-1]
-    for rows in (1, 2, 3, 5, 50):
-        part = call.replace(x=call.x[-rows:], bases=[base[-rows:] for base in call.bases])
-        assert torch.equal(kernel(isa, call.op)(*part)[-1], together[-rows:])
-
-
-@pytest.mark.parametrize("build", BUILDS)
-@pytest.mark.parametrize("name", ["bases", "lora_a", "lora_b"])
-def test_an_adapter_of_the_wrong_shape_is_refused(build, name):
-    call = OpCall("add_lora", example("add_lora", *place(build)))
-    first, second = getattr(call, name)
-    with pytest.raises(RuntimeError, match="shape"):
-        kernel(build, call.op)(*call.replace(**{name: [first, second[:, 1:]]}))
-
-
-@pytest.mark.parametrize("isa", NATIVE)
 @pytest.mark.parametrize("heads", [Heads(14, 2, 64, 64), Heads(2, 2, 80, 20)], ids=str)
 @pytest.mark.parametrize(
     "options", [{}, {"sliding_window": 300, "softcap": 2.0, "sinks": True, "offset": 0.0}], ids=str

@@ -52,7 +52,7 @@ def chosen_calls(samples):
     yield "many rows", "linear_residual", samples.linear_residual(130, 256, 144, 128)
     yield "very many rows", "awq_matmul", samples.awq_matmul(520, 60, 24, 20)
     yield "adapters", "add_lora", samples.add_lora(3, 208, [80, 16, 16], 8, offset=1.0, in_float32=False)
-    yield "adapters, gated", "add_lora", samples.add_lora(18, 96, [72, 72], 20, None, "silu")
+    yield "adapters by row, gated", "add_lora", samples.add_lora(18, 96, [72, 72], 20, 0.0, "silu", adapters=2)
     yield "experts", "expert_matmul", samples.expert_matmul(3, 128, 72, 64)
     yield "experts, grouped", "expert_gated", samples.expert_gated(12, 128, 64, 64)
     yield "router", "top_experts", samples.top_experts(3, 60, 4)

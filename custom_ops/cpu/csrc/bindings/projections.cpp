@@ -151,22 +151,30 @@ Tensor norm_gated(const Tensor& x, const Optional& norm_weight, double eps, doub
 
 std::vector<Tensor> add_adapters(const Tensor& x, const Optional& norm_weight, double eps, double offset, at::TensorList bases,
                                  at::TensorList lora_a, at::TensorList lora_b, at::ArrayRef<double> scalings,
-                                 std::optional<std::string_view> activation) {
+                                 std::optional<std::string_view> activation, const Optional& adapter_ids) {
   const size_t count = bases.size();
   TORCH_CHECK(x.dim() > 0 && x.size(-1) > 0, "the input has no features");
   TORCH_CHECK(count > 0 && lora_a.size() == count && lora_b.size() == count && scalings.size() == count,
               "the lists that describe the adapters differ in length");
   TORCH_CHECK(!activation || count == 2, "an activation takes a gate and an up, not ", count, " layers");
   Arguments args;
-  const int64_t inputs = x.size(-1), rank = lora_a[0].size(0);
+  const int64_t inputs = x.size(-1), rank = lora_a[0].size(-2), adapters = lora_a[0].size(0);
   LowRank job{args.floats(x, x.sizes(), "the input"), x.numel() / inputs, inputs, rank, args.norm(norm_weight, inputs, eps, offset)};
   job.activation = activation ? activation_named(*activation) : Activation::none;
+  if (adapter_ids) {
+    job.adapter_ids = args.values<int64_t>(*adapter_ids, {job.rows}, "adapter_ids");
+    for (int64_t row = 0; row < job.rows; ++row)
+      TORCH_CHECK(job.adapter_ids[row] < adapters, "there is no adapter ", job.adapter_ids[row], " among ", adapters);
+  }
+  const auto matrices = [&](const Tensor& weight, int64_t height, int64_t width, const char* name) {
+    return adapter_ids ? args.floats(weight, {adapters, height, width}, name) : args.floats(weight, {height, width}, name);
+  };
   std::vector<Tensor> results;
   for (size_t i = 0; i < count; ++i) {
-    const int64_t outputs = lora_b[activation ? 0 : i].size(0);
+    const int64_t outputs = lora_b[activation ? 0 : i].size(-2);
     if (!activation || i == 0) job.results.push_back(strided(results.emplace_back(with_width(x, outputs))));
-    job.adapters.push_back({args.floats(bases[i], results.back().sizes(), "a layer's result"), args.floats(lora_a[i], {rank, inputs}, "lora_a"),
-                            args.floats(lora_b[i], {outputs, rank}, "lora_b"), outputs, float(scalings[i])});
+    job.layers.push_back({args.floats(bases[i], results.back().sizes(), "a layer's result"), matrices(lora_a[i], rank, inputs, "lora_a"),
+                          matrices(lora_b[i], outputs, rank, "lora_b"), outputs, float(scalings[i])});
   }
   add_lora(job);
   return results;

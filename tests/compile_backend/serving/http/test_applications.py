@@ -38,7 +38,8 @@ def folder(tmp_path_factory):
     twins = {"tiny": twin_of(model)}
     for seed, name in enumerate("ab"):
         torch.manual_seed(seed)
-        config = peft.LoraConfig(r=4, target_modules=["v_proj", "down_proj"], init_lora_weights=False, lora_dropout=0.5)
+        targets = ["v_proj", ("down_proj", "up_proj")[seed]]
+        config = peft.LoraConfig(r=4 + seed, target_modules=targets, init_lora_weights=False, lora_dropout=0.5)
         twins[name] = peft.get_peft_model(twin_of(model), config).eval()
         twins[name].save_pretrained(folder / name)
     return folder, twins
@@ -47,7 +48,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     path, _ = folder
-    options = ["--max-batch", 8, "--cache-tokens", 3 * 4096, "--max-model-len", 4000, "--allowed-origins", f"{ORIGIN}/"]
+    options = ["--max-batch", 8, "--cache-tokens", 4096, "--max-model-len", 4000, "--allowed-origins", f"{ORIGIN}/"]
     options += ["--chat-template", path / "template.jinja", "--lora", f"a={path / 'a'}", "--lora", f"b={path / 'b'}"]
     with serving(path / "model", *options, program=("-c", IMPATIENT)) as found:
         yield found

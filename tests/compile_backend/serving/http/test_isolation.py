@@ -175,7 +175,7 @@ def test_further_choices_give_up_their_blocks_to_another_request(model):
     choices = [sequence([5 + index], 250) for index in range(6)]
     other = sequence(prompt(400)[0].tolist(), 1)
     with open_engine(model, cache_tokens=1024) as engine:
-        worker = Worker({"": engine}, None)
+        worker = Worker(engine, None, {"": None})
         worker.step(Commands([EngineRequest("", choices, {})]))
         while engine.stats().held_tokens < 0.9 * 1024:
             worker.step(Commands())
