@@ -10,11 +10,13 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from itertools import count, cycle
 from pathlib import Path
 from urllib.request import urlopen
 
 import torch
 from race import report
+from tasks import TASKS
 from transformers import AutoTokenizer
 
 from accelerate_awq import load
@@ -31,6 +33,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--baseline", metavar="PYTHON", help="of an environment that has another version of ours")
     parser.add_argument("--int8", action="store_true", help="also ours with 8-bit activations")
     parser.add_argument("--speculate", action="store_true", help="also ours with speculation, at the most clients")
+    parser.add_argument("--draft", metavar="MODEL", help="race only this: ours with that drafter, against without")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 4, 32])
     parser.add_argument("--prefill", type=int, default=32, help="words, to which the chat template is added")
     parser.add_argument("--decode", type=int, default=128)
@@ -70,8 +73,33 @@ class PlainGenerate:
         return {"tokens_per_s": sum(each.new_tokens for each in prompts) / (time.perf_counter() - begin), "errors": {}}
 
 
+def race_drafter(args: argparse.Namespace) -> None:
+    """On natural prompts, since a drafter's worth depends on the text. Each is numbered, so that none is cached."""
+    texts = cycle(TASKS["open"] + TASKS["writing code"])
+    numbers = count(1)
+    with ExitStack() as stack:
+        serve = (sys.executable, "-m", "accelerate_awq", "serve", args.model, "--device", "cpu")
+        field = {"with --draft": start(stack, *serve, "--draft", args.draft), "without": start(stack, *serve)}
+        print(f"{Path(args.model).name} on {processor_name()}, {torch.get_num_threads()} threads")
+        for server in field.values():
+            server.measure([Prompt("Hello.", 16)], 1)
+        for level in args.concurrency:
+            rates: dict[str, list[float]] = {name: [] for name in field}
+            for _ in range(args.rounds):
+                prompts = [Prompt(f"Question {next(numbers)}: {next(texts)}", args.decode) for _ in range(level)]
+                for name, server in field.items():
+                    found = server.measure(prompts, level)
+                    if found["errors"]:
+                        raise RuntimeError(f"{name} failed: {found['errors']}")
+                    rates[name].append(found["tokens_per_s"])
+            report(f"{level} at once", rates, ["with --draft"])
+
+
 def main() -> None:
     args, luck, threads = parse(), random.Random(0), torch.get_num_threads()
+    if args.draft:
+        race_drafter(args)
+        return
     with ExitStack() as stack:
         serve = (sys.executable, "-m", "accelerate_awq", "serve", args.model, "--device", "cpu")
         ours = {"accelerate_awq": start(stack, *serve, "--no-speculate")}  # answers to random words soon loop

@@ -63,17 +63,27 @@ def named_drafter(given: Any, target: PreTrainedModel) -> Drafter:
 
 def _own_layer(stored: MtpTensors, target: PreTrainedModel) -> Drafter | None:
     """Nobody has asked for it, so whatever is wrong with it costs only a warning."""
+    reason = _why_not_tried(stored, target)
+    if reason is not None:
+        fallback_log.record(stored, f"{MtpLayer.name} is not used, because {reason}", warns=False)
+        return None
+    try:
+        with long_step("Rounding the MTP layer"):
+            return MtpLayer(stored, target)
+    except Exception as error:  # a family's classes raise all sorts on a config that they do not expect
+        cause = str(error) if isinstance(error, CheckpointError) else f"it failed with {first_line(error)}"
+        fallback_log.record(stored, f"{MtpLayer.name} is not used, because {cause}")
+        return None
+
+
+def _why_not_tried(stored: MtpTensors, target: PreTrainedModel) -> str | None:
+    """What is known before the time and memory for a rounded copy are spent."""
     if ranks.is_tensor_parallel(target) or any(map(hf_compat.dispatch_hook, target.modules())):
-        fallback_log.record(stored, f"{MtpLayer.name} is not used, because the model is not on one device", warns=False)
-    elif stored.damage is None and not is_known_kind(stored.tensors):
-        fallback_log.record(stored, f"{MtpLayer.name} is not used, because it is of an unknown kind", warns=False)
-    else:
-        try:
-            with long_step("Rounding the MTP layer"):
-                return MtpLayer(stored, target)
-        except Exception as error:  # a family's classes raise all sorts on a config that they do not expect
-            cause = str(error) if isinstance(error, CheckpointError) else f"it failed with {first_line(error)}"
-            fallback_log.record(stored, f"{MtpLayer.name} is not used, because {cause}")
+        return "the model is not on one device"
+    if getattr(target.config.get_text_config(decoder=True), "kv_lora_rank", None):
+        return "a model with latent attention can check no drafts"
+    if stored.damage is None and not is_known_kind(stored.tensors):
+        return "it is of an unknown kind"
     return None
 
 

@@ -67,11 +67,11 @@ class _AttentionLayer(CacheLayerMixin):
 class PagedStates(NamedTuple):
     """Stands for a layer's keys or values, so that a model fails if it does more with them than pass them on."""
 
-    new: Tensor
+    new: Tensor | None  # None for a layer that only reads what another model has cached
     layer: "PagedLayer"
 
     def to(self, device: torch.device) -> "PagedStates":
-        return PagedStates(self.new.to(device), self.layer)
+        return self if self.new is None else PagedStates(self.new.to(device), self.layer)
 
 
 class PagedLayer(_AttentionLayer):
@@ -157,7 +157,8 @@ def _attention(
 ) -> tuple[Tensor, None]:
     layer, batch, head_dim = keys.layer, keys.layer.batch, query.shape[-1]
     unknown = [name for name, value in others.items() if name not in _IRRELEVANT and value not in (None, False)]
-    if unknown or dropout or keys.new.shape != values.new.shape or values.layer is not layer:
+    is_alike = keys.new is None or values.new is None or keys.new.shape == values.new.shape
+    if unknown or dropout or not is_alike or values.layer is not layer:
         raise NotImplementedError(
             f"paged_attention lacks {unknown[0] if unknown else 'dropout and values of another size'}"
         )
@@ -172,7 +173,7 @@ def _attention(
         query = (query * (steps.log1p() * tuning[1] + 1).view(-1, 1, 1, 1)).to(query.dtype)
     spec, tensors, inputs = layer.entry.spec, layer.entry.tensors, batch.groups[layer.entry.group]
     mixed = ops.paged_attention(
-        *(states.transpose(1, 2).flatten(2) for states in (query, keys.new, values.new)),
+        *(None if states is None else states.transpose(1, 2).flatten(2) for states in (query, keys.new, values.new)),
         *(None, None, 0.0, 0.0, None, None),  # a pass moves the norms and the rotary in
         *(tensors["keys"], tensors["values"], inputs["slot_mapping"], inputs["block_table"]),
         *(batch.seq_lens, batch.query_start_loc, s_aux),

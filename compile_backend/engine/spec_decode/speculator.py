@@ -181,7 +181,8 @@ class Speculator:
         elif drafter.is_required:
             raise UnusableDrafter(f"The drafter {drafter.name} cannot be used, because {prepared}. Leave `draft` out.")
         else:
-            fallback_log.record(drafter.weights, f"{drafter.name} is not used, because {prepared}")
+            reason = f"{drafter.name} is not used, because {prepared}"
+            fallback_log.record(drafter.weights, reason, warns=self.fallback_reason is None)
 
     def _prepare(self, drafter: Drafter) -> PreparedDrafter | str:
         if self.fallback_reason is not None:

@@ -1,0 +1,111 @@
+"""A trained drafter on a CPU that imitates an asynchronous device with graphs."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from accelerate_awq import accelerate_awq, quantize
+from accelerate_awq.engine import SamplingParams
+from accelerate_awq.engine.spec_decode.trained import TrainedProposer
+from support.architectures import tiny_architecture
+from support.drafters import always_drafting, answers, assistant_for, cheap_rows, stock, write_counter
+from support.graphs import simulated_graphs
+from support.models import engine_of, last_request, open_engine, tiny
+
+
+@pytest.fixture(scope="module")
+def graphs():
+    with simulated_graphs() as graphs:
+        yield graphs
+
+
+@pytest.fixture(scope="module")
+def counter(graphs, tmp_path_factory):
+    write_counter(folder := tmp_path_factory.mktemp("counter"))
+    return accelerate_awq(quantize(stock(folder), method="rtn"))
+
+
+def counts_of_64_more_tokens(graphs, model, **options):
+    def call(count):
+        torch.manual_seed(0)
+        model.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=count, **options)
+
+    for _ in range(3):
+        call(32)
+        call(96)
+    with graphs.counting() as short:
+        call(32)
+    with graphs.counting() as long:
+        call(96)
+    return long - short
+
+
+@pytest.mark.parametrize("options", [{}, {"do_sample": True, "temperature": 0.3, "repetition_penalty": 1.1}], ids=str)
+def test_a_step_with_drafts_makes_no_blocking_read_and_launches_only_replays_and_copies(graphs, counter, options):
+    with always_drafting(3):
+        counts = counts_of_64_more_tokens(graphs, counter, **options)
+    assert last_request(counter).tokens_per_step > 3.5
+    assert counts["blocking reads"] == 0
+    assert counts["replays"] == 16 * (1 + 1 + 3)  # the step, the acceptance and the passes
+    assert counts["ops"] <= 16 * 36  # two for each copy to the device
+
+
+def test_so_it_is_with_the_policy_s_own_depths_and_the_count_notices_a_host_that_waits(graphs, counter):
+    with cheap_rows():
+        assert counts_of_64_more_tokens(graphs, counter)["blocking reads"] == 0
+        assert last_request(counter).tokens_per_step > 1.8
+        with mock.patch.object(TrainedProposer, "drafts_ahead", False):
+            assert counts_of_64_more_tokens(graphs, counter)["blocking reads"] > 0
+
+
+def drafts_of(model, sampling):
+    """For each text that got a draft in a batch, the draft's tokens."""
+    found = {}
+    with open_engine(model) as engine:
+        token_ids = engine._speculator.token_ids
+
+        def noting(item):
+            found[tuple(item.seq.token_ids)] = token_ids(item)
+            return token_ids(item)
+
+        with mock.patch.object(engine._speculator, "token_ids", noting):
+            return answers(model, 3, sampling, 30)[0], found
+
+
+def with_draft_model(_):
+    small = tiny("llama", num_hidden_layers=1)
+    return quantize(tiny("llama", num_hidden_layers=1), method="rtn"), small
+
+
+def with_assistant(_):
+    model = quantize(tiny_architecture("gemma4_text"), method="rtn")
+    return model, assistant_for(model)
+
+
+@pytest.mark.parametrize("make", [with_draft_model, lambda counter: (counter, None), with_assistant])
+def test_the_device_takes_back_rejected_tokens_as_the_host_would(graphs, counter, make):
+    """Both draft the same tokens after the same text. The temperature makes some drafts fail half-way."""
+    model, draft = make(counter)
+    sampling = SamplingParams(1.5)
+    expected, _ = answers(accelerate_awq(model, speculate=False), 3, sampling, 30)
+    with always_drafting(3), mock.patch("accelerate_awq.engine.spec_decode.confidence._OVERALL_PRIOR", 5):
+        accelerate_awq(model, draft=draft)
+        with mock.patch.object(TrainedProposer, "drafts_ahead", False):
+            _, of_host = drafts_of(model, sampling)
+        actual, of_device = drafts_of(model, sampling)
+    assert actual == expected
+    common = of_host.keys() & of_device.keys()
+    assert len(common) > 15
+    assert all(a == b for text in common for a, b in zip(of_host[text], of_device[text], strict=False))
+    counts = next(x for name, x in engine_of(model).stats().acceptance.items() if "own text" not in name)
+    assert 0 < counts.num_accepted < counts.num_drafted
+
+
+def test_penalties_and_pre_emption_change_no_token(graphs, counter):
+    expected, _ = answers(accelerate_awq(counter, speculate=False), 4, SamplingParams(1.0, presence_penalty=9.0), 40)
+    with always_drafting(3):
+        actual, stats = answers(
+            accelerate_awq(counter), 4, SamplingParams(1.0, presence_penalty=9.0), 40, cache_tokens=160
+        )
+    assert (actual, stats.num_preemptions > 0) == (expected, True)
