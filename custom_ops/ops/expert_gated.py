@@ -43,6 +43,7 @@ expert_gated = register_op(
         name="expert_gated",
         reference=reference,
         fake=lambda x, chosen, out_features: x.new_empty((*chosen.shape, out_features // 2)),
+        row_wise=("x", "chosen"),
         make_inputs=make_inputs,
         example_inputs=lambda samples: make_inputs(samples, 3, 128, 128, 64),
         model_inputs=model_inputs,

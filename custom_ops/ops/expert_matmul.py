@@ -51,6 +51,7 @@ expert_matmul = register_op(
         reference=reference,
         fake=lambda x, chosen, out_features: x.new_empty((*chosen.shape, out_features)),
         can_inline=False,
+        row_wise=("x", "chosen"),
         make_inputs=make_inputs,
         example_inputs=lambda samples: make_inputs(samples, 3, 128, 72, 64),
         model_inputs=model_inputs,

@@ -26,6 +26,7 @@ mix_experts = register_op(
         name="mix_experts",
         reference=reference,
         fake=lambda x: x.new_empty((x.shape[0], x.shape[2])),
+        row_wise=("x", "shares"),
         make_inputs=make_inputs,
         example_inputs=lambda samples: make_inputs(samples, 3, 2, 72),
         model_inputs=model_inputs,

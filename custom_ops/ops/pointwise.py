@@ -46,6 +46,7 @@ pointwise = register_op(
         name="pointwise",
         reference=reference,
         fake=lambda x: x.new_empty(x.shape),
+        row_wise=("x",),
         make_inputs=make_inputs,
         example_inputs=lambda samples: make_inputs(samples, 3, 100, "softplus"),
         model_inputs=model_inputs,

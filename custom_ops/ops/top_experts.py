@@ -42,6 +42,7 @@ top_experts = register_op(
         name="top_experts",
         reference=reference,
         fake=_fake,
+        row_wise=("scores",),
         make_inputs=make_inputs,
         example_inputs=lambda samples: make_inputs(samples, 3, 20, 4),
         model_inputs=model_inputs,

@@ -5,13 +5,11 @@ Our kernels answer for themselves. Of torch's functions, only those that are lis
 
 from torch import Tensor
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from accelerate_awq.compiler.passes import matching as m
 from accelerate_awq.compiler.passes.selection import logits_selection
 from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.device_registry import ANY_ROWS
-from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime.tensor_trees import tensors_in
 from accelerate_awq.custom_ops.weights.layouts import DENSE
 
@@ -51,9 +49,7 @@ def torch_arithmetic(graph: Graph) -> int:
 
 def _invariant_rows(node: Node) -> int:
     if node.target in ops.BY_TARGET:
-        args = map_arg(node.args, m.value)
-        kernel = device_for(m.value(node.args[0]).device).kernels.by_op.get(m.call(node).op)
-        return kernel.invariant_rows(*args) if kernel is not None and kernel.accepts(*args) else 0
+        return m.invariant_rows(node)
     return ANY_ROWS if _is_invariant(node) else 0
 
 

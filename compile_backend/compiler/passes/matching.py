@@ -9,6 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from accelerate_awq.custom_ops import ops, torch_compat
+from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 
 _CASTS = ("to", "float", "type_as", "half", "bfloat16")
@@ -43,6 +44,13 @@ def has_kernel(op: str, arguments: Sequence[Any]) -> bool:
     """Whether the device would take one of our ops with these nodes and constants."""
     values: Any = map_arg(tuple(arguments), value)
     return ops.OPS[op].kernel_for(values) is not None
+
+
+def invariant_rows(node: Node) -> int:
+    """Among up to how many rows the device's kernel for this call of our op gives each the same bits."""
+    args: Any = map_arg(node.args, value)
+    kernel = device_for(args[0].device).kernels.by_op.get(call(node).op)
+    return kernel.invariant_rows(*args) if kernel is not None and kernel.accepts(*args) else 0
 
 
 def is_tensor(node: Any) -> bool:

@@ -1,6 +1,7 @@
 """A step needs logits for few of a prompt's tokens. After the last attention, the others need not be computed."""
 
 import operator
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 from torch.fx import Graph, Node
@@ -10,7 +11,10 @@ from accelerate_awq.compiler.passes import matching as m
 from accelerate_awq.compiler.passes.norm import is_plain_norm
 from accelerate_awq.compiler.passes.rewriting import can_fuse, insert, needs_gradient, replace
 from accelerate_awq.custom_ops import ops
+from accelerate_awq.custom_ops.device_registry import ANY_ROWS
 from accelerate_awq.custom_ops.weights.layouts import DENSE
+
+_RESHAPES = ("view", "reshape")
 
 
 def selections(graph: Graph) -> list[Node]:
@@ -42,15 +46,12 @@ def select_after_attention(graph: Graph) -> None:
     if selection is None:
         return
     indices = selection.args[2]
-    tail = {selection}
-    for node in reversed(graph.nodes):
-        if _is_row_wise(node):
-            parts = [user for user in node.users if user.target is operator.getitem and not m.is_tensor(node)]
-            if all(tail.issuperset(result.users) for result in parts or [node]):
-                tail |= {node, *parts}
+    tail = _tail_of(selection, _is_row_wise_in_a_mixture)
+    if not any(m.calls(node, ops.expert_matmul) for node in tail):  # only experts are worth the further selections
+        tail = _tail_of(selection, _is_row_wise)
     selected = {node: node for node in tail}
 
-    def keep_rows(result: Tensor | list[Tensor]) -> Tensor | list[Tensor]:
+    def keep_rows(result: Tensor | Sequence[Tensor]) -> Tensor | list[Tensor]:
         if isinstance(result, Tensor):
             return result.index_select(0, m.value(indices))
         return [part.index_select(0, m.value(indices)) for part in result]
@@ -66,8 +67,45 @@ def select_after_attention(graph: Graph) -> None:
             call = m.call(node)
             names = ops.OPS[call.op].row_wise
             node.args = call.replace(**{name: map_arg(getattr(call, name), rows_of) for name in names})
+        elif m.name_of(node) in _RESHAPES:
+            node.args = rows_of(node.all_input_nodes[0]), -1, *m.value(node).shape[1:]
+        else:
+            node.args = map_arg(node.args, rows_of)
     if isinstance(source := selection.args[0], Node) and source in tail:
         replace(selection, source)
+
+
+def _tail_of(selection: Node, is_row_wise: Callable[[Node], bool]) -> set[Node]:
+    tail = {selection}
+    for node in reversed(selection.graph.nodes):
+        if is_row_wise(node):
+            parts = [user for user in node.users if user.target is operator.getitem and not m.is_tensor(node)]
+            if all(tail.issuperset(result.users) for result in parts or [node]):
+                tail |= {node, *parts}
+    return tail
+
+
+def _is_row_wise_in_a_mixture(node: Node) -> bool:
+    """A mixture also has a router, and torch's functions between our ops."""
+    if not node.users or node.kwargs:
+        return False
+    if node.target in ops.BY_TARGET:
+        return _is_row_wise(node) or (m.calls(node, ops.norm_linears) and m.invariant_rows(node) == ANY_ROWS)
+    name, sources = m.name_of(node), node.all_input_nodes
+    if name in _RESHAPES and node.op == "call_method":
+        return _keeps_rows(node, sources[0]) and all(isinstance(size, int) for size in m.value(node).shape[1:])
+    adds_a_dim = name == "getitem" and node.args[1] == (slice(None), None)
+    is_by_element = name in ("add", "mul") or m.is_cast(node)
+    if is_by_element and not all(m.is_tensor(x) and m.value(x).ndim == m.value(node).ndim for x in sources):
+        return False
+    return (adds_a_dim or is_by_element) and all(_keeps_rows(node, source) for source in sources)
+
+
+def _keeps_rows(node: Node, source: Node) -> bool:
+    """Sizes are compared by their symbols, which asks for no guard."""
+    if not (m.is_tensor(node) and m.is_tensor(source) and m.value(node).ndim and m.value(source).ndim):
+        return False
+    return str(m.value(node).shape[0]) == str(m.value(source).shape[0])
 
 
 def _is_row_wise(node: Node) -> bool:
