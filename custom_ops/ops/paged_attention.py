@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from accelerate_awq.custom_ops.ops.registry import Op, register_op, run_part
-from accelerate_awq.custom_ops.ops.rounded_cache import MEAN_SPAN, RUN, KeyStatistics, RoundedCache, slot_words
+from accelerate_awq.custom_ops.ops.rounded_cache import MEAN_SPAN, KeyStatistics, RoundedCache, slot_words
 from accelerate_awq.custom_ops.ops.samples import Arguments, Heads, LayerShape, Samples
 from accelerate_awq.custom_ops.weights.packing import ceil_div
 
@@ -228,10 +228,8 @@ def model_inputs(samples: Samples, layer: LayerShape) -> Iterator[Arguments]:
     for query_lens in ([1], [1] * 4, [1, 7], [1, 70, 40]):
         seq_lens = [700, 200, 40, 9][: len(query_lens)]
         yield make_inputs(samples, query_lens, seq_lens, *options)
-    if layer.heads.width % RUN == 0:
-        for bits in (8, 4):
-            for query_lens in ([1], [1, 70]):
-                yield make_inputs(samples, query_lens, [700, 200][: len(query_lens)], *options, cache_bits=bits)
+    for query_lens in ([1], [1, 70]):
+        yield make_inputs(samples, query_lens, [700, 200][: len(query_lens)], *options, cache_bits=layer.cache_bits)
 
 
 paged_attention = register_op(

@@ -37,6 +37,7 @@ class LayerShape:
     head_norm: float | None = None  # its offset
     has_sinks: bool = False
     sliding_window: int = 0
+    cache_bits: int = 4  # of the rounded cache that is tried beside an unrounded one
     row_counts: tuple[int, ...] = (1,)
 
 

@@ -86,6 +86,9 @@ def tilings(call: OpCall, chip: Chip) -> list[Tiling]:
     size = Sizes.of(call)
     group, slots = size.heads // size.kv_heads, 64 if size.head_dim <= 128 else 32
 
+    if size.cache_bits and size.head_dim > 64:
+        slots = 32
+
     def split(rows: int, slots: int, blocks_per_processor: int) -> Tiling:
         blocks = size.bucket * ceil_div(group, rows) if size.is_decode else ceil_div(size.bucket * group, rows)
         wanted = triton.next_power_of_2(ceil_div(blocks_per_processor * chip.processors, blocks * size.kv_heads))
@@ -96,6 +99,8 @@ def tilings(call: OpCall, chip: Chip) -> list[Tiling]:
     crowded = chip.is_rdna or (chip.is_cdna and size.head_dim > 128)  # the matrix instructions' operands would spill
     if crowded or not chip.has_matrix_units or call.query.dtype == torch.float32:
         found = [Tiling(16, 16, warps=8)] * (is_long and size.head_dim <= 128) + vector
+    elif is_long and size.cache_bits:  # unpacking needs registers too
+        found = [Tiling(64, 32, warps=8), Tiling(32, 32)] if size.head_dim <= 128 else [Tiling(16, 16, warps=8)]
     elif is_long:
         found = [Tiling(64, 32), Tiling(32, 64)] if size.head_dim <= 128 else [Tiling(16, 32)]
         if chip.target == "sm_90" and size.head_dim <= 128:  # whose `wgmma` keeps the keys out of the registers
@@ -170,7 +175,7 @@ def attend(call: OpCall, tiling: Tiling, chip: Chip) -> Tensor:
     shared_if_rounded = {
         **tensors("key_gains", "key_means", "seq_lens", "query_start_loc"),
         **{"num_seqs": size.seqs, "mean_spans": call.key_means.shape[1] if size.cache_bits else 0},
-        **{"IS_DECODE": size.is_decode, "BITS": size.cache_bits},
+        "BITS": size.cache_bits,
     }
     grid = (size.tokens, ceil_div(size.kv_heads, _STORED_HEADS))
     if call.key is not None and size.cache_bits:
@@ -182,6 +187,9 @@ def attend(call: OpCall, tiling: Tiling, chip: Chip) -> Tensor:
         blocks = size.seqs * ceil_div(group, tiling.rows)
     else:
         blocks = size.tokens * group // tiling.rows + size.seqs
+    options = dot_options(chip, tiling.warps, 2)
+    if size.cache_bits and chip.backend == "cuda":  # or the assembler spills to stay at 128
+        options["maxnreg"] = 255
     launch(
         attend_kernel,
         (blocks, size.kv_heads, tiling.splits),
@@ -196,13 +204,14 @@ def attend(call: OpCall, tiling: Tiling, chip: Chip) -> Tensor:
         SOFTCAP=call.softcap,
         SLIDING_WINDOW=call.sliding_window,
         CHUNK_SIZE=call.chunk_size,
+        IS_DECODE=size.is_decode,
         GQA_GROUP=group,
         BLOCK_SIZE=size.block_size,
         SLOT_WIDTH=call.key_cache.shape[3],
         DOT_TYPE=dot_type(call.query.dtype),
         BLOCK_M=tiling.rows,
         BLOCK_N=tiling.slots,
-        **dot_options(chip, tiling.warps, 2),
+        **options,
     )
     if stats is not None:
         most = _FEW_SPLITS if tiling.splits <= _FEW_SPLITS else _MAX_SPLITS

@@ -108,7 +108,6 @@ def store_rounded_kernel(
     mean_spans: int,
     eps: float,
     offset: float,
-    IS_DECODE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     HALF: tl.constexpr,
@@ -119,11 +118,8 @@ def store_rounded_kernel(
 ) -> None:
     await_inputs(OVERLAPS)
     token, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)[None, :]
-    if IS_DECODE:
-        position = tl.load(seq_lens + token) - 1
-    else:
-        seq = _seq_of_token(query_start_loc, num_seqs)
-        position = tl.load(seq_lens + seq) - (tl.load(query_start_loc + seq + 1) - tl.program_id(0))
+    seq = _seq_of_token(query_start_loc, num_seqs)
+    position = tl.load(seq_lens + seq) - (tl.load(query_start_loc + seq + 1) - tl.program_id(0))
     head = (tl.program_id(1).to(tl.int64) * BLOCK_H + tl.arange(0, BLOCK_H))[:, None]
     slot, source, is_head = tl.load(slot_mapping + token), (token * KV_HEADS + head) * HEAD_DIM, head < KV_HEADS
     if cos is not None:
