@@ -17,7 +17,7 @@ def _option(default: Any, meaning: str, *, least: int | None = None, unset: str 
 @dataclass(frozen=True)
 class EngineConfig:
     mode: str = _option("reduce-overhead", "A torch.compile mode, or eager.")
-    activations: str | None = _option(None, "int8 speeds up prompts on a CPU, at some accuracy.")
+    activations: str | None = _option(None, "int8 is for faster prompts and large batches, at some accuracy.")
     screen: bool = _option(True, "Give a large output head a 6-bit copy, which saves time and changes no result.")
     prefix_cache: bool = _option(True, "Reuse what was computed for a text that begins the same.")
     speculate: bool = _option(True, "Check draft tokens in each step, which saves steps.")

@@ -104,8 +104,9 @@ def _generation(generate: Generate, fallbacks: list[str]) -> list[tuple[str, str
     if generate.foreign_layers is not None:
         fallbacks.append(generate.foreign_layers)
     fallbacks += fallback_log.reasons(generate)
-    if config.int8_activations and device_for(generate.model.device).kernels.int8_layout:
-        rows.append(("activations", "8 bits in 4-bit layers, from 8 rows on"))
+    kernels = device_for(generate.model.device).kernels
+    if config.int8_activations and kernels.int8_layout:
+        rows.append(("activations", f"8 bits in 4-bit layers, {kernels.where_int8()}"))
     elif config.int8_activations:
         fallbacks.append('activations="int8" has no effect, because these kernels have no such mode')
     if eager_reason is None:

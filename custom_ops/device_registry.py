@@ -87,6 +87,7 @@ class Kernels:
     checksums: Callable[[Sequence[torch.Tensor]], list[int]] = checksums  # one for each tensor's values
     row_cost: RowCost = RowCost()  # decides how long drafts are
     screened_rows: int = sys.maxsize  # if `screened_head` gains for fewer than the engine would give it
+    where_int8: Callable[[], str] = lambda: "from 8 rows on"  # for the report
     own_threads: Callable[[], AbstractContextManager[None]] | None = None  # in its block they do not use torch's
 
 

@@ -41,6 +41,8 @@ class _Report:
                 self.say(_RESOURCES.format(**check.figures))
             if "trips" in check.figures:
                 self.say(_LOOP.format(**check.figures))
+            if instruction := check.figures.get("integer_matrix_instruction"):
+                self.say(f"{'':<10}integer matrix instruction: {instruction}")
             if check.problem:
                 self.say(f"{'':<10}{check.problem}")
 

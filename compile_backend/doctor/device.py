@@ -17,6 +17,7 @@ from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
 from accelerate_awq.custom_ops.tuning.tuner import TunedKernel
+from accelerate_awq.custom_ops.weights.layouts import ROWS_INT8
 from accelerate_awq.doctor.cases import SMOL_360M, UNUSUAL, layer_cases
 from accelerate_awq.doctor.findings import Check
 from accelerate_awq.generation.generate import warm_up
@@ -39,6 +40,9 @@ def check_kernels(where: torch.device) -> Iterator[Check]:
         samples = Samples(where, dtype, device.current_layout.name)
         for op, args in layer_cases(samples, layer, rows):
             yield from _check_call(OPS[op], args, dtype)
+    if kernels.int8_layout == ROWS_INT8.name:
+        args = Samples(where, torch.float16, ROWS_INT8.name).norm_gated(200, 1024, [512, 512], 128)
+        yield from _check_call(OPS["norm_gated"], args, torch.float16)
 
 
 def _check_call(op: Op, args: Arguments, model_dtype: torch.dtype) -> Iterator[Check]:

@@ -10,7 +10,7 @@ import torch
 from accelerate_awq.custom_ops.device_registry import Device, Kernel, Kernels, KernelsUnavailable, RowCost, TuningLog
 from accelerate_awq.custom_ops.runtime.transfers import Transfers
 from accelerate_awq.custom_ops.weights.checksums import checksums_at_once
-from accelerate_awq.custom_ops.weights.layouts import ROWS
+from accelerate_awq.custom_ops.weights.layouts import ROWS, ROWS_INT8
 
 # An estimate. A second row turns the step into one of 8 tokens, with more launches. Further rows fill that step.
 _ROW_COST = RowCost(first=0.15, later=0.01, knee=2)
@@ -41,7 +41,24 @@ def triton_kernels() -> Kernels:
 
     by_op = {op: kernel(tunable) for op, tunable in TUNABLE_KERNELS.items()}
     description = f"Triton {triton.__version__}, float32 sums"
-    return Kernels(description, by_op, tuning_log, checksums=checksums_at_once, row_cost=_ROW_COST, screened_rows=1)
+    return Kernels(
+        description,
+        by_op,
+        tuning_log,
+        int8_layout=ROWS_INT8.name,
+        where_int8=partial(_where_int8, tuning_log),
+        checksums=checksums_at_once,
+        row_cost=_ROW_COST,
+        screened_rows=1,
+    )
+
+
+def _where_int8(tuning_log: TuningLog) -> str:
+    """Of the shapes that this process has met."""
+    allowed = {label: choice for label, choice in tuning_log.choices.items() if ", int8 allowed" in label}
+    won = [label.replace(", int8 allowed", "") for label, choice in allowed.items() if choice.startswith("int8")]
+    rule = "for over 16 rows, where integer matrix units are timed to be faster"
+    return f"{rule}: so far in {len(won)} of {len(allowed)} shapes" + "".join(f"; {label}" for label in won)
 
 
 CUDA = Device(

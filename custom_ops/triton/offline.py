@@ -19,6 +19,8 @@ from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.triton.launching import diverting
 from accelerate_awq.custom_ops.triton.loops import Loop, amd_loop, nvidia_loop
 
+_INTEGER_MATRIX_INSTRUCTION = r"\b(wg)?mma\S*\.s8\.s8\S*|tcgen05\.mma\S*kind::i8|v_(mfma|wmma)_i32_\w+"
+
 
 @dataclass(frozen=True)
 class Binary:
@@ -30,6 +32,7 @@ class Binary:
     has_matrix_instructions: bool
     has_atomics: bool
     leaves_products_running: bool = False  # on operands in registers, which the compiler may then overwrite
+    integer_matrix_instruction: str | None = None
 
 
 def offline_driver(chip: Chip) -> Any:
@@ -72,8 +75,17 @@ def inspect(kernel: Any) -> Binary:
     bits = _weight_load_bits(kernel)
     bits = bits if bits is None or has_wide else min(bits, 64)
     leaves_running = kernel.name == "project_kernel" and re.search(r"wgmma\.wait_group\S* [1-9]", code) is not None
+    integer = re.search(_INTEGER_MATRIX_INSTRUCTION, code)
     return Binary(
-        kernel.name, registers, spilled, kernel.metadata.shared, bits, has_matrix, has_atomics, leaves_running
+        kernel.name,
+        registers,
+        spilled,
+        kernel.metadata.shared,
+        bits,
+        has_matrix,
+        has_atomics,
+        leaves_running,
+        None if integer is None else integer[0],
     )
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.triton.experts import group_by_expert
+from accelerate_awq.custom_ops.triton.int8_products import round_inputs, run_words
 from accelerate_awq.custom_ops.triton.launching import (
     aligned,
     dot_options,
@@ -25,10 +26,11 @@ from accelerate_awq.custom_ops.triton.launching import (
 )
 from accelerate_awq.custom_ops.triton.norm import rms_norm
 from accelerate_awq.custom_ops.triton.projection_kernels import dequantize_kernel, finish_kernel, project_kernel
-from accelerate_awq.custom_ops.weights.layouts import ROWS
+from accelerate_awq.custom_ops.weights.layouts import ROWS, ROWS_INT8
 from accelerate_awq.custom_ops.weights.packing import ceil_div, round_up
 
 MAX_SPLITS = 8
+MIN_INT8_ROWS = 17  # fewer are bound by memory
 _FINISH_COLUMNS = 512
 _MOST_OVERLAPPED_WEIGHTS = 12_000_000
 
@@ -94,13 +96,18 @@ class Projection(NamedTuple):
         return 1 if self.activation is None else 2
 
     @property
+    def may_round(self) -> bool:
+        """Whether the caller allows 8-bit inputs, in a call that could gain from them."""
+        return self.layout == ROWS_INT8.name and self.chosen is None and self.rows >= MIN_INT8_ROWS
+
+    @property
     def result_widths(self) -> Sequence[int]:
         return self.widths if self.activation is None else [sum(self.widths) // 2]
 
 
 @dataclass(frozen=True)
 class Tiling:
-    kind: str  # "gemv", "warp", "dot" or "warp group"; or "dequantize", for `torch.matmul` on a passing 16-bit copy
+    kind: str  # "gemv", "warp", "dot", "warp group" or "int8"; or "dequantize", for `torch.matmul` on a 16-bit copy
     rows: int
     outputs: int
     inputs: int
@@ -118,7 +125,7 @@ class Tiling:
 
     def weights_in_turn(self, call: Projection, chip: Chip) -> float:
         """Of one thread in one turn of the inner loop. Some kinds take a gate and its up in the same loop."""
-        sides = call.sides if self.kind in ("warp", "warp group") else 1
+        sides = call.sides if self.kind in ("warp", "warp group", "int8") else 1
         return self.outputs * self.inputs * sides / (self.warps * chip.lanes)
 
 
@@ -152,7 +159,12 @@ def project(call: Projection, tiling: Tiling, chip: Chip) -> list[Tensor]:
     if rows == 0:
         return list(outs)
     chip = overlapping_if(_is_short(call, tiling), chip)
-    if norm_weight is not None and not _holds_norm(call, tiling):
+    x_scales = None
+    if tiling.kind == "int8":
+        x = aligned(x).view(rows, call.inputs)
+        x, x_scales = round_inputs(x, norm_weight, call.eps, call.offset, tiling.inputs, tiling.rows, chip)
+        norm_weight = None
+    elif norm_weight is not None and not _holds_norm(call, tiling):
         x, norm_weight = rms_norm(x, norm_weight, call.eps, call.offset, None, chip), None
     if call.group != call.group_size:
         x = F.pad(x.unflatten(-1, (-1, call.group_size)), (0, call.group - call.group_size))
@@ -184,12 +196,13 @@ def project(call: Projection, tiling: Tiling, chip: Chip) -> list[Tensor]:
         partials = x.new_empty((splits, rows, starts[-1]), dtype=torch.float32) if splits > 1 else None
         chosen, grouped = _routes(call, tiling, chip)
         blocks = ceil_div(rows, tiling.rows) if grouped is None else len(grouped)
+        sharing = 1 if chosen is None else rows // len(x)
         launch(
             project_kernel,
             (blocks, _tiles(call.result_widths, tiling.outputs), splits),
-            *(x, None if norm_weight is None else aligned(norm_weight), qweight, scales, zeros),
+            *(x, x_scales, None if norm_weight is None else aligned(norm_weight), qweight, scales, zeros),
             *(*ending, partials, chosen, grouped, rows, call.experts, call.inputs, span, call.eps, call.offset),
-            *(rows // len(x), call.group, strides, widths, starts, call.activation, dot_type(x.dtype)),
+            *(sharing, call.group, strides, widths, starts, call.activation, dot_type(call.x.dtype)),
             *(chip.backend == "cuda", tiling.kind, tiling.rows, tiling.outputs, tiling.inputs, tiling.warps),
             **_options(call, tiling, chip),
             **overlap_options(chip),
@@ -226,9 +239,10 @@ def _options(call: Projection, tiling: Tiling, chip: Chip) -> dict[str, Any]:
     has_norm = call.norm_weight is not None and _holds_norm(call, tiling)
     options = {
         "NORM_BLOCK": min(triton.next_power_of_2(call.inputs), 1024 * tiling.warps) if has_norm else 0,
-        "PREFETCHES": tiling.kind == "warp" and tiling.stages > 1,
+        "RUN_WORDS": run_words(chip),
+        "STAGES": tiling.stages,
     }
-    if tiling.kind == "dot":
+    if tiling.kind in ("dot", "int8"):
         return options | dot_options(chip, tiling.warps, tiling.stages)
     stages = tiling.stages if tiling.kind == "warp group" else 1
     return options | register_options(chip, tiling.warps, tiling.registers, stages)

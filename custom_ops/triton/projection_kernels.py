@@ -9,6 +9,7 @@ import triton.language as tl
 
 from accelerate_awq.custom_ops.triton.dot_products import dot_tile, warp_group_tile
 from accelerate_awq.custom_ops.triton.experts import expert_of
+from accelerate_awq.custom_ops.triton.int8_products import int8_tile
 from accelerate_awq.custom_ops.triton.norm import inverse_rms
 from accelerate_awq.custom_ops.triton.overlap import await_inputs
 from accelerate_awq.custom_ops.triton.products import gemv_tile, load_steps, scaled
@@ -140,6 +141,7 @@ def _of_expert(layers: tl.tuple, expert: tl.tensor, inputs: int, GROUP: tl.const
 @triton.jit(do_not_specialize=["rows", "experts"])
 def project_kernel(
     x: tl.tensor,
+    x_scales: tl.tensor,
     norm_weight: tl.tensor,
     qweight: tl.tuple,
     scales: tl.tuple,
@@ -170,7 +172,8 @@ def project_kernel(
     BLOCK_K: tl.constexpr,
     WARPS: tl.constexpr,
     NORM_BLOCK: tl.constexpr,
-    PREFETCHES: tl.constexpr,
+    RUN_WORDS: tl.constexpr,
+    STAGES: tl.constexpr,
     OVERLAPS: tl.constexpr,
 ) -> None:
     """The grid is blocks of rows, tiles of outputs, and spans of inputs. Only a block of one row may have a norm.
@@ -178,7 +181,8 @@ def project_kernel(
     With experts, a row of the result is one token with one of its `chosen` experts, and `SHARING` such rows have the
     same row of `x`. `grouped` then lists each block's rows, which have one expert, and pads them with `rows`.
 
-    `inputs` and `span` are no constants, so that layers and splits that differ only in them share a binary.
+    Only the kind "int8" has `x_scales`. `inputs` and `span` are no constants, so that layers and splits that differ
+    only in them share a binary.
     """
     await_inputs(OVERLAPS)
     slot, first_column = locate(WIDTHS, len(outs), BLOCK_N)
@@ -213,6 +217,21 @@ def project_kernel(
         up = total
         if ACTIVATION is not None:
             up = dot_tile(x, row < rows, layers[1], column, start, stop, GROUP, BLOCK_K, DOT_TYPE, PTX)
+    elif KIND == "int8":
+        total = int8_tile(
+            x + row * inputs,
+            x_scales + row,
+            layers,
+            first_column,
+            start,
+            stop,
+            GROUP,
+            BLOCK_N,
+            BLOCK_K,
+            RUN_WORDS,
+            STAGES,
+        )
+        total, up = _sides(total, BLOCK_N)
     elif KIND == "warp group":
         x += tl.minimum(row, rows - 1) // SHARING * inputs
         total = warp_group_tile(x, layers, first_column, start, stop, GROUP, BLOCK_N, BLOCK_K, DOT_TYPE, PTX)
@@ -232,7 +251,7 @@ def project_kernel(
             BLOCK_M,
             BLOCK_N,
             BLOCK_K,
-            PREFETCHES,
+            STAGES > 1,
             DOT_TYPE,
             PTX,
         )

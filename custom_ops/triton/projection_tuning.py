@@ -5,15 +5,16 @@ from typing import Any
 
 import torch
 
+from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.runtime.chips import Chip
-from accelerate_awq.custom_ops.triton import projection
+from accelerate_awq.custom_ops.triton import int8_products, projection
 from accelerate_awq.custom_ops.triton.row_wise import WIDEST_ROW
 from accelerate_awq.custom_ops.triton.tilings import expert_tilings, may_win, row_counts, row_limit, tilings
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, all_floats, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
-from accelerate_awq.custom_ops.weights.layouts import ROWS
+from accelerate_awq.custom_ops.weights.layouts import ROWS, ROWS_INT8
 from accelerate_awq.custom_ops.weights.packing import ceil_div
 
 _MAX_PROBED_ROWS = 2048
@@ -24,7 +25,7 @@ class Projections(TunableKernel):
     def accepts(self, args: Arguments) -> bool:
         call = projection.Projection.of(self.op, args)
         if (
-            call.layout != ROWS.name
+            call.layout not in (ROWS.name, ROWS_INT8.name)
             or len(call.widths) > 3
             or (call.norm_weight is not None and call.inputs > WIDEST_ROW)
         ):
@@ -42,6 +43,8 @@ class Projections(TunableKernel):
             call.activation,
         )
         wording = "{} to {}, group {}, rows to {}" + ", {}" * (call.activation is not None)
+        if call.may_round:
+            wording += ", int8 allowed"
         return Shape(wording, sizes, dtypes_of(call.x, call.norm_weight, call.scales[0], call.biases[0], call.residual))
 
     def validate(self, args: Arguments) -> None:
@@ -57,6 +60,17 @@ class Projections(TunableKernel):
         elif call.norm_weight is not None:
             changes["norm_weight"] = noise.like(call.norm_weight)
         return OpCall(self.op, args).replace(**changes)
+
+    def as_rounded_by(self, config: Any, args: Arguments) -> Arguments | None:
+        if config.kind != "int8":
+            return None
+        call = projection.Projection.of(self.op, args)
+        x = call.x.float()
+        changes: dict[str, Any] = {}
+        if call.norm_weight is not None:
+            x = OPS["rms_norm"].reference(x, call.norm_weight.float(), call.eps, call.offset, None)
+            changes["norm_weight"] = None
+        return OpCall(self.op, args).replace(x=int8_products.rounded(x, config.inputs).to(call.x.dtype), **changes)
 
     def other_sizes(self, args: Arguments, tokens: int, seqs: int) -> Iterator[Arguments]:
         call = OpCall(self.op, args)

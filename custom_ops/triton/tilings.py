@@ -43,6 +43,8 @@ def tilings(call: Projection, chip: Chip) -> list[Tiling]:
         found += _gemvs(call, chip, rows)[:1] if rows <= 8 else []
         if rows > 512:  # unpacking once, for a library's matmul, now beats unpacking in every tile
             found.insert(0, dequantize)
+    if call.may_round:  # never the default, so only a timing chooses one
+        found += _int8_tiles(call, chip, rows)
     return list(dict.fromkeys([*found, dequantize]))
 
 
@@ -169,6 +171,29 @@ def _dot(call: Projection, chip: Chip, rows: int, outputs: int, inputs: int) -> 
     blocks = ceil_div(row_limit(call.rows), rows)
     splits = _splits(call, chip, blocks * (1 if rows <= 32 else 2), outputs, 256)
     return Tiling("dot", rows, outputs, inputs, splits, threads // chip.lanes, 3)
+
+
+def _int8_tiles(call: Projection, chip: Chip, rows: int) -> list[Tiling]:
+    """A thread holds each sum twice, as an integer and as a float. So it has at most 64 of them."""
+    if not _has_dot(call, chip) or call.group != call.group_size:
+        return []
+    inputs = math.gcd(call.group, 128)
+    most_rows = 32 if chip.is_rdna or chip.target == "sm_100" else 64  # which need more registers for a sum
+
+    def tile(tile_rows: int, all_outputs: int) -> Tiling:
+        threads = max(all_outputs, 128) if chip.backend == "cuda" else 2 * all_outputs
+        warps = min(threads, all_outputs * inputs // 32) // chip.lanes  # each thread loads 128 bits
+        outputs = all_outputs // call.sides
+        splits = _splits(call, chip, 2 * ceil_div(rows, tile_rows), outputs, 512)
+        return Tiling("int8", tile_rows, outputs, inputs, splits, warps, 3)
+
+    widths = [width for width in (128, 64) if _divides(width // call.sides, call)]
+    if not widths:
+        return []
+    first = tile(min(rows, most_rows), widths[0])
+    if rows > 128 and _divides(256 // call.sides, call) and not chip.is_rdna:  # which reads the inputs half as often
+        return [first, tile(most_rows, 256)]
+    return [first, replace(first, splits=1), tile(32, widths[0])]
 
 
 def _splits(call: Projection, chip: Chip, blocks_per_tile: int, outputs: int, fewest_inputs: int) -> int:

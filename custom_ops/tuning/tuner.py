@@ -83,6 +83,10 @@ class TunableKernel(ABC):
         """The same call in each `shape` that steps of up to these sizes have. Only what is `probe`d of them is run."""
         return ()
 
+    def as_rounded_by(self, config: Any, args: Arguments) -> Arguments | None:
+        """If `config` rounds its inputs on purpose: the arguments for which the reference gives its results."""
+        return None
+
     def validate(self, args: Arguments) -> None:  # noqa: B027
         """Raise if the caller is at fault, so that the kernel is not blamed."""
 
@@ -143,6 +147,8 @@ class TunedKernel:
     def problem_with(self, config: Any, args: Arguments, expected: Any) -> str | None:
         """Why `config` cannot be used, after running it on the probe of `args`."""
         device, probe = args[0].device, self.tunable.probe(args)
+        if (rounded := self.tunable.as_rounded_by(config, probe)) is not None:
+            expected = self._reference_results(rounded)
         try:
             results = self._op.checked(self._run(config, self.compiler.chip(device), *probe), probe)
             return difference(results, expected, self.tunable.precision(args))
@@ -153,7 +159,9 @@ class TunedKernel:
             return f"failed with {first_line(error)}"
 
     def expected(self, args: Arguments) -> Any:
-        probe = self.tunable.probe(args)
+        return self._reference_results(self.tunable.probe(args))
+
+    def _reference_results(self, probe: Arguments) -> Any:
         with references_only():
             return self._op.checked(self._op.reference(*probe), probe)
 

@@ -53,8 +53,10 @@ class Rows(Layout):
     A word holds its inputs in the order 0, 2, 4, 6, 1, 3, 5, 7, so that one mask leaves two neighbours in 16 bits each.
     """
 
-    name = "rows"
     group_multiple = 32  # groups are padded to this, so that a kernel's step never spans two of them
+
+    def __init__(self, name: str = "rows") -> None:
+        self.name = name
 
     def pack(self, weight: QuantizedWeight) -> Packed:
         size = weight.group_size
@@ -96,9 +98,9 @@ class Panels(Layout):
 
 
 ROWS, PANELS = Rows(), Panels("panels")
-PANELS_INT8 = Panels("panels-int8")
-"""The same arrangement, under a name that lets a kernel round its inputs to 8 bits."""
-_layouts: dict[str, Layout] = {layout.name: layout for layout in (ROWS, PANELS, PANELS_INT8)}
+ROWS_INT8, PANELS_INT8 = Rows("rows-int8"), Panels("panels-int8")
+"""The same arrangements, under names that let a kernel round its inputs to 8 bits."""
+_layouts: dict[str, Layout] = {layout.name: layout for layout in (ROWS, PANELS, ROWS_INT8, PANELS_INT8)}
 
 
 def register_layout(layout: Layout) -> None:

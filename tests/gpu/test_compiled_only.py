@@ -81,6 +81,10 @@ def test_the_kernels_compile_well(target):
     assert report["passed"]
     assert {binary["kernel"] for binary in binaries} == kernel_names()
     assert any(binary["has_matrix_instructions"] for binary in binaries if binary["kernel"] == "project_kernel")
+    rounding = [check["figures"] for check in report["checks"] if ": int8 " in check["name"]]
+    products = [figures for figures in rounding if figures["kernel"] == "project_kernel"]
+    assert len(products) == 2
+    assert all(figures["integer_matrix_instruction"] and figures["trips"] <= 1 for figures in products)
     lone = [check["figures"] for check in report["checks"] if "rows to 1," in check["name"]]
     loops = [figures for figures in lone if figures["kernel"] == "project_kernel"]
     assert len(loops) >= 6

@@ -21,10 +21,12 @@ def target(request):
 def test_every_kernel_matches_its_reference(target, dtype):
     name, runs = target[0], target[1][dtype]["runs"]
     assert {call: run["problem"] for call, run in runs.items() if run["problem"]} == {}
-    unused = set() if name == "sm_90" else {"group_kernel"}  # experts are grouped only for matrix units
+    unused = set() if name == "sm_90" else {"group_kernel", "round_kernel"}  # both serve only matrix units
     assert {kernel for run in runs.values() for kernel in run["kernels"]} == kernel_names() - unused
     matrix = {instruction for run in runs.values() for instruction in run["matrix"]}
     assert matrix == ({"mma", "wgmma"} if name == "sm_90" else set())
+    integer = [run["matrix"] for call, run in runs.items() if call.startswith("int8")]
+    assert integer == ([["wgmma"], ["mma"]] if name == "sm_90" else [])
 
 
 @pytest.mark.parametrize(

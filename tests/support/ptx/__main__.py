@@ -74,11 +74,18 @@ def chosen_calls(samples):
     yield "checksums", "checksum", (sums[-2:], tensors[-2:])  # the emulator is not told of copies, which others need
 
 
+def int8_calls(samples):
+    """The first takes `wgmma`, the second has so few warps that it takes `mma`."""
+    yield "int8, gated", "norm_gated", samples.norm_gated(70, 256, [64, 64], 128, offset=1.0)
+    yield "int8, split", "linear_residual", samples.linear_residual(20, 1056, 64, 32)
+
+
 def outcome(chip, op, arguments, config, **options):
     ours, theirs = (map_tensors(among_nans, arguments) for _ in range(2))
     compared = slice(op.startswith("sample"), None)  # logits with a NaN would not equal themselves
     with references_only():
-        expected = OPS[op].compared(OPS[op].reference(*theirs), theirs), theirs[compared]
+        rounded = TUNABLE_KERNELS[op].as_rounded_by(config, theirs)
+        expected = OPS[op].compared(OPS[op].reference(*rounded or theirs), theirs), theirs[compared]
     with emulating(chip, by_address=ours if op == "checksum" else (), **options) as ran:
         try:
             results = OPS[op].compared(TUNABLE_KERNELS[op].run(config, chip, ours), ours), ours[compared]
@@ -104,6 +111,10 @@ def main(target, dtype, *flags):
             if where == name:
                 found = outcome(chip, op, arguments, default, damage=lambda ptx, change=change: re.sub(*change, ptx))
                 report["damaged"][fault] = found["problem"]
+    for name, op, arguments in int8_calls(Samples("cpu", getattr(torch, dtype), "rows-int8")):
+        configs = [config for config in TUNABLE_KERNELS[op].candidates(arguments, chip) if config.kind == "int8"]
+        for config in configs[: None if "--all" in flags else 1]:
+            report["runs"][f"{name}: {config}"] = outcome(chip, op, arguments, config)
     return report
 
 

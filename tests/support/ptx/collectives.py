@@ -7,7 +7,7 @@ import numpy as np
 from support.ptx.machine import Fault, decode, width
 
 _LANE = np.arange(32)
-_ROW, _PAIR = _LANE[:, None] // 4, _LANE[:, None] % 4 * 2  # a lane's place in a matrix of 8 by 8
+_ROW, _MEMBER = _LANE[:, None] // 4, _LANE[:, None] % 4  # a lane's place in a matrix of 8 by 8
 
 
 def _listed(operand):
@@ -94,67 +94,74 @@ def _fragments(machine, registers, kind):
     return np.stack(numbers, 1).reshape(-1, 32, len(numbers))
 
 
-def _places(count):
-    """Where a lane's numbers lie in a left operand or a result, which have 16 rows for each warp."""
+def _places(count, run=2):
+    """Where a lane's numbers lie in a left operand or a result: in runs of neighbours, in a warp's 16 rows."""
     number = np.arange(count)
-    return _ROW + number // 2 % 2 * 8, _PAIR + number % 2 + number // 4 * 8
+    return _ROW + number // run % 2 * 8, (_MEMBER + number // (2 * run) * 4) * run + number % run
 
 
 def _left(machine, registers, kind):
     fragments = _fragments(machine, registers, kind)
-    (warps, _, count), (rows, columns) = fragments.shape, _places(fragments.shape[2])
+    (warps, _, count), (rows, columns) = fragments.shape, _places(fragments.shape[2], 32 // width(kind))
     matrices = np.empty((warps, 16, 2 * count))
     matrices[:, rows, columns] = fragments
     return matrices
 
 
-def _add_product(machine, targets, left, right, addends):
+def _add_product(machine, targets, left, right, addends, kind):
     rows, columns = _places(len(targets))
     results = (left @ right)[:, rows, columns] + addends
     for target, values in zip(targets, results.reshape(machine.size, -1).T, strict=True):
-        machine.write(target, values, "f32")
+        machine.write(target, values.astype(np.int64) if kind == "s32" else values, kind)
 
 
 def mma(machine, modifiers, targets, a, b, c):
-    if not re.search(r"m16n8k(8|16) row col f32 b?f16 b?f16 f32", " ".join(modifiers)):
+    known = r"m16n8k(8|16) row col f32 b?f16 b?f16 f32|m16n8k32 row col (satfinite )?s32 s8 s8 s32"
+    if not re.search(known, " ".join(modifiers)):
         raise NotImplementedError(f"mma.{'.'.join(modifiers)}")
     _need_whole(machine, 32, "matrix instruction")
-    fragments, number = _fragments(machine, b, modifiers[-2]), np.arange(2 * len(b))
-    right = np.empty((len(fragments), 8 * len(b), 8))
-    right[:, _PAIR + number % 2 + number // 2 * 8, _ROW] = fragments
-    _add_product(machine, targets, _left(machine, a, modifiers[-3]), right, _fragments(machine, c, "f32"))
+    kind, sum_kind = modifiers[-2:]
+    run = 32 // width(kind)
+    fragments, number = _fragments(machine, b, kind), np.arange(run * len(b))
+    right = np.empty((len(fragments), 4 * len(number), 8))
+    right[:, (_MEMBER + number // run * 4) * run + number % run, _ROW] = fragments
+    _add_product(machine, targets, _left(machine, a, kind), right, _fragments(machine, c, sum_kind), sum_kind)
 
 
 def _described(machine, descriptor, outer, kind, is_transposed):
-    """`[warps, outer, 16]` from shared memory. `outer` has each warp's rows of a left operand, or a right's columns."""
+    """`[warps, outer, k]` from shared memory. `outer` has each warp's rows of a left operand, or a right's columns."""
+    size = width(kind) // 8  # only 16-bit operands can be transposed
     bits = machine.bits(descriptor)[::32, None, None]
     start, leading, stride = ((bits >> np.uint64(at) & np.uint64(0x3FFF)).astype(np.int64) * 16 for at in (0, 16, 32))
     [mode] = np.unique(machine.bits(descriptor)[machine.active] >> np.uint64(62))
-    line, outer, k = (16, 128, 64, 32)[int(mode)], outer[:, :, None], np.arange(16)
+    line, outer, k = (16, 128, 64, 32)[int(mode)], outer[:, :, None], np.arange(32 // size)
     if not mode:
-        within = outer % 8 * 2 + k % 8 * 16 if is_transposed else outer % 8 * 16 + k % 8 * 2
-        at = start + outer // 8 * stride + k // 8 * leading + within
+        within = outer % 8 * 2 + k % 8 * 16 if is_transposed else outer % 8 * 16 + k * size % 16
+        at = start + outer // 8 * stride + k * size // 16 * leading + within
     elif is_transposed:
         at = start + outer * 2 // line * leading + outer * 2 % line + k // 8 * stride + k % 8 * line
     else:
-        at = start + outer // 8 * stride + outer % 8 * line + k * 2
+        at = start + outer // 8 * stride + outer % 8 * line + k * size
     at ^= (at >> 7) % (line // 16) << 4
-    data = machine.load("shared", at.reshape(machine.size, -1), 2, machine.active)
-    return decode(data.view(np.uint16).astype(np.uint64), kind).reshape(at.shape)
+    data = machine.load("shared", at.reshape(machine.size, -1), size, machine.active)
+    return decode(data.view(f"u{size}").astype(np.uint64), kind).reshape(at.shape)
 
 
 def wgmma(machine, modifiers, *operands):
     if modifiers[0] != "mma_async":
         return
-    targets, a, b, keeps, sign_a, sign_b, *transposed = operands
-    if not re.search(r"m64n\d+k16 f32 b?f16", " ".join(modifiers)):
+    targets, a, b, keeps, *options = operands
+    sign_a, sign_b, *transposed = options or (1, 1, 0)  # integers have none
+    found = re.search(r"m64n\d+k(?:16|32) (?:satfinite )?(f32|s32) (b?f16|s8) \2", " ".join(modifiers))
+    if found is None:
         raise NotImplementedError(f"wgmma.{'.'.join(modifiers)}")
     _need_whole(machine, 128, "matrix instruction")
-    kind, rows = modifiers[-1], np.arange(machine.size // 32)[:, None] % 4 * 16 + np.arange(16)
+    sum_kind, kind = found.groups()
+    rows = np.arange(machine.size // 32)[:, None] % 4 * 16 + np.arange(16)
     left = _left(machine, a, kind) if isinstance(a, list) else _described(machine, a, rows, kind, int(transposed[0]))
     right = _described(machine, b, np.arange(2 * len(targets))[None], kind, int(transposed[-1]))
-    addends = np.where(machine.read(keeps, "pred").reshape(-1, 32, 1), _fragments(machine, targets, "f32"), 0)
-    _add_product(machine, targets, left * int(sign_a), right.swapaxes(1, 2) * int(sign_b), addends)
+    addends = np.where(machine.read(keeps, "pred").reshape(-1, 32, 1), _fragments(machine, targets, sum_kind), 0)
+    _add_product(machine, targets, left * int(sign_a), right.swapaxes(1, 2) * int(sign_b), addends, sum_kind)
 
 
 def fence(machine, modifiers):
