@@ -14,6 +14,12 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 SAMPLING = {"do_sample": True, "temperature": 0.7, "top_k": 20, "top_p": 0.8, "repetition_penalty": 1.1}
+SETTINGS = {
+    "ours": {},
+    "ours-int8": {"activations": "int8"},
+    "ours-kv-int8": {"kv_cache_dtype": "int8"},
+    "ours-kv-int4": {"kv_cache_dtype": "int4"},
+}
 
 
 class Stream:
@@ -53,9 +59,8 @@ def open_model(kind: str, folder: str, device: str = "cpu") -> tuple[Any, dict[s
     if kind.startswith("ours"):
         from accelerate_awq import load
 
-        activations = "int8" if kind == "ours-int8" else None
         # Random weights repeat themselves, which would flatter speculation.
-        return load(folder, device_map=device, activations=activations, speculate=False), {}
+        return load(folder, device_map=device, speculate=False, **SETTINGS[kind]), {}
     if kind == "gptqmodel":
         return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map=device), {}
     config = AutoConfig.from_pretrained(folder)
@@ -106,11 +111,14 @@ def rate(
     return batch * (prompt if new == 1 else new) / (time.perf_counter() - start)
 
 
-def fallbacks(model: Any) -> list[str]:
+def explained(model: Any) -> dict[str, Any]:
+    """What fell back, and where activations are rounded."""
     from accelerate_awq import explain
 
-    listed = [line.strip() for line in explain(model).rpartition("\nfallbacks")[2].splitlines()]
-    return [] if listed == ["none"] else listed
+    report = explain(model)
+    listed = [line.strip() for line in report.rpartition("\nfallbacks")[2].splitlines()]
+    activations = report.partition("\nactivations")[2].partition("\n")[0].strip()
+    return {"fallbacks": [] if listed == ["none"] else listed, "activations": activations}
 
 
 def main(kind: str, folder: str, device: str) -> None:
@@ -123,7 +131,7 @@ def main(kind: str, folder: str, device: str) -> None:
         if "threads" in scenario:
             torch.set_num_threads(scenario.pop("threads"))
         found = rate(model, options, **scenario)
-        notes = {"replays": len(replays), "fallbacks": fallbacks(model) if kind.startswith("ours") else []}
+        notes = {"replays": len(replays)} | (explained(model) if kind.startswith("ours") else {"fallbacks": []})
         print("rate", found, json.dumps(notes), flush=True)
 
 

@@ -1,4 +1,6 @@
-"""One race of on_gpu.py: ours beside transformers, on random weights in a model's shape, in alternating runs.
+"""One race of on_gpu.py: ours beside transformers, or with a setting beside without, in alternating runs.
+
+The weights are random, in a model's shape.
 
 usage: python gpu_race.py RACE ROWS_FILE SCRATCH_FOLDER [--rehearse]
 """
@@ -13,10 +15,12 @@ from pathlib import Path
 from typing import Any
 
 PEERS = {"compiled": "16-bit, compiled", "tinygemm": "tinygemm int4, compiled"}
+SETTINGS = {"ours-int8": 'activations="int8"'}
 SHAPES = {"0.5b": "qwen2.5-0.5b", "7b": "qwen2.5-7b", "experts": "qwen3-30b-a3b"}
 EXPERT_LAYERS = 8  # of the 48, so that the 16-bit peer fits in 24 GB
 ROUNDS = 5
 WARM_UPS = 3  # in which graphs are compiled, recorded and checked
+REHEARSED_SIZES = {"batch": 20, "prompt": 64, "new": 16}  # at most
 SPARE_BYTES = 4 << 30  # for a process's context, cache and activations
 
 Scenario = dict[str, Any]
@@ -26,7 +30,7 @@ Scenario = dict[str, Any]
 class Heat:
     """Cases for which a peer compiles one graph."""
 
-    peer: str
+    peer: str  # of `PEERS` or `SETTINGS`
     cases: dict[str, Scenario]
 
 
@@ -42,10 +46,20 @@ def prompts(*lengths: int) -> dict[str, Scenario]:
 def heats_of(race: str) -> list[Heat]:
     if race == "experts":
         return [Heat("compiled", cases) for cases in (decoding(1), decoding(64), prompts(2048))]
+    if race.endswith("-int8"):
+        batches = {f"batch {batch}": {"batch": batch, "prompt": 4, "new": 128} for batch in (64, 256)}
+        return [Heat("ours-int8", prompts(512, 4096) | batches)]
     if race.endswith("-more"):
         long_text = {"after 8192 tokens": {"batch": 1, "prompt": 8192, "new": 128}}
         return [Heat("compiled", cases) for cases in (decoding(64), long_text, prompts(128, 512, 4096))]
     return [Heat(peer, decoding(1)) for peer in PEERS]
+
+
+def shortened(heat: Heat) -> Heat:
+    def cut(scenario: Scenario) -> Scenario:
+        return scenario | {name: min(scenario[name], most) for name, most in REHEARSED_SIZES.items()}
+
+    return Heat(heat.peer, {case: cut(scenario) for case, scenario in heat.cases.items()})
 
 
 def config_of(size: str, rehearses: bool) -> Any:
@@ -87,24 +101,40 @@ def warm_up(contender: Any, heats: list[Heat]) -> None:
             contender.rate(scenario)
 
 
-def measure(ours: Any, peer: Any | None, scenario: Scenario) -> dict[str, Any]:
+def measure(ours: Any | None, peer: Any | None, scenario: Scenario) -> dict[str, Any]:
+    """None is a side that has stopped."""
     rates: dict[str, list[float]] = {"ours": [], "theirs": []}
     for _ in range(ROUNDS):
-        rates["ours"].append(ours.rate(scenario))
+        rates["ours"] += [] if ours is None else [ours.rate(scenario)]
         rates["theirs"] += [] if peer is None else [peer.rate(scenario)]
-    return rates | {"our run": ours.notes, "their run": None if peer is None else peer.notes}
+    return rates | {"our run": None if ours is None else ours.notes, "their run": None if peer is None else peer.notes}
+
+
+def names_of(row: dict[str, Any]) -> tuple[str, str]:
+    """Of its two sides. A setting is on "our" side, and the default on "theirs"."""
+    if row["peer"] in SETTINGS:
+        return f"accelerate_awq, {SETTINGS[row['peer']]}", "accelerate_awq"
+    return "accelerate_awq", PEERS[row["peer"]]
 
 
 def describe(row: dict[str, Any]) -> str:
     def side(rates: list[float], notes: dict[str, Any]) -> str:
         return f"{statistics.median(rates):.0f} tokens/s {'with' if notes['replays'] else 'without'} graphs"
 
-    line = f"  {row['case']:<20}{side(row['ours'], row['our run'])}; {PEERS[row['peer']]}: "
+    line = f"  {row['case']:<20}"
+    if not row["ours"]:
+        return f"{line}{SETTINGS[row['peer']]}: stopped"
+    if row["peer"] in SETTINGS:
+        line += f"{SETTINGS[row['peer']]}: {side(row['ours'], row['our run'])}; the default: "
+    else:
+        line += f"{side(row['ours'], row['our run'])}; {PEERS[row['peer']]}: "
     if ratios := sorted(ours / theirs for ours, theirs in zip(row["ours"], row["theirs"], strict=False)):
         ratio = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
         line += f"{side(row['theirs'], row['their run'])}; ratio {ratio}"
     else:
         line += "stopped"
+    if row["our run"].get("activations"):
+        line += f"\n    activations: {row['our run']['activations']}"
     return line + "".join(f"\n    fallback: {reason}" for reason in row["our run"]["fallbacks"])
 
 
@@ -112,8 +142,9 @@ def main(race: str, rows: Path, scratch: Path, rehearses: bool) -> int:
     """Ours stays loaded. Peers that fit beside it compile while it does, and none compiles while any is timed."""
     from peers import Transformers
 
-    size, device = race.removesuffix("-more"), "cpu" if rehearses else "cuda"
-    config, heats = config_of(size, rehearses), heats_of(race)[: 1 if rehearses else None]
+    size, device = race.partition("-")[0], "cpu" if rehearses else "cuda"
+    config = config_of(size, rehearses)
+    heats = [shortened(heats_of(race)[0])] if rehearses else heats_of(race)
     (shape_only := scratch / f"{size}-shape").mkdir(exist_ok=True)
     marked = config.to_dict() | {"quantization_config": {"quant_method": "awq"}}
     (shape_only / "config.json").write_text(json.dumps(marked))
@@ -121,7 +152,8 @@ def main(race: str, rows: Path, scratch: Path, rehearses: bool) -> int:
     ours, at_once, has_failed = None, 1 if rehearses else peers_at_once(config), False
     for first in range(0, len(heats), at_once):
         wave = heats[first : first + at_once]
-        peers = [Transformers(heat.peer, shape_only, device=device) for heat in wave]
+        folders = [checkpoint_of(size, scratch, rehearses) if heat.peer in SETTINGS else shape_only for heat in wave]
+        peers = [Transformers(heat.peer, folder, device=device) for heat, folder in zip(wave, folders, strict=True)]
         with ThreadPoolExecutor(len(wave)) as pool:
             warming = [pool.submit(warm_up, peer, [heat]) for peer, heat in zip(peers, wave, strict=True)]
             ours = ours or Transformers("ours", checkpoint_of(size, scratch, rehearses), device=device)
@@ -132,7 +164,8 @@ def main(race: str, rows: Path, scratch: Path, rehearses: bool) -> int:
             for case, scenario in heat.cases.items():
                 phase = "prefill" if scenario["new"] == 1 else "decode"
                 row = {"shape": size, "phase": phase, "case": case, "peer": heat.peer}
-                row |= measure(ours, None if has_stopped else peer, scenario)
+                other = None if has_stopped else peer
+                row |= measure(other, ours, scenario) if heat.peer in SETTINGS else measure(ours, other, scenario)
                 with rows.open("a") as file:
                     print(json.dumps(row), file=file)
             peer.close()

@@ -17,15 +17,15 @@ import time
 from importlib.util import find_spec
 from pathlib import Path
 
-from gpu_race import PEERS, describe
+from gpu_race import describe, names_of
 
 BENCH = Path(__file__).resolve().parent
 ROOT = BENCH.parent
 SECONDS = 470
 SECONDS_TO_STOP = 10  # after an interrupt, in which pytest prints what has failed
-RACES = ["0.5b", "7b", "0.5b-more", "7b-more", "experts"]
+RACES = ["0.5b", "7b", "0.5b-more", "7b-more", "experts", "7b-int8"]
 STAGES = ["tokens", *RACES, "profile", "tests", "doctor", "kernel-tests"]
-REHEARSED = ["tokens", "0.5b", "profile", "doctor"]
+REHEARSED = ["tokens", "0.5b", "7b-int8", "profile", "doctor"]
 
 
 def main() -> int:
@@ -141,9 +141,9 @@ def stop(child: subprocess.Popen) -> None:
 def draw(results: dict, file: Path) -> None:
     panels: dict[str, dict[str, dict[str, float]]] = {}
     for row in (row for stage in results["stages"].values() for row in stage["rows"]):
-        kind = "batches" if row["case"].startswith("batch 64") else row["phase"]
-        panel = panels.setdefault(f"{row['shape'].upper()} {kind}", {})
-        for name, rates in (("accelerate_awq", row["ours"]), (PEERS[row["peer"]], row["theirs"])):
+        kind = "batches" if row["case"].startswith(("batch 64", "batch 256")) else row["phase"]
+        panel = panels.setdefault(f"{row['shape'].upper()} {kind}", {"accelerate_awq": {}})  # which has every case
+        for name, rates in zip(names_of(row), (row["ours"], row["theirs"]), strict=True):
             if rates:
                 panel.setdefault(name, {})[row["case"]] = statistics.median(rates)
     if panels and find_spec("matplotlib") is None:

@@ -9,6 +9,7 @@ import torch
 pytest.importorskip("triton")
 
 from accelerate_awq import accelerate_awq, explain, quantize
+from accelerate_awq.custom_ops.device_registry import references_only
 from accelerate_awq.custom_ops.devices.gpu import CUDA, triton_kernels
 from accelerate_awq.custom_ops.ops.samples import Samples
 from accelerate_awq.custom_ops.runtime.chips import TARGETS, chip_of
@@ -23,7 +24,10 @@ from support.models import prompt, tiny, twin_of
 from support.op_cases import among_nans
 
 HERE = chip_of(torch.device(TRITON_DEVICE))
-pytestmark = pytest.mark.skipif(not HERE.has_matrix_units, reason="needs matrix units")
+pytestmark = [
+    pytest.mark.skipif(not HERE.has_matrix_units, reason="needs matrix units"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # the interpreter's, about rows that pad a tile
+]
 
 
 def samples(dtype=torch.float16, layout="rows-int8"):
@@ -130,7 +134,8 @@ def test_a_model_rounds_where_that_wins_and_explain_says_where(timed):
         model = quantize(tiny("llama", num_hidden_layers=1).half(), method="rtn")
         expected = twin_of(model).float()(prompt(20)).logits
         logits = accelerate_awq(model, activations="int8", mode="eager")(prompt(20)).logits
-        [line] = [line for line in explain(model).splitlines() if line.startswith("activations")]
+        with references_only():  # for the steps that it tries
+            [line] = [line for line in explain(model).splitlines() if line.startswith("activations")]
     assert 0.004 < (logits - expected).norm() / expected.norm() < 0.05
     assert "in 3 of 4 shapes" in line
     assert "awq_matmul (128 to 192, group 64, rows to 32, float16)" in line
