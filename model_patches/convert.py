@@ -21,6 +21,7 @@ from accelerate_awq.model_patches.loading.gemm_config import config_for, float_l
 from accelerate_awq.model_patches.loading.mtp_tensors import MtpTensors, float_matrices
 from accelerate_awq.model_patches.loading.plan import CODE_TENSORS, LayerPlan, Plan, plan_loading
 from accelerate_awq.model_patches.loading.pretrained import auto_classes, check_folder
+from accelerate_awq.model_patches.loading.sentence_config import copy_sentence_config
 from accelerate_awq.model_patches.loading.settings import (
     WEIGHT_ENDINGS,
     quantization_settings,
@@ -87,6 +88,7 @@ def convert_folder(source: Path, destination: Path, trust_remote_code: bool | No
         for file in Path(folder).iterdir():
             if file.is_file() and file.name not in _REWRITTEN and not file.name.endswith(WEIGHT_ENDINGS):
                 shutil.copyfile(file, destination / file.name)
+    copy_sentence_config(str(source), destination)
     return result
 
 

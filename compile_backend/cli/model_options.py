@@ -30,13 +30,15 @@ class ModelOptions:
     def hub(self) -> options.Hub:
         return options.hub(self.revision, self.trust_remote_code)
 
-    def load(self, name: str, tensor_parallel: bool = False, must_generate: bool = True) -> "PreTrainedModel":
+    def load(
+        self, name: str, tensor_parallel: bool = False, must_generate: bool = True, **others: Any
+    ) -> "PreTrainedModel":
         from accelerate_awq.api import load, quantize
         from accelerate_awq.model_patches.loading.pretrained import placed_on
 
         placement: dict[str, Any] = {"device_map": self.device} if tensor_parallel else placed_on(self.device)
         settings: dict[str, Any] = {"dtype": self.dtype.value, **placement, **self.hub, **vars(self.engine)}
-        model = load(name, tensor_parallel=tensor_parallel, **settings)
+        model = load(name, tensor_parallel=tensor_parallel, **settings, **others)
         if must_generate and not model.can_generate():
             raise ValueError(f"{name} is a {type(model).__name__}, which does not generate. Name a language model.")
         return quantize(model, method="rtn") if self.quantize else model

@@ -30,6 +30,7 @@ def quantize(
     from accelerate_awq.model_patches.loading.files import model_files
     from accelerate_awq.model_patches.loading.plan import listed
     from accelerate_awq.model_patches.loading.pretrained import load_pretrained, usable_device
+    from accelerate_awq.model_patches.loading.sentence_config import copy_sentence_config
     from accelerate_awq.model_patches.loading.tokenizer import copy_processor, find_tokenizer
     from accelerate_awq.model_patches.quantize import Settings, quantize_model
     from accelerate_awq.model_patches.quantize.corpus import read_documents
@@ -45,6 +46,7 @@ def quantize(
         quality = quantize_model(model, tokenizer, settings, progress)
         model.save_pretrained(folder)
         copy_processor(source, folder, revision)
+        copy_sentence_config(source, folder, revision)
         if tokenizer is None:
             print(f"Warning: {source} has no tokenizer that loads, so none was copied.", file=sys.stderr)
         else:

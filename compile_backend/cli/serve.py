@@ -47,13 +47,17 @@ def serve(
     tensor_parallel: Annotated[
         bool, typer.Option("--tensor-parallel", help="Split the model over the ranks of `launch` or torchrun.")
     ] = False,
+    embeddings: Annotated[
+        bool, typer.Option(help="Serve /v1/embeddings instead, if MODEL has a sentence-transformers config.")
+    ] = True,
     *,
     loading: ModelOptions,
 ) -> None:
     """Answer OpenAI's chat, completions and responses API, with continuous batching."""
     try:
         from accelerate_awq.model_patches.images.prompt import placeholder_id
-        from accelerate_awq.serving import adapters, startup
+        from accelerate_awq.model_patches.loading.sentence_config import SentenceConfig
+        from accelerate_awq.serving import adapters, embeddings_startup, startup
         from accelerate_awq.serving.http import access, server
     except ImportError as error:
         raise ImportError(f"Serving needs this package's `serve` extra ({error}): pip install '.[serve]'") from error
@@ -76,10 +80,23 @@ def serve(
     )
     processing = images.parse_settings(image_settings)
     template = None if chat_template is None else _read_template(chat_template)
+    sentences = SentenceConfig.find(model, loading.revision) if embeddings else None
+    if sentences is not None:
+        if tensor_parallel or lora or template:
+            raise ValueError("A model for embeddings takes no --tensor-parallel, --lora or --chat-template.")
+        with server.bind(host, port) as own_listener:
+            headless = embeddings_startup.headless_options(model, loading.revision, loading.trust_remote_code)
+            loaded = loading.load(model, must_generate=False, **headless)
+            embeddings_startup.run(loaded, options.need_tokenizer(model, loading.hub), sentences, config, own_listener)
+        return
 
     is_first = not tensor_parallel or os.environ.get("RANK", "0") == "0"
     with server.bind(host, port) if is_first else nullcontext() as listener:
-        loaded = loading.load(model, tensor_parallel)
+        loaded = loading.load(model, tensor_parallel, must_generate=False)
+        if not loaded.can_generate():
+            problem = f"{model} is a {type(loaded).__name__}, which does not generate"
+            cure = "For /v1/embeddings, give a folder that sentence-transformers has saved, with its modules.json."
+            raise ValueError(f"{problem}, and no sentence-transformers config says how to pool its states. {cure}")
         tokenizer = options.need_tokenizer(model, loading.hub)
         tokenizer.chat_template = template or tokenizer.chat_template
         if placeholder_id(loaded) is not None:

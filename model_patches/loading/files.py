@@ -33,6 +33,8 @@ _MODEL_FILES = (
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "vocab.json", "vocab.txt", "merges.txt"),
     *("chat_template.jinja", "additional_chat_templates/*.jinja"),
     *PROCESSOR_FILES,
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("?_Pooling/config.json", "?_Normalize/config.json", "?_Dense/config.json", "?_Dense/model.safetensors"),
 )
 
 

@@ -1,4 +1,4 @@
-"""The routes, and what guards them."""
+"""The routes of a server whose model generates."""
 
 import asyncio
 import time
@@ -9,16 +9,12 @@ from typing import TypeVar
 
 from fastapi import Depends, FastAPI, Request
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 
 from accelerate_awq.serving.async_engine import AsyncEngine
-from accelerate_awq.serving.errors import APIError
-from accelerate_awq.serving.http.access import Access, HostCheck
-from accelerate_awq.serving.http.bodies import SMALL_BODY_BYTES, BodyBudget, json_body, parse_with_images
-from accelerate_awq.serving.http.error_response import error_response
-from accelerate_awq.serving.http.request_log import RequestLog
+from accelerate_awq.serving.http.access import Access
+from accelerate_awq.serving.http.bodies import SMALL_BODY_BYTES, json_body, parse_with_images
+from accelerate_awq.serving.http.guards import add_guards
 from accelerate_awq.serving.http.streaming import EngineResponse
 from accelerate_awq.serving.processing.request_processor import RequestProcessor
 from accelerate_awq.serving.processing.response_builder import ResponseBuilder
@@ -126,21 +122,6 @@ def create_app(processor: RequestProcessor, service: AsyncEngine, access: Access
     async def metrics() -> Response:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            routes = "/v1/chat/completions, /v1/completions, /v1/responses or /v1/messages"
-            error = APIError(error.status_code, f"{error.detail}. POST to {routes}.")
-        if not isinstance(error, APIError):
-            error = APIError(500, "The server failed; its log says why.")
-        return error_response(error, request.scope["path"])
-
-    for kind in (APIError, HTTPException, Exception):
-        app.add_exception_handler(kind, refuse)
-    app.add_middleware(BodyBudget, takes_images=takes_images)
-    if access.origins:
-        app.add_middleware(
-            CORSMiddleware, allow_origins=access.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
-        )
-    app.add_middleware(HostCheck, access=access, address=address)
-    app.add_middleware(RequestLog)
+    routes = "/v1/chat/completions, /v1/completions, /v1/responses or /v1/messages"
+    add_guards(app, access, address, routes, takes_images)
     return app

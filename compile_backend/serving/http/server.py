@@ -6,9 +6,12 @@ import logging
 import signal
 import socket
 import sys
+from contextlib import AbstractContextManager
 from ipaddress import ip_address
+from typing import Protocol
 
 import uvicorn
+from fastapi import FastAPI
 
 from accelerate_awq.custom_ops.cpu.threads import release_team
 from accelerate_awq.serving.async_engine import AsyncEngine
@@ -25,6 +28,15 @@ _KEEP_ALIVE_SECONDS = 75  # longer than a load balancer keeps an idle connection
 _SWITCH_SECONDS = 0.0002
 
 
+class Service(Protocol):
+    """What runs the model behind the routes."""
+
+    room: int  # for the requests that it takes at a time
+    failure: Exception | None
+
+    def running(self) -> AbstractContextManager[None]: ...
+
+
 def bind(host: str, port: int) -> socket.socket:
     """Early, so that a taken port shows before the model loads. Connections are refused until the server is ready."""
     try:
@@ -38,14 +50,27 @@ def bind(host: str, port: int) -> socket.socket:
 
 
 def lead(listener: socket.socket, processor: RequestProcessor, worker: Worker, max_queue: int, access: Access) -> None:
-    release_team()
-    host, port = listener.getsockname()[:2]
     if (reason := worker.engine.eager_reason) is not None:
         print(f"Warning: the steps of {processor.names[0]} run eagerly, because {reason}.", file=sys.stderr)
+    service = AsyncEngine(worker, max_queue)
+    app = create_app(processor, service, access, listener.getsockname()[0])
+    output_format = processor.prompts.output_format
+    calls = (
+        f"tool calls in the format {output_format.name or 'of its tokenizer'}"
+        if output_format.takes_tools
+        else "no tool calls"
+    )
+    images = "" if processor.images is None else ", images"
+    abilities = f"a context of {processor.context} tokens{images} and {calls}"
+    listen(listener, app, service, access, ", ".join(processor.names), abilities)
+
+
+def listen(listener: socket.socket, app: FastAPI, service: Service, access: Access, names: str, abilities: str) -> None:
+    """Until a signal comes, or the service fails."""
+    release_team()
+    host, port = listener.getsockname()[:2]
     if not access.api_keys and not ip_address(host).is_loopback:
         print("Warning: other hosts can reach this server, and it has no --api-key.", file=sys.stderr)
-    service = AsyncEngine(worker, max_queue)
-    app = create_app(processor, service, access, host)
     options = uvicorn.Config(app, log_level="warning", lifespan="off", ws="none", http=connection_class(service.room))
     options.timeout_keep_alive = _KEEP_ALIVE_SECONDS
     server = uvicorn.Server(options)
@@ -62,15 +87,7 @@ def lead(listener: socket.socket, processor: RequestProcessor, worker: Worker, m
     _settle_process()
     listener.listen(options.backlog)
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    output_format = processor.prompts.output_format
-    calls = (
-        f"tool calls in the format {output_format.name or 'of its tokenizer'}"
-        if output_format.takes_tools
-        else "no tool calls"
-    )
-    images = "" if processor.images is None else ", images"
-    abilities = f"a context of {processor.context} tokens{images} and {calls}"
-    print(f"Serving {', '.join(processor.names)} at {address}/v1, with {abilities}", flush=True)
+    print(f"Serving {names} at {address}/v1, with {abilities}", flush=True)
     asyncio.run(run())
     if service.failure is not None:
         raise service.failure

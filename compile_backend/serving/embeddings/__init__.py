@@ -1,0 +1,1 @@
+"""Serving a model with no head: `/v1/embeddings`."""
