@@ -266,7 +266,8 @@ class Engine:
             if item.seq.finish_reason is not None:
                 continue
             plain = item.with_draft(())._replace(pending_row=None)  # its pending token is known by now
-            if len(step.batch) == 1 and not item.draft and item.pending_row is None:
+            was_alone = len(step.batch) == 1 and not item.draft and item.pending_row is None
+            if was_alone or item.seq.error is error:
                 self._scheduler.finish(item.seq, "error", error)
                 outputs.append(Output(item.seq, None, "error"))
             else:

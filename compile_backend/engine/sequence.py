@@ -62,6 +62,8 @@ class Sequence:
         self.error: Exception | None = None
         self.logits: list[Tensor] = []  # for LOGITS, in parts
         self.prompt_logprobs: list[Token] = []  # for PROMPT_LOGPROBS: the prompt's tokens from the second on
+        # What its logits processors have made of the next token's logits. They may keep a state, so they run only once.
+        self.processed_logits: Tensor | None = None
         self.stats = SequenceStats()
 
     @property

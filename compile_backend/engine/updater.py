@@ -85,6 +85,7 @@ def _verified(draft: tuple[int, ...], tokens: list[Token]) -> list[Token]:
 
 
 def _append(seq: Sequence, token: Token) -> None:
+    seq.processed_logits = None
     if token.id < 0:
         raise NonFiniteLogits
     if seq.request.grammar is not None:

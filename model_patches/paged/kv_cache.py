@@ -77,6 +77,16 @@ class CacheGroup:
                     entry.tensors[name] = new
         self.num_blocks = num_blocks
 
+    def trim(self) -> None:
+        """After a `resize` that failed half-way, give the tensors that had grown their old size again."""
+        dim = self.kind.block_dim
+        with torch.inference_mode(False):
+            for entry in self.entries:
+                for name in entry.tensors:
+                    if entry.tensors[name].shape[dim] > self.num_blocks:
+                        blocks = entry.tensors[name].narrow(dim, 0, self.num_blocks)
+                        entry.tensors[name] = blocks.clone(memory_format=torch.contiguous_format)
+
     def copy_block(self, source: int, target: int) -> None:
         dim = self.kind.block_dim
         for entry in self.entries:

@@ -155,9 +155,22 @@ class SamplingStep:
 
     def _apply_processors(self, logits: Tensor) -> None:
         for index, row in enumerate(self.metadata.rows):
-            own = logits[index : index + 1]
-            for processor in row.seq.request.sampling.processors:
-                own.copy_(processor(row.seq.as_tensor().to(logits.device), own))
+            if row.seq.request.sampling.processors:
+                logits[index : index + 1] = _processed(row.seq, logits[index : index + 1])
+
+
+def _processed(seq: Sequence, logits: Tensor) -> Tensor:
+    """A step that is tried again gets the first result. After a processor's error, the sequence is not tried again."""
+    if seq.processed_logits is None:
+        logits = logits.clone()
+        try:
+            for processor in seq.request.sampling.processors:
+                logits = processor(seq.as_tensor().to(logits.device), logits)
+        except Exception as error:
+            seq.error = error
+            raise
+        seq.processed_logits = logits
+    return seq.processed_logits
 
 
 def prompt_logprobs(item: Scheduled, logits: Tensor) -> list[Token]:

@@ -3,6 +3,9 @@
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 
+import torch
+
+from accelerate_awq.engine.request import FOREVER
 from accelerate_awq.model_patches.paged.cache_specs import NULL_BLOCK
 from accelerate_awq.model_patches.paged.kv_cache import CacheGroup
 
@@ -12,10 +15,14 @@ _GROWTH = 1.5
 class BlockPool:
     """A block is free when no sequence refers to it. A free block may still be cached."""
 
-    def __init__(self, group: CacheGroup, max_blocks: Callable[[CacheGroup], int]) -> None:
+    def __init__(
+        self, group: CacheGroup, max_blocks: Callable[[CacheGroup], int], is_tensor_parallel: bool = False
+    ) -> None:
         """The pool grows, up to `max_blocks`, only when sequences hold all of it. It never grows for prefixes."""
         self.group = group
         self._max_blocks = max_blocks
+        self._is_tensor_parallel = is_tensor_parallel
+        self._ceiling = FOREVER  # lowered when memory runs out, until no call is left
         # In the order in which they are given out: those that are not cached, and then the least recently used.
         self._free = OrderedDict.fromkeys(range(1, group.num_blocks))
         self._ref_counts: Counter[int] = Counter()
@@ -80,20 +87,30 @@ class BlockPool:
             self._free.move_to_end(block, last=False)
 
     def ensure_free(self, count: int) -> bool:
-        """Grow until this many blocks are free. False if the limit does not allow that."""
+        """Grow until this many blocks are free. False if the limit or the device's memory does not allow that."""
         if count <= self.num_free:
             return True
         needed = self.num_blocks + count - self.num_free
         most = self._max_blocks(self.group)
-        if needed > most:
-            return False
-        self.grow(min(max(needed, int(self.num_blocks * _GROWTH)), most))
-        return True
+        while needed <= min(most, self._ceiling):
+            size = min(max(needed, int(self.num_blocks * _GROWTH)), most, self._ceiling)
+            try:
+                self.grow(size)
+                return True
+            except RuntimeError as error:
+                if self._is_tensor_parallel or not _is_out_of_memory(error):  # the other ranks may have grown
+                    raise
+                self._ceiling = (self.num_blocks + size) // 2  # each try copies the cache, so there must be few
+        return False
 
     def grow(self, num_blocks: int) -> None:
         before = self.num_blocks
         if num_blocks > before:
-            self.group.resize(num_blocks + 1, kept=range(1, before + 1))
+            try:
+                self.group.resize(num_blocks + 1, kept=range(1, before + 1))
+            except RuntimeError:
+                self.group.trim()
+                raise
             self._free = OrderedDict.fromkeys([*range(before + 1, num_blocks + 1), *self._free])
 
     def shrink(self, num_blocks: int) -> None:
@@ -111,6 +128,12 @@ class BlockPool:
             self._hash_of[block] = block_hash
 
     def release_all(self) -> None:
+        self._ceiling = FOREVER
         if self.num_free < self.num_blocks:
             self._free |= dict.fromkeys(range(1, self.num_blocks + 1))
             self._ref_counts.clear()
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    """A CPU's allocator raises a plain `RuntimeError`."""
+    return isinstance(error, torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)

@@ -21,7 +21,8 @@ class CacheCoordinator:
     def __init__(self, cache: KVCache, is_tensor_parallel: bool) -> None:
         self.cache = cache
         limit = MemoryLimit(cache, is_tensor_parallel)
-        self.managers = [MANAGERS[group.kind](BlockPool(group, limit.max_blocks)) for group in cache.groups]
+        pools = [BlockPool(group, limit.max_blocks, is_tensor_parallel) for group in cache.groups]
+        self.managers = [MANAGERS[pool.group.kind](pool) for pool in pools]
         # Group 0 is always that of full attention, if need be with no layers. So it has blocks for every text.
         self.text_pool = self.managers[0].pool
         self.sizer = CacheSizer(self.managers, limit)
