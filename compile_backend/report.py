@@ -9,7 +9,7 @@ from accelerate_awq.custom_ops.cpu.thread_count import describe_threads
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.custom_ops.weights.screen import BITS
-from accelerate_awq.engine import EngineReport, EngineStats, FusedForward
+from accelerate_awq.engine import EngineReport, EngineStats, FusedForward, Session
 from accelerate_awq.generation.generate import Generate, warm_up
 from accelerate_awq.generation.stats import CallStats
 from accelerate_awq.model_patches import hf_compat
@@ -113,6 +113,7 @@ def _generation(generate: Generate, fallbacks: list[str]) -> list[tuple[str, str
         with generate.engines.session() as session:
             report = session.engine.report()
             rows += _step(report, fallbacks)
+            rows += _adapters(session)
             rows.append(("output head", _head(report, generate.model)))
             rows.append(("prefix cache", _prefix_cache(report, session.engine.stats())))
             rows += _images(report, generate.model)
@@ -156,6 +157,16 @@ def _step(report: EngineReport, fallbacks: list[str]) -> list[tuple[str, str]]:
     if summary.without_kernel:
         fallbacks.append(f"no kernel here takes {_counts(summary.without_kernel)}: they run as their references")
     return rows
+
+
+def _adapters(session: Session) -> list[tuple[str, str]]:
+    if session.traced_adapters_reason is not None:
+        return [("adapters", f"part of the graph, because {session.traced_adapters_reason}")]
+    if session.adapters is None:
+        return []
+    shapes = session.adapters.shapes.values()
+    limits = f"{len(shapes)} layers, up to rank {max(shape.rank for shape in shapes)}"
+    return [("adapters", f"{listed(session.adapters.names)}: chosen for each row, on {limits}")]
 
 
 def _head(report: EngineReport, model: PreTrainedModel) -> str:

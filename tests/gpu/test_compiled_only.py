@@ -143,3 +143,10 @@ def test_each_limit_is_enforced(change, problem):
 def test_an_unknown_target_lists_the_known_ones():
     message = run_command("doctor", "--target", "sm_42")
     assert all(target in message for target in TARGETS)
+
+
+def test_adapters_by_row_are_in_the_one_graph_and_add_two_launches_to_each_projection(steps):
+    step = steps["adapters"]
+    assert (step["graphs"], step["on_the_host"], step["cache_sized_buffers"]) == (1, [], [])
+    launches = step["layer at batch 4"]
+    assert [launches.count(name) for name in ("project_kernel", "shrink_kernel", "expand_kernel")] == [4, 4, 4]

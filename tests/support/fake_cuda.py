@@ -29,6 +29,7 @@ from accelerate_awq.custom_ops.triton.offline import offline_driver
 from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 from accelerate_awq.engine.kv_cache.block_pool import BlockPool
 from accelerate_awq.engine.kv_cache.managers import MANAGERS
+from accelerate_awq.model_patches.adapters import LoraAdapters
 from accelerate_awq.model_patches.layers.experts import pack_experts, separate_experts
 from accelerate_awq.model_patches.layers.linear import AwqLinear
 from accelerate_awq.model_patches.layers.stock_experts import stock_experts
@@ -36,6 +37,7 @@ from accelerate_awq.model_patches.paged import attention
 from accelerate_awq.model_patches.paged.cache_specs import FullAttentionSpec, LayerSpec, RecurrentSpec, StateSpec
 from accelerate_awq.model_patches.paged.decoder import Decoder
 from accelerate_awq.model_patches.paged.kv_cache import KVCache
+from accelerate_awq.model_patches.paged.lora import CurrentBatch, Stack, with_stacks
 
 TRACED_ROWS = 3  # with older transformers, one row would become a constant
 EXPERTS = "qwen3-30b-a3b"
@@ -144,6 +146,15 @@ def specs_of(config):
     ]
 
 
+def empty_stacks(model):
+    def empty(*shape):
+        return torch.empty((1, *shape), dtype=torch.float16, device="cuda:0")
+
+    layers = {path: layer for path, layer in model.named_modules() if hasattr(layer, "lora_A")}
+    shapes = LoraAdapters(layers, []).shapes if layers else {}
+    return {path: Stack(empty(rank, inputs), empty(outputs, rank)) for path, (rank, inputs, outputs) in shapes.items()}
+
+
 def compile_ours(model, tokens=1, seqs=1):
     """The fused graph, after Inductor has compiled it."""
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -158,12 +169,21 @@ def compile_ours(model, tokens=1, seqs=1):
                 {name: torch.empty(size, dtype=kind, device="cuda:0") for name, (size, kind) in specs.items()}
             )
         batch = attention.ForwardBatch(*wide, *narrow, tuple(groups))
+        stacks = empty_stacks(model)
+        if stacks:
+            batch = batch._replace(adapter_ids=torch.empty_like(batch.input_ids))
+    for stack in stacks.values():
+        torch_compat.mark_varying(stack.a, (0,))
+        torch_compat.mark_varying(stack.b, (0,))
     for _, tensor, dims in batch.named_tensors():
         torch_compat.mark_varying(tensor, dims)
     for _, tensor, dim in cache.named_tensors():
         torch_compat.mark_varying(tensor, (dim,))
     stand_in, head = Decoder(model).proxy({})
     head.logits_indices = batch.logits_indices
+    current = CurrentBatch()
+    current.batch = batch
+    stand_in = with_stacks(stand_in, stacks, current)
     arguments = attention.with_paged_attention(stand_in), cache.layers, batch
     calls = []
 
@@ -204,7 +224,8 @@ def most_launches_inside(node, batch):
 
     def concrete(tensor):
         sizes = [size if isinstance(size, int) else size.node.hint for size in tensor.shape]
-        sizes[0] += 0 if isinstance(tensor.shape[0], int) else batch - TRACED_ROWS
+        if not isinstance(tensor.shape[0], int):  # the rows, or the one slot of a stack of adapters
+            sizes[0] = max(sizes[0] + batch - TRACED_ROWS, 1)
         return torch.empty(sizes, dtype=tensor.dtype, device="meta")
 
     args = map_tensors(concrete, torch.fx.node.map_arg(node.args, lambda source: source.meta["example_value"]))
@@ -251,8 +272,13 @@ def describe_forward(backend):
     return counts | {"on_the_host": on_the_host(), "calls": wrapper_calls()}
 
 
-def describe(family, tokens=TRACED_ROWS, seqs=TRACED_ROWS):
-    nodes = compile_ours(meta_model(family, 2), tokens, seqs)
+def describe(family, tokens=TRACED_ROWS, seqs=TRACED_ROWS, has_adapter=False):
+    model = meta_model(family, 2)
+    if has_adapter:
+        from peft import LoraConfig, inject_adapter_in_model
+
+        inject_adapter_in_model(LoraConfig(r=16, target_modules="all-linear"), model)
+    nodes = compile_ours(model, tokens, seqs)
     calls = wrapper_calls()
     found = {
         "graphs": len(wrappers),
@@ -278,4 +304,5 @@ if __name__ == "__main__":
     results = {family: describe(family) for family in sys.argv[1:]}
     results |= {backend: describe_forward(backend) for backend in ("inductor", "awq")}
     results |= {"experts": describe(EXPERTS), "experts' prompt": describe(EXPERTS, tokens=2048, seqs=4)}
+    results["adapters"] = describe("llama", has_adapter=True)
     print(json.dumps(results | {"prompts": describe(sys.argv[1], tokens=96, seqs=4)}))
