@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "eager")
+_KV_CACHE_BITS = {None: 0, "int8": 8, "int4": 4}
 
 
 def _option(default: Any, meaning: str, *, least: int | None = None, unset: str | None = None) -> Any:
@@ -28,6 +29,9 @@ class EngineConfig:
         None, "Prompt tokens in one step.", least=1, unset="256 on a CPU, otherwise 2048"
     )
     cache_tokens: int | None = _option(None, "The cache for all requests together.", least=16, unset="by free memory")
+    kv_cache_dtype: str | None = _option(
+        None, "int8 or int4 makes long texts smaller and faster, at some accuracy.", unset="the model's dtype"
+    )
 
     def __post_init__(self) -> None:
         if self.mode not in MODES:
@@ -35,6 +39,9 @@ class EngineConfig:
         if self.activations not in (None, "int8"):
             hint = """Pass "int8", or None for the model's own dtype."""
             raise ValueError(f"activations={self.activations!r} is unknown. {hint}")
+        if self.kv_cache_dtype not in list(_KV_CACHE_BITS):
+            hint = """Pass "int8" or "int4", or None for the model's own dtype."""
+            raise ValueError(f"kv_cache_dtype={self.kv_cache_dtype!r} is unknown. {hint}")
         for option in fields(self):
             least = option.metadata["least"]
             given = getattr(self, option.name)
@@ -51,6 +58,11 @@ class EngineConfig:
     @property
     def int8_activations(self) -> bool:
         return self.activations == "int8"
+
+    @property
+    def kv_cache_bits(self) -> int:
+        """0 if the cache is not rounded."""
+        return _KV_CACHE_BITS[self.kv_cache_dtype]
 
 
 OPTION_NAMES = tuple(option.name for option in fields(EngineConfig))

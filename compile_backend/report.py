@@ -20,6 +20,7 @@ from accelerate_awq.model_patches.layers.linear import awq_layers, dense_layers
 from accelerate_awq.model_patches.loading.plan import listed
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
 from accelerate_awq.model_patches.loading.stored import StoredLinear
+from accelerate_awq.model_patches.paged.cache_specs import BLOCK_SIZE
 from accelerate_awq.model_patches.parallel.ranks import is_tensor_parallel
 
 
@@ -115,12 +116,17 @@ def _generation(generate: Generate, fallbacks: list[str]) -> list[tuple[str, str
             rows += _step(report, fallbacks)
             rows += _adapters(session)
             rows.append(("output head", _head(report, generate.model)))
+            rows += _kv_cache(report)
             rows.append(("prefix cache", _prefix_cache(report, session.engine.stats())))
             rows += _images(report, generate.model)
             rows.append(("speculation", _speculation(report, session.engine.stats(), last)))
     else:
         rows.append(("decode step", "eager"))
         fallbacks.append(f"the decode step is eager, because {eager_reason}")
+        if config.kv_cache_dtype is not None:
+            fallbacks.append(
+                f'kv_cache_dtype="{config.kv_cache_dtype}" has no effect where transformers keeps the cache'
+            )
     if last is not None:
         steps = f"{last.compiled} compiled steps, {last.eager.total()} eager, {last.screened} screened"
         loop = "" if last.on_engine else ", in transformers' loop"
@@ -185,6 +191,14 @@ def _speculation(report: EngineReport, stats: EngineStats, last: CallStats | Non
         counts = stats.acceptance.get(name)
         sources.append(name if counts is None else f"{name} ({counts.num_accepted} of {counts.num_drafted} accepted)")
     return f"drafts from {' and '.join(sources)}{gain}; speculate=False turns it off"
+
+
+def _kv_cache(report: EngineReport) -> list[tuple[str, str]]:
+    specs = report.attention_specs
+    if not any(spec.bits for spec in specs):
+        return []
+    own, unrounded = sum(spec.block_bytes for spec in specs), sum(spec.unrounded().block_bytes for spec in specs)
+    return [("KV cache", f"int{specs[0].bits}, {own // BLOCK_SIZE} bytes a token, {own / unrounded:.0%} of unrounded")]
 
 
 def _prefix_cache(report: EngineReport, stats: EngineStats) -> str:

@@ -45,6 +45,7 @@ class Engine:
         self._model = prepared.model
         self._cache = prepared.cache
         self._runner = prepared.runner
+        self._calibration = prepared.calibration
         self._screening = Screening(self._runner, screens)
         self._snapshot: ModelSnapshot | None = None
         self._lock = EngineLock(self._model.cache)
@@ -194,6 +195,7 @@ class Engine:
             no_speculation_reason=self._speculator.fallback_reason if snapshot.config.speculate else "speculate=False",
             proposers=[each.name for each in (self._speculator.ngram, self._speculator.trained) if each is not None],
             cache_bytes=self._model.cache.nbytes,
+            attention_specs=self._model.cache.attention_specs,
             max_idle_bytes=self._cache.sizer.max_idle_bytes(),
             images=self._runner.image_encoder.stats(),
             fallbacks=fallback_log.reasons(self._model, cuda_graphs) + self._speculator.fallbacks,
@@ -207,6 +209,7 @@ class Engine:
             self._scheduler.configure(config, self.decoder.device)
             if was_idle:
                 self._cache.sizer.start(config.cache_tokens, self.max_batch)
+                self._calibration.update(self._model, self._cache, snapshot)
             self._speculator.configure(config)
             self._snapshot = snapshot
             self._runner.image_encoder.bind(snapshot)

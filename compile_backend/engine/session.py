@@ -82,7 +82,7 @@ class EnginePool:
 
     def _acquire(self, snapshot: ModelSnapshot) -> Engine:
         key: list[object] = [snapshot.config.mode, snapshot.interference, snapshot.fingerprint.facts]
-        key.append(snapshot.tapped_layers)
+        key += [snapshot.tapped_layers, snapshot.config.kv_cache_dtype]
         with interrupts.deferred(), self._lock:
             entry = next((each for each in self._entries if each.key == key), None)
             others = [each for each in self._entries if each is not entry]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from accelerate_awq.compiler.backend import Summary
+from accelerate_awq.model_patches.paged.cache_specs import FullAttentionSpec
 
 
 @dataclass
@@ -48,6 +49,7 @@ class EngineReport:
     no_speculation_reason: str | None
     proposers: list[str]
     cache_bytes: int
+    attention_specs: list[FullAttentionSpec]  # of the layers that keep keys and values
     max_idle_bytes: int
     images: ImageStats
     fallbacks: list[str]

@@ -172,13 +172,16 @@ def _attention(
         steps = ((batch.positions + 1) // tuning[0]).float()
         query = (query * (steps.log1p() * tuning[1] + 1).view(-1, 1, 1, 1)).to(query.dtype)
     spec, tensors, inputs = layer.entry.spec, layer.entry.tensors, batch.groups[layer.entry.group]
+    if layer.entry.watch is not None and keys.new is not None:
+        layer.entry.watch(query, keys.new)
     mixed = ops.paged_attention(
         *(None if states is None else states.transpose(1, 2).flatten(2) for states in (query, keys.new, values.new)),
         *(None, None, 0.0, 0.0, None, None),  # a pass moves the norms and the rotary in
         *(tensors["keys"], tensors["values"], inputs["slot_mapping"], inputs["block_table"]),
         *(batch.seq_lens, batch.query_start_loc, s_aux),
         *(head_dim**-0.5 if scaling is None else scaling, softcap or 0.0, spec.sliding_window, spec.chunk_size),
-        *(_last_visible(batch, spec), None, None),
+        _last_visible(batch, spec),
+        *((None, None) if spec.statistics is None else spec.statistics),
     )
     return mixed.unflatten(-1, (-1, head_dim)), None
 

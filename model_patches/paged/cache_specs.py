@@ -2,13 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers import cache_utils as upstream
+
+from accelerate_awq.custom_ops.ops.rounded_cache import KeyStatistics, RoundedCache, slot_words
 
 BLOCK_SIZE = 16  # tokens
 NULL_BLOCK = 0  # belongs to no sequence: padding writes to it, and masked columns read it
@@ -31,7 +33,10 @@ class TensorSpec(NamedTuple):
 
 
 class CacheSpec(ABC):
-    """What one layer keeps of one kind. `slots` is what that kind's manager gives for the rows of a batch."""
+    """What one layer keeps of one kind. `slots` is what that kind's manager gives for the rows of a batch.
+
+    `positions`, `[rows, columns]`, counts the tokens of each row.
+    """
 
     block_dim: ClassVar[int]  # along which the blocks of each tensor lie
 
@@ -43,11 +48,13 @@ class CacheSpec(ABC):
         """Whether transformers' `layer` holds what the model's own would hold after `length` tokens."""
 
     @abstractmethod
-    def load(self, tensors: Tensors, slots: Tensor, layer: Any) -> None:
+    def load(self, tensors: Tensors, slots: Tensor, positions: Tensor, layer: Any) -> None:
         """Copy the contents of transformers' `layer` into `tensors`."""
 
     @abstractmethod
-    def store(self, tensors: Tensors, slots: Tensor, cache: upstream.Cache, index: int, columns: range) -> None:
+    def store(
+        self, tensors: Tensors, slots: Tensor, positions: Tensor, cache: upstream.Cache, index: int, columns: range
+    ) -> None:
         """Bring layer `index` of transformers' `cache`, which lacks these `columns`, up to date."""
 
     @property
@@ -67,8 +74,24 @@ class FullAttentionSpec(CacheSpec):
     # The layer's mask, which the first eager step finds out:
     sliding_window: int = 0
     chunk_size: int = 0
+    # If keys and values are rounded:
+    bits: int = 0
+    statistics: KeyStatistics | None = field(default=None, compare=False)
+
+    def rounded(self, bits: int, spans: int, device: torch.device) -> "FullAttentionSpec":
+        """With neutral statistics for this many spans of positions."""
+        heads, size = self.key_shape
+        means = torch.zeros((heads, spans, size), dtype=self.dtype, device=device)
+        return replace(self, bits=bits, statistics=KeyStatistics(torch.ones((heads, size), device=device), means))
+
+    def unrounded(self) -> "FullAttentionSpec":
+        return replace(self, bits=0, statistics=None)
 
     def tensors(self) -> dict[str, TensorSpec]:
+        if self.bits:
+            heads, size = self.key_shape
+            words = TensorSpec((heads, BLOCK_SIZE, slot_words(size, self.bits)), torch.int32)
+            return {"keys": words, "values": words}
         shapes = {"keys": self.key_shape, "values": self.value_shape}
         return {name: TensorSpec((heads, BLOCK_SIZE, size), self.dtype) for name, (heads, size) in shapes.items()}
 
@@ -78,17 +101,32 @@ class FullAttentionSpec(CacheSpec):
         held = _attention_spec_of(layer)
         if held is None or not length:
             return held is None and not length
-        return held.tensors() == self.tensors() and layer.get_seq_length() == length and layer.keys.device == device
+        is_alike = held.tensors() == self.unrounded().tensors()
+        return is_alike and layer.get_seq_length() == length and layer.keys.device == device
 
-    def load(self, tensors: Tensors, slots: Tensor, layer: Any) -> None:
+    def load(self, tensors: Tensors, slots: Tensor, positions: Tensor, layer: Any) -> None:
         is_kept = (slots // BLOCK_SIZE != NULL_BLOCK)[:, None, :, None]
-        for name, states in (("keys", layer.keys), ("values", layer.values)):
-            forgotten = slots.shape[1] - states.shape[2]  # by a window
-            write_slots(tensors[name], slots, F.pad(states, (0, 0, forgotten, 0)).where(is_kept, 0))
+        forgotten = slots.shape[1] - layer.keys.shape[2]  # by a window
+        keys, values = (F.pad(states, (0, 0, forgotten, 0)).where(is_kept, 0) for states in (layer.keys, layer.values))
+        if self.statistics is None:
+            write_slots(tensors["keys"], slots, keys)
+            write_slots(tensors["values"], slots, values)
+        else:
+            keys, values = (states.transpose(0, 1).flatten(1, 2) for states in (keys, values))
+            rounded = RoundedCache(tensors["keys"], tensors["values"], self.statistics)
+            rounded.write(slots.flatten(), positions.flatten(), keys, values)
 
-    def store(self, tensors: Tensors, slots: Tensor, cache: upstream.Cache, index: int, columns: range) -> None:
+    def store(
+        self, tensors: Tensors, slots: Tensor, positions: Tensor, cache: upstream.Cache, index: int, columns: range
+    ) -> None:
         new = slots[:, columns.start : columns.stop]
-        cache.update(read_slots(tensors["keys"], new), read_slots(tensors["values"], new), index)
+        if self.statistics is None:
+            keys, values = read_slots(tensors["keys"], new), read_slots(tensors["values"], new)
+        else:
+            rounded = RoundedCache(tensors["keys"], tensors["values"], self.statistics)
+            held = rounded.read(new.flatten(), positions[:, columns.start : columns.stop].flatten())
+            keys, values = (states.to(self.dtype).unflatten(1, new.shape).transpose(0, 1) for states in held)
+        cache.update(keys, values, index)
 
 
 @dataclass(frozen=True)
@@ -137,7 +175,7 @@ class RecurrentSpec(CacheSpec):
             return False
         return len(_state_specs_of(layer)) == (len(self.states) if length else 0)
 
-    def load(self, tensors: Tensors, slots: Tensor, layer: Any) -> None:
+    def load(self, tensors: Tensors, slots: Tensor, positions: Tensor, layer: Any) -> None:
         for state in self.states:
             values = states_of(layer, state.is_conv)[state.index]
             if self._is_transposed(state):
@@ -145,7 +183,9 @@ class RecurrentSpec(CacheSpec):
             pool = tensors[state.name]
             pool[slots] = values.reshape(-1, *pool.shape[1:]).to(pool.dtype)
 
-    def store(self, tensors: Tensors, slots: Tensor, cache: upstream.Cache, index: int, columns: range) -> None:
+    def store(
+        self, tensors: Tensors, slots: Tensor, positions: Tensor, cache: upstream.Cache, index: int, columns: range
+    ) -> None:
         layer: Any = cache.layers[index]
         for state in self.states:
             values = tensors[state.name][slots].to(state.dtype)

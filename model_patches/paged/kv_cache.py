@@ -28,6 +28,7 @@ class CacheEntry(Generic[Spec]):
     spec: Spec
     group: int  # its index in `KVCache.groups` and `ForwardBatch.groups`
     tensors: Tensors = field(default_factory=dict)
+    watch: Callable[[Tensor, Tensor], None] | None = None  # is shown the queries and new keys of an eager step
 
 
 class LayerCache(NamedTuple):
@@ -120,6 +121,15 @@ class KVCache:
         return sum(group.nbytes for group in self.groups)
 
     @property
+    def attention_specs(self) -> list[FullAttentionSpec]:
+        return [layer.attention.spec for layer in self.layers if layer.attention is not None]
+
+    @property
+    def bits(self) -> int:
+        """To which keys and values are rounded, or 0."""
+        return max((spec.bits for spec in self.attention_specs), default=0)
+
+    @property
     def is_recurrent(self) -> bool:
         return any(layer.recurrent is not None for layer in self.layers)
 
@@ -130,8 +140,7 @@ class KVCache:
     @property
     def counts_padding(self) -> bool:
         """Whether padding in the middle of a text would change what follows it in transformers."""
-        specs = (layer.attention.spec for layer in self.layers if layer.attention is not None)
-        return self.is_recurrent or any(spec.sliding_window or spec.chunk_size for spec in specs)
+        return self.is_recurrent or any(spec.sliding_window or spec.chunk_size for spec in self.attention_specs)
 
     def named_tensors(self) -> Iterator[tuple[str, Tensor, int]]:
         """Each with the dimension in which it grows."""
@@ -142,6 +151,12 @@ class KVCache:
         if self.tapped is not None:
             for name, tensor in self.tapped.tensors.items():
                 yield f"cache {name}", tensor, self.tapped.spec.block_dim
+
+    def named_statistics(self) -> Iterator[tuple[str, Tensor]]:
+        for index, spec in enumerate(self.attention_specs):
+            if spec.statistics is not None:
+                yield f"cache {index} gains", spec.statistics.gains
+                yield f"cache {index} means", spec.statistics.means
 
     def _entry(self, spec: Spec | None) -> CacheEntry[Spec] | None:
         if spec is None:

@@ -38,12 +38,14 @@ class TappedStatesSpec(CacheSpec):
     def fits(self, layer: Any, length: int, device: torch.device) -> bool:
         return True
 
-    def load(self, tensors: Tensors, slots: Tensor, layer: Any) -> None:
+    def load(self, tensors: Tensors, slots: Tensor, positions: Tensor, layer: Any) -> None:
         """transformers' cache has none. Zeros make poorer drafts, where stale memory could make none."""
         for tensor in tensors.values():
             tensor.flatten(0, 2).index_fill_(0, slots.flatten(), 0)
 
-    def store(self, tensors: Tensors, slots: Tensor, cache: Cache, index: int, columns: range) -> None:
+    def store(
+        self, tensors: Tensors, slots: Tensor, positions: Tensor, cache: Cache, index: int, columns: range
+    ) -> None:
         """transformers' cache has no place for them."""
 
 

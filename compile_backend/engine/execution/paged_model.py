@@ -69,7 +69,7 @@ class PagedModel:
         # All ranks must take one path through the collectives, whatever their disks hold.
         is_saved = fingerprint.is_complete and not (self.is_tensor_parallel or uses_inductor(self._device, mode))
         tapped_layers = () if cache.tapped is None else cache.tapped.spec.layers
-        self._disk_key = "-".join(map(str, (fingerprint.key, *tapped_layers))) if is_saved else None
+        self._disk_key = "-".join(map(str, (fingerprint.key, cache.bits, *tapped_layers))) if is_saved else None
         frequencies = decoder.long_rope.frequencies(decoder.device) if decoder.long_rope else self._frequencies_at(0)
         self._frequencies = {name: x.clone() for name, x in frequencies.items()}
         self._current = CurrentBatch()
@@ -134,7 +134,7 @@ class PagedModel:
         if (function, kind) not in self._functions:
             key = self._disk_key and f"{self._disk_key}-{kind}"
             self._functions[function, kind] = CompiledFunction(function, self.mode, key)
-        tensors = self.weights | self._frequencies
+        tensors = self.weights | self._frequencies | dict(self.cache.named_statistics())
         varying: dict[str, tuple[int, ...]] = {}
         for name, tensor, dims in batch.named_tensors():
             tensors[name] = tensor

@@ -13,6 +13,7 @@ from accelerate_awq.custom_ops.tuning.faults import raise_if_broken
 from accelerate_awq.custom_ops.tuning.tuner import passing_shapes
 from accelerate_awq.engine.adapter_slots import AdapterSlots
 from accelerate_awq.engine.errors import DEVICE_FAULT_HINT, Unsupported
+from accelerate_awq.engine.execution.calibration import Calibration, rounded_specs, why_not_rounded
 from accelerate_awq.engine.execution.cuda_graphs import CudaGraphRunner
 from accelerate_awq.engine.execution.executor import split_into_passes
 from accelerate_awq.engine.execution.model_runner import ModelRunner
@@ -24,12 +25,14 @@ from accelerate_awq.engine.sequence import Sequence
 from accelerate_awq.engine.snapshot import ModelSnapshot
 from accelerate_awq.engine.step import Scheduled
 from accelerate_awq.model_patches import hf_compat
+from accelerate_awq.model_patches.paged.cache_specs import LayerSpec
 from accelerate_awq.model_patches.paged.decoder import Decoder
 from accelerate_awq.model_patches.paged.kv_cache import KVCache
 from accelerate_awq.model_patches.paged.taps import TappedStatesSpec, Taps
 from accelerate_awq.model_patches.parallel import ranks
 
 _FIRST_BLOCKS = 7  # unlike any other size in the first step, which Dynamo traces
+_ROUNDED_MARGIN = 2  # times the error of an eager step over a rounded cache, since other sums tip other codes
 _POSITIONS = [1, 2, 0, 1, 3, 2]  # in the text, of the rows of `_two_steps`
 
 
@@ -38,11 +41,17 @@ class Preparation:
 
     def __init__(self, snapshot: ModelSnapshot, tapped_layers: tuple[int, ...] = ()) -> None:
         self._snapshot = snapshot
-        model = snapshot.model
-        decoder = Decoder(model)
+        self._tapped_layers = tapped_layers
+        decoder = Decoder(snapshot.model)
         self._probe = Probe.of(decoder)
         self.vocab_size = self._probe.logits.shape[1]
-        cache = KVCache(self._probe.specs, _FIRST_BLOCKS, model.device, TappedStatesSpec.of(model, tapped_layers))
+        self._tolerance = tolerance(decoder.dtype)
+        self.calibration = Calibration()
+        self._build(decoder, self._probe.specs)
+
+    def _build(self, decoder: Decoder, specs: list[LayerSpec]) -> None:
+        snapshot, tapped_layers = self._snapshot, self._tapped_layers
+        cache = KVCache(specs, _FIRST_BLOCKS, decoder.device, TappedStatesSpec.of(decoder.model, tapped_layers))
         self.model = PagedModel(decoder, cache, snapshot.config.mode, snapshot.fingerprint, AdapterSlots(snapshot))
         if cache.tapped is not None:
             self.model.taps = Taps(tapped_layers, cache.tapped.tensors)
@@ -51,9 +60,11 @@ class Preparation:
 
     def run(self, eager_reason: str | None) -> None:
         """Raises `Unsupported` if the model does not work with a paged cache at all."""
-        model = self.model
-        with without_tuning(model.decoder):
+        with without_tuning(self.model.decoder):
             self._choose_attention()
+            if self._snapshot.config.kv_cache_bits:
+                self._round_the_cache(self._snapshot.config.kv_cache_bits)
+        model = self.model
         model.eager_reason = eager_reason
         if eager_reason is None:
             self._compile()
@@ -74,6 +85,19 @@ class Preparation:
         if model.cache.is_recurrent or not hf_compat.takes_static_cache(upstream) or self._problem():
             raise Unsupported(f"{type(upstream).__name__} does not work with a paged cache: its step {problem}")
 
+    def _round_the_cache(self, bits: int) -> None:
+        """Only now, because our attention was checked more strictly than a rounded cache would allow."""
+        reason = why_not_rounded(self.model)
+        if reason is not None:
+            fallback_log.record(self.model, f'kv_cache_dtype="int{bits}" has no effect, because {reason}')
+            return
+        self._build(self.model.decoder, rounded_specs(self.model, bits))
+        self.calibration.update(self.model, self.cache, self._snapshot)
+        self._tolerance += _ROUNDED_MARGIN * self._error()
+
+    def _error(self) -> float:
+        return float(relative_errors(self._logits(self._probe.token_ids), self._probe.logits[_POSITIONS]).max())
+
     def _compile(self) -> None:
         model = self.model
         problem = self._problem()
@@ -92,12 +116,11 @@ class Preparation:
     def _problem(self) -> str | None:
         """What is wrong with a step as the model would run it now. All ranks agree."""
         decoder = self.model.decoder
-        expected = self._probe.logits[_POSITIONS]
         failure = None
         deviation = None
         try:
-            error = float(relative_errors(self._logits(self._probe.token_ids), expected).max())
-            if expected.isfinite().all() and not error <= tolerance(decoder.dtype):
+            error = self._error()
+            if self._probe.logits.isfinite().all() and not error <= self._tolerance:
                 deviation = f"gave logits that are {error:.0%} off"
         except torch.OutOfMemoryError:
             raise

@@ -86,6 +86,10 @@ class BlockPool:
         if block in self._free:
             self._free.move_to_end(block, last=False)
 
+    def evict_all(self) -> None:
+        for block_hash in list(self._by_hash):
+            self.evict(block_hash)
+
     def ensure_free(self, count: int) -> bool:
         """Grow until this many blocks are free. False if the limit or the device's memory does not allow that."""
         if count <= self.num_free:

@@ -56,22 +56,22 @@ class DynamicCacheBridge:
                         coordinator.free(each)
                     raise coordinator.out_of_memory(mask.numel())
                 coordinator.commit(seq, len(seq.token_ids))
-            slots = self._slots(seqs, mask)
+            slots, positions = self._slots(seqs, mask), self._positions(mask)
             for own, layer in zip(self._layers, layers, strict=True):
                 for entry in filter(None, own):
-                    entry.spec.load(entry.tensors, slots[entry.group], layer)
+                    entry.spec.load(entry.tensors, slots[entry.group], positions, layer)
             tapped = coordinator.cache.tapped
             if tapped is not None:
-                tapped.spec.load(tapped.tensors, slots[tapped.group], None)
+                tapped.spec.load(tapped.tensors, slots[tapped.group], positions, None)
 
     def store(self, seqs: list[Sequence], mask: Tensor, cache: DynamicCache, first_column: int) -> None:
         """Add the columns from `first_column` on to `cache`."""
         with self._exclusive():
-            slots = self._slots(seqs, mask)
+            slots, positions = self._slots(seqs, mask), self._positions(mask)
             columns = range(first_column, mask.shape[1])
             for index, own in enumerate(self._layers):
                 for entry in filter(None, own):
-                    entry.spec.store(entry.tensors, slots[entry.group], cache, index, columns)
+                    entry.spec.store(entry.tensors, slots[entry.group], positions, cache, index, columns)
 
     def truncate(self, seqs: list[Sequence], lengths: list[int]) -> bool:
         """False, with nothing changed, if one of them cannot go back so far."""
@@ -86,6 +86,9 @@ class DynamicCacheBridge:
         """Copies that share the blocks, so no key is moved."""
         with self._exclusive():
             return [self._coordinator.fork(seq) for seq in seqs]
+
+    def _positions(self, mask: Tensor) -> Tensor:
+        return (mask.cumsum(1) - 1).to(self._coordinator.cache.device)
 
     def _slots(self, seqs: list[Sequence], mask: Tensor) -> list[Tensor]:
         device: torch.device = self._coordinator.cache.device
