@@ -66,5 +66,5 @@ def image_prompts(
     from accelerate_awq.model_patches.loading.processor import load_processor
 
     if placeholder_id(model) is None:
-        raise ValueError(f"{name} is a {type(model).__name__}, which takes no images. Name a model that does.")
+        raise ValueError(f"{name} is a {type(model).__name__}, which takes no images as tokens. Name one that does.")
     return ImagePrompts(model, tokenizer, load_processor(name, **hub), settings)

@@ -108,7 +108,9 @@ def _check_settings(arguments: Arguments, tensors: dict[str, Tensor]) -> None:
     if "pixel_values" not in tensors:
         raise Unsupported("its tower does not take pixel_values")
     for name, given in kwargs.items():
-        if isinstance(given, Tensor) and name not in tensors and name not in _TEXT_TENSORS:
+        is_known_tensor = name in tensors or name in _TEXT_TENSORS
+        is_tower_setting = name in tensors and not isinstance(given, Tensor)
+        if is_tower_setting or (isinstance(given, Tensor) and not is_known_tensor):
             raise Unsupported(f"they come with {name}")
     for name in _KEEP_THE_PIXELS:
         if arguments.setting(name):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import ImagesKwargs, PreTrainedModel, PreTrainedTokenizerBase
 
 from accelerate_awq.generation.chat_template import ChatTemplate, Message, TemplateRefusal, image_mark
 from accelerate_awq.model_patches.images.prompt import TOKEN_TYPES, placeholder_id
@@ -28,7 +28,7 @@ class ImagePrompts:
         self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, processor: Any, options: Mapping[str, Any]
     ) -> None:
         """`options` are keywords of the image processor."""
-        known = processor.image_processor.valid_kwargs.__annotations__
+        known = getattr(processor.image_processor, "valid_kwargs", ImagesKwargs).__annotations__
         unknown = options.keys() - known
         if unknown:
             raise ValueError(f"The image processor has no option {min(unknown)!r}. Choose from {', '.join(known)}.")

@@ -66,7 +66,7 @@ def _open_images(processor: RequestProcessor, load: Callable[[], ImagePrompts], 
     except Unsupported as error:
         processor.no_images_reason = f"The compiled step does not take this model's: {error}."
         print(f"Warning: images will be refused. {processor.no_images_reason}", file=sys.stderr)
-    except (ImportError, ValueError) as error:
+    except Exception as error:  # a processor may be the checkpoint's own code, and raise anything
         processor.no_images_reason = "The model's processor did not load, and the server's log says why."
         print(f"Warning: images will be refused. {error}", file=sys.stderr)
     else:

@@ -99,9 +99,9 @@ def placeholder_id(model: PreTrainedModel) -> int | None:
     return getattr(model.config, "image_token_id", None) if hasattr(model.base_model, "get_image_features") else None
 
 
-def tower_arguments(model: Any, arguments: Mapping[str, object]) -> dict[str, Tensor]:
+def tower_arguments(model: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:
     names = inspect.signature(model.base_model.get_image_features).parameters
-    return {name: given for name, given in arguments.items() if name in names and isinstance(given, Tensor)}
+    return {name: given for name, given in arguments.items() if name in names and given is not None}
 
 
 def placeholder_runs(token_ids: Iterable[int], placeholder: int | None) -> list[range]:

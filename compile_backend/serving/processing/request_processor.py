@@ -63,7 +63,7 @@ class RequestProcessor:
         self.prompts = PromptEncoder(tokenizer)
         self.detokenizer = Detokenizer(tokenizer)
         self.images: ImageReader | None = None
-        self.no_images_reason = "The model takes none."
+        self.no_images_reason = "The model takes none in the place of tokens."
         self._defaults = ConfigDefaults(reader, vocabulary)
         self._own_ends = self._defaults.stop.eos_token_ids | (frozenset({tokenizer.eos_token_id}) - {None})
         self._chat_ends = self._own_ends | self.prompts.output_format.end_ids

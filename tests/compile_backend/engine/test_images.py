@@ -19,6 +19,8 @@ from accelerate_awq.model_patches.images.prompt import (
     split_images,
     tower_arguments,
 )
+from support.drafters import always_drafting
+from support.graphs import simulated_graphs
 from support.models import (
     GREEDY,
     assert_same_generation,
@@ -28,6 +30,7 @@ from support.models import (
     prompt,
     sequence,
     tally,
+    tiny,
     twin_of,
 )
 from support.vision import IMAGE, image_inputs, tiny_vlm
@@ -154,6 +157,48 @@ def test_a_draft_changes_no_answer_about_an_image():
         engine.complete([seq])
     assert seq.output_ids == expected
     assert seq.stats.num_steps < 15
+
+
+def test_a_draft_model_drafts_for_text_and_leaves_an_image_prompt_alone():
+    model, twin = pair("idefics3")
+    rows = image_inputs("idefics3", [5, "a", 6], [29])
+    with always_drafting():
+        output = model.generate(**rows, **GREEDY, assistant_model=tiny("llama", num_hidden_layers=1))
+    assert torch.equal(output, twin.generate(**rows, **GREEDY))
+    assert (last_request(model).eager_prompt, last_request(model).on_engine) == (None, True)
+    assert engine_of(model).stats().acceptance["LlamaForCausalLM"].num_drafted
+
+
+def test_rows_with_their_own_adapters_share_an_image_and_no_block():
+    peft = pytest.importorskip("peft")
+
+    def adapted(base):
+        torch.manual_seed(1)
+        config = peft.LoraConfig(r=4, target_modules=r".*text_model.*\.(v|down)_proj", init_lora_weights=False)
+        return peft.get_peft_model(base, config, "one").eval()
+
+    base = quantize(tiny_vlm("idefics3"), method="rtn")
+    twin = adapted(twin_of(base))
+    model = accelerate_awq(adapted(base))
+    rows = image_inputs("idefics3", [5, "a", 20], [5, "a", 20])
+    with twin.disable_adapter():
+        expected = [twin.generate(**rows, **GREEDY)[0]]
+    expected.append(twin.generate(**rows, **GREEDY)[1])
+    assert not torch.equal(*expected)
+    assert torch.equal(model.generate(**rows, **GREEDY, adapter_names=["__base__", "one"]), torch.stack(expected))
+    assert (last_request(model).eager_prompt, tally(model), tower_calls(model)) == (None, (15, {}), 1)
+
+
+def test_on_a_device_with_graphs_the_answer_after_an_image_is_replayed():
+    with simulated_graphs() as graphs:
+        model = accelerate_awq(quantize(tiny_vlm("idefics3"), method="rtn"), max_prefill_tokens=11, speculate=False)
+        rows = image_inputs("idefics3", [3], [5, "a", 6, "b", 14])
+        expected = twin_of(model).generate(**rows, **GREEDY)
+        assert torch.equal(model.generate(**rows, **GREEDY), expected)
+        with graphs.counting() as counts:
+            assert torch.equal(model.generate(**rows, **GREEDY), expected)
+    assert last_request(model).eager_prompt is None
+    assert counts["replays"] >= 12
 
 
 def test_a_prompt_that_the_step_cannot_take_gets_its_images_back():
