@@ -23,7 +23,7 @@ class EngineConfig:
     prefix_cache: bool = _option(True, "Reuse what was computed for a text that begins the same.")
     speculate: bool = _option(True, "Check draft tokens in each step, which saves steps.")
     # A model, or its name or path. `accelerate_awq` puts the loaded drafter in its place.
-    draft: Any = _option(None, "A small model with the same tokenizer, to make drafts.")  # noqa: RUF009
+    draft: Any = _option(None, "A small model or a trained head, to make drafts.")  # noqa: RUF009
     max_batch: int | None = _option(None, "Answers in one step.", least=1, unset="32 on a CPU, otherwise 256")
     max_prefill_tokens: int | None = _option(
         None, "Prompt tokens in one step.", least=1, unset="256 on a CPU, otherwise 2048"

@@ -17,6 +17,7 @@ from accelerate_awq.model_patches.heads import is_for_forward_only
 from accelerate_awq.model_patches.images.float32 import is_emulated
 from accelerate_awq.model_patches.layers.experts import AwqExperts, SeparateExperts
 from accelerate_awq.model_patches.layers.linear import awq_layers, dense_layers
+from accelerate_awq.model_patches.loading.mtp_tensors import MtpTensors
 from accelerate_awq.model_patches.loading.plan import listed
 from accelerate_awq.model_patches.loading.quantizer import Quantizer
 from accelerate_awq.model_patches.loading.stored import StoredLinear
@@ -104,7 +105,7 @@ def _generation(generate: Generate, fallbacks: list[str]) -> list[tuple[str, str
     rows = [("mode", config.mode)]
     if generate.foreign_layers is not None:
         fallbacks.append(generate.foreign_layers)
-    fallbacks += fallback_log.reasons(generate)
+    fallbacks += fallback_log.reasons(generate, MtpTensors.of(generate.model))
     kernels = device_for(generate.model.device).kernels
     if config.int8_activations and kernels.int8_layout:
         rows.append(("activations", f"8 bits in 4-bit layers, {kernels.where_int8()}"))

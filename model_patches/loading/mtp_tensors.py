@@ -106,7 +106,8 @@ def keep_mtp_tensors(model: PreTrainedModel, hub: Mapping[str, Any] | None = Non
         options = {**(hub or {}), "local_files_only": True, "force_download": False}
         try:
             config = cached_file(model.name_or_path, "config.json", **options)
-            found = None if config is None else MtpTensors.among(read_headers(weight_files(Path(config).parent)), ())
+            files = [] if config is None else weight_files(Path(config).parent)
+            found = MtpTensors.among(read_headers(file for file in files if file.suffix == ".safetensors"), ())
         except (OSError, ValueError):  # the files are gone or have changed
             found = None
         if found is not None:

@@ -78,7 +78,7 @@ def write_counter(folder, is_miswired=False):
     A number is known by its remainders by 15 and by 16. The layer takes the first from the token, and the second from
     the state of the token before.
     """
-    model = tiny("llama", num_hidden_layers=8, vocab_size=240, hidden_size=64, intermediate_size=64, head_dim=16)
+    model = tiny("llama", num_hidden_layers=3, vocab_size=240, hidden_size=64, intermediate_size=64, head_dim=16)
     numbers = torch.arange(240)
     features = torch.eye(64)[numbers % 15] + torch.eye(64)[16 + numbers % 16]
     with torch.no_grad():
@@ -90,7 +90,7 @@ def write_counter(folder, is_miswired=False):
     from_token, from_state = torch.zeros(2, 64, 64)
     from_token[:15, :15] = torch.eye(15)
     from_state[16:32, 16:32] = torch.eye(16).roll(1, 0)
-    [prefix], (projection, *norms) = mtp_names("llama", 8)
+    [prefix], (projection, *norms) = mtp_names("llama", 3)
     with edit_tensors(folder) as tensors:
         tensors |= {key.replace("model.layers.0.", prefix): x.clone() for key, x in tensors.items()}
         tensors[f"{projection}.weight"] = torch.cat((from_token, from_state)[:: -1 if is_miswired else 1], 1)
@@ -174,10 +174,13 @@ def assert_logits_match(model, reference, length=21, tolerance=2e-3):
             torch.testing.assert_close(actual, reference(text, drafted), atol=tolerance, rtol=0)
 
 
-def answers(model, rows, sampling=SamplingParams(), new_tokens=24, **options):  # noqa: B008
+def answers(model, rows, sampling=SamplingParams(), new_tokens=24, drafts=True, **options):  # noqa: B008
     """To prompts of which some begin alike, and the engine's figures."""
     texts = [prompt(18)[0].tolist()[: row % 2 * 18] + prompt(5 + 6 * row, seed=row)[0].tolist() for row in range(rows)]
-    seqs = [sequence([token % 240 for token in text], new_tokens, sampling, row) for row, text in enumerate(texts)]
+    seqs = [
+        sequence([token % 240 for token in text], new_tokens, sampling, row, speculate=drafts)
+        for row, text in enumerate(texts)
+    ]
     with open_engine(model, **options) as engine:
         engine.add(seqs)
         engine.complete(seqs)
@@ -188,7 +191,7 @@ def answers(model, rows, sampling=SamplingParams(), new_tokens=24, **options):  
 def assert_lossless(model, name, **options):
     """In a batch, greedy and for seeds, with shared prefixes and with a cache so small that some are pre-empted."""
     for sampling in (SamplingParams(), SamplingParams(0.8, 20, repetition_penalty=1.2)):
-        expected, _ = answers(accelerate_awq(model, speculate=False), 4, sampling)
+        expected, _ = answers(accelerate_awq(model, **options), 4, sampling, drafts=False)
         with always_drafting():
             actual, stats = answers(accelerate_awq(model, **options), 4, sampling, cache_tokens=96)
         assert actual == expected

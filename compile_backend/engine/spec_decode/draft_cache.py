@@ -71,7 +71,8 @@ class OwnCache:
         text = self._text_of(target)
         seq = text.seq
         end = len(seq.token_ids) if is_in_flight else len(seq.token_ids) - 1  # a pass needs a token
-        self.coordinator.commit(seq, max(min(text.num_right, end), seq.num_computed))
+        if self.can_go_back or text.num_right <= end:
+            self.coordinator.commit(seq, max(min(text.num_right, end), seq.num_computed))
         last_boundary = (len(seq.token_ids) - 1) // BLOCK_SIZE * BLOCK_SIZE
         if not is_in_flight:
             end = last_boundary if len(seq.token_ids) - seq.num_computed > MAX_ROWS else 0

@@ -48,7 +48,7 @@ def test_it_changes_no_token_also_as_transformers_own_argument():
     assistant = assistant_for(model)
     before = copy.deepcopy(assistant.state_dict())
     assert_lossless(model, NAME, draft=assistant)
-    expected = accelerate_awq(model, speculate=False).generate(prompt(9), max_new_tokens=12)
+    expected = twin_of(accelerate_awq(model)).generate(prompt(9), max_new_tokens=12)
     with always_drafting():
         assert torch.equal(model.generate(prompt(9), max_new_tokens=12, assistant_model=assistant), expected)
     assert last_request(model).on_engine

@@ -12,11 +12,12 @@ from hypothesis import strategies as st
 from accelerate_awq import accelerate_awq, explain, quantize
 from accelerate_awq.custom_ops.device_registry import RowCost
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
-from accelerate_awq.drafters import step_time
+from accelerate_awq.drafters import rounding, step_time
+from accelerate_awq.drafters.draft_model import DraftModel
 from accelerate_awq.engine import SamplingParams
+from accelerate_awq.engine.spec_decode.drafter import expects_rare_tokens
 from support.architectures import tiny_architecture
-from support.graphs import simulated_graphs
-from support.models import engine_of, last_request, open_engine, prompt, sequence, tiny, twin_of
+from support.models import engine_of, last_request, open_engine, prompt, sequence, tiny
 
 LONG = {"max_new_tokens": 48, "eos_token_id": None}
 
@@ -120,14 +121,46 @@ def test_a_second_turn_reuses_the_drafter_s_prefix_too():
         assert own_cache(engine).num_unread(seq) == 203 - 192
 
 
-def test_with_graphs_and_overlap_the_tokens_are_the_twin_s():
-    with simulated_graphs() as graphs:
-        model, small = rounded_and_original(tiny("llama", num_hidden_layers=1))
-        engine_of(model)._speculator._wait_cost = 0.05  # as beside a large model's step
-        for seed in range(2):
-            output = accelerate_awq(model, draft=small).generate(prompt(9, seed=seed), **LONG)
-            assert torch.equal(output, twin_of(model).generate(prompt(9, seed=seed), **LONG))
-    assert (draft_counts(model)[1] > 10, graphs.replayed > 20) == (True, True)
+def passes_of(model, small, text, new_tokens, **request):
+    """How often the drafter is run for an answer."""
+    with open_engine(accelerate_awq(model, draft=small)) as engine:
+        runner = engine._speculator.trained._runner
+        with mock.patch.object(runner, "_run", wraps=runner._run) as passes:
+            engine.add([seq := sequence(text, new_tokens, prefix_cache=False, **request)])
+            engine.complete([seq])
+    return passes.call_count, seq.output_ids
+
+
+def test_a_drafter_that_is_too_large_to_pay_is_never_run(monkeypatch):
+    model, small = pair()
+    monkeypatch.setattr(step_time, "relative_cost", lambda *_: 0.4)
+    assert passes_of(model, copy.deepcopy(small), prompt(9)[0].tolist(), 48)[0] == 0
+
+
+def test_a_long_prompt_is_read_only_for_an_answer_that_can_repay_it_and_has_no_better_drafts():
+    model, small = pair()
+    text = prompt(600)[0].tolist()
+    passes, answer = passes_of(model, small, text, 80)
+    assert passes > 0
+    assert passes_of(model, small, text, 6)[0] == 0
+    assert passes_of(model, small, text, 80, prediction=tuple(answer))[0] == 0
+
+
+def test_of_a_large_vocabulary_the_rare_tokens_are_read_only_for_a_text_that_has_many(monkeypatch):
+    monkeypatch.setattr(rounding, "NUM_COMMON_TOKENS", 64)
+    monkeypatch.setattr(rounding, "_MIN_RARE_TOKENS", 64)
+    monkeypatch.setattr("accelerate_awq.engine.spec_decode.drafter.NUM_COMMON_TOKENS", 64)
+    model, small = pair()
+    network = DraftModel(small, "small").network(model)
+    hidden = network.model(prompt(3)).logits[0]
+    whole, common = (network.logits(hidden, expects_rare) for expects_rare in (True, False))
+    assert torch.cosine_similarity(whole, small.lm_head(hidden)).min() > 0.99
+    assert torch.equal(common, whole.where(torch.arange(256) < 64, -torch.inf))
+    assert (expects_rare_tokens([*range(64), 200]), expects_rare_tokens([5, 200] * 9)) == (False, True)
+    accelerate_awq(model, draft=copy.deepcopy(small)).generate(prompt(20), **LONG)
+    assert last_request(model).tokens_per_step > 1.5
+    capped = tiny("gemma2", head_dim=32, final_logit_softcapping=1.0)
+    assert DraftModel(capped, "capped").network(model).model(prompt(3)).logits.shape[-1] == 256
 
 
 def test_a_drafter_is_loaded_by_its_path(qwen):

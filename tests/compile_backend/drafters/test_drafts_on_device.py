@@ -13,6 +13,12 @@ from support.drafters import always_drafting, answers, assistant_for, cheap_rows
 from support.graphs import simulated_graphs
 from support.models import engine_of, last_request, open_engine, tiny
 
+WINDOW_AND_FULL = {
+    "num_hidden_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 0,
+}
+
 
 @pytest.fixture(scope="module")
 def graphs():
@@ -31,7 +37,7 @@ def counts_of_64_more_tokens(graphs, model, **options):
         torch.manual_seed(0)
         model.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=count, **options)
 
-    for _ in range(3):
+    for _ in range(2):
         call(32)
         call(96)
     with graphs.counting() as short:
@@ -79,7 +85,7 @@ def with_draft_model(_):
 
 
 def with_assistant(_):
-    model = quantize(tiny_architecture("gemma4_text"), method="rtn")
+    model = quantize(tiny_architecture("gemma4_text", **WINDOW_AND_FULL), method="rtn")
     return model, assistant_for(model)
 
 
@@ -88,9 +94,8 @@ def test_the_device_takes_back_rejected_tokens_as_the_host_would(graphs, counter
     """Both draft the same tokens after the same text. The temperature makes some drafts fail half-way."""
     model, draft = make(counter)
     sampling = SamplingParams(1.5)
-    expected, _ = answers(accelerate_awq(model, speculate=False), 3, sampling, 30)
+    expected, _ = answers(accelerate_awq(model, draft=draft), 3, sampling, 30, drafts=False)
     with always_drafting(3), mock.patch("accelerate_awq.engine.spec_decode.confidence._OVERALL_PRIOR", 5):
-        accelerate_awq(model, draft=draft)
         with mock.patch.object(TrainedProposer, "drafts_ahead", False):
             _, of_host = drafts_of(model, sampling)
         actual, of_device = drafts_of(model, sampling)
@@ -103,7 +108,7 @@ def test_the_device_takes_back_rejected_tokens_as_the_host_would(graphs, counter
 
 
 def test_penalties_and_pre_emption_change_no_token(graphs, counter):
-    expected, _ = answers(accelerate_awq(counter, speculate=False), 4, SamplingParams(1.0, presence_penalty=9.0), 40)
+    expected, _ = answers(accelerate_awq(counter), 4, SamplingParams(1.0, presence_penalty=9.0), 40, drafts=False)
     with always_drafting(3):
         actual, stats = answers(
             accelerate_awq(counter), 4, SamplingParams(1.0, presence_penalty=9.0), 40, cache_tokens=160

@@ -21,7 +21,7 @@ INPUT_NORM = torch.linspace(0.5, 1.5, 192)
 
 @cache
 def target():
-    return accelerate_awq(quantize(tiny("llama", hidden_size=64, num_hidden_layers=6), method="rtn"))
+    return accelerate_awq(quantize(tiny("llama", hidden_size=64, num_hidden_layers=4), method="rtn"))
 
 
 def equations(weights, options, states, token_ids):
@@ -94,7 +94,7 @@ def test_its_logits_are_the_equations_and_it_changes_no_token(tmp_path, is_own_f
     weights = load_file(SAMPLE / "model.safetensors")
     folder, options, layer_ids = SAMPLE, NORMS, (1, 2, 4)
     if is_own_format:
-        folder, options, layer_ids = in_own_format(tmp_path / "head"), {"norm_before_fc": True}, (2, 3, 3)
+        folder, options, layer_ids = in_own_format(tmp_path / "head"), {"norm_before_fc": True}, (2, 2, 1)
         weights["input_norm.weight"] = INPUT_NORM
         weights["embed_tokens.weight"] = twin.get_input_embeddings().weight
 
