@@ -9,7 +9,7 @@ from accelerate_awq.custom_ops.cpu.thread_count import describe_threads
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.custom_ops.weights.screen import BITS
-from accelerate_awq.engine import EngineReport, EngineStats, FusedForward, Session
+from accelerate_awq.engine import EngineReport, EngineStats, FusedForward, Session, describe_thread_pool
 from accelerate_awq.generation.generate import Generate, warm_up
 from accelerate_awq.generation.stats import CallStats
 from accelerate_awq.model_patches import hf_compat
@@ -115,6 +115,7 @@ def _generation(generate: Generate, fallbacks: list[str]) -> list[tuple[str, str
         with generate.engines.session() as session:
             report = session.engine.report()
             rows += _step(report, fallbacks)
+            rows += _thread_pool(report, generate.model)
             rows += _adapters(session)
             rows.append(("output head", _head(report, generate.model)))
             rows += _kv_cache(report)
@@ -174,6 +175,12 @@ def _adapters(session: Session) -> list[tuple[str, str]]:
     shapes = session.adapters.shapes.values()
     limits = f"{len(shapes)} layers, up to rank {max(shape.rank for shape in shapes)}"
     return [("adapters", f"{listed(session.adapters.names)}: chosen for each row, on {limits}")]
+
+
+def _thread_pool(report: EngineReport, model: PreTrainedModel) -> list[tuple[str, str]]:
+    if model.device.type != "cpu" or report.summary is None:
+        return []
+    return [("thread pool", describe_thread_pool(device_for(model.device).kernels, report.summary))]
 
 
 def _head(report: EngineReport, model: PreTrainedModel) -> str:

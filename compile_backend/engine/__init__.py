@@ -7,6 +7,7 @@ from accelerate_awq.engine.engine import Engine
 from accelerate_awq.engine.errors import NonFiniteLogits, Unsupported
 from accelerate_awq.engine.execution.cuda_graphs import release_all_graphs
 from accelerate_awq.engine.execution.probe import cache_bytes_per_token
+from accelerate_awq.engine.execution.step_threads import describe_thread_pool
 from accelerate_awq.engine.fused_forward import FusedForward
 from accelerate_awq.engine.request import FOREVER, Bias, Grammar, OutputKind, Request, SamplingParams, StopRules
 from accelerate_awq.engine.sequence import Output, Sequence, Token
@@ -45,5 +46,6 @@ __all__ = [
     "Token",
     "Unsupported",
     "cache_bytes_per_token",
+    "describe_thread_pool",
     "release_all_graphs",
 ]

@@ -122,6 +122,8 @@ def _mask(*, local_size: int | None = None, **settings: object) -> _Causal | Non
     """An eager step finds out which of the op's masks this is, and notes that in the spec for traced steps."""
     if torch.compiler.is_compiling():
         return None
+    if local_size == 0:  # a window that is turned off, whose mask no layer takes
+        return None
     size = local_size or 4
     rule = {name: settings[name] for name in ("mask_function", "use_vmap", "device") if name in settings}
     found = sdpa_mask(1, 3, 2 * size + 2, q_offset=2 * size - 1, allow_is_causal_skip=False, **rule)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from support.devices import registered
 from support.models import assert_same_generation, prompt, summary, tiny, twin_of
 
 QWEN = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
-SHARED = {"shared_expert_intermediate_size": 128, "use_sliding_window": True, "sliding_window": 64}
+SHARED = {"shared_expert_intermediate_size": 128}
 
 
 @pytest.mark.parametrize(
