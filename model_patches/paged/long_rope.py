@@ -40,7 +40,7 @@ class LongRope:
 
     def frequencies(self, device: torch.device) -> dict[str, Tensor]:
         """Both sets. The short one is asked for last, so that the model's rotary is left with that."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for name, position in (("long", self.limit), ("short", 0)):
             buffers = frequencies_at({f"{self.path}.{name}": self.rotary}, position, device)
             found |= {key: x.clone() for key, x in buffers.items()}  # the rotary overwrites them

@@ -9,7 +9,8 @@ from accelerate_awq import accelerate_awq, quantize
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from support.families import FACTORS, rope
 from support.graphs import simulated_graphs
-from support.models import batch_fallback, open_engine, prompt, sequence, summary, tiny, twin_of
+from support.models import batch_fallback, number_tokenizer, open_engine, prompt, sequence, summary, tiny, twin_of
+from support.servers import serving
 
 LIMIT, CONTEXT = 40, 160
 ROPE = rope("longrope", original_max_position_embeddings=LIMIT, **FACTORS) | {"max_position_embeddings": CONTEXT}
@@ -104,9 +105,14 @@ def test_steps_that_overlap_and_are_replayed():
     assert [result.generated_tokens for result in results.values()] == [stock(tokens, 16) for tokens in prompts]
 
 
-def test_a_server_has_the_declared_context(pair):
-    with open_engine(pair[0]) as engine:
-        assert engine.warm_up_for_serving(None, memory_share=1) == CONTEXT
+def test_the_server_has_the_declared_context(tmp_path):
+    model = accelerated("phi3")
+    model.save_pretrained(tmp_path)
+    number_tokenizer().save_pretrained(tmp_path)
+    with serving(tmp_path, "--max-batch", 2) as server:
+        assert [card.max_model_len for card in server.client.models.list()] == [CONTEXT]
+        answer = server.client.completions.create(model="tiny", prompt=list(ids(33)), max_tokens=16, temperature=0)
+    assert list(map(int, answer.choices[0].text.split())) == stock_answers(model)(ids(33), 16)
 
 
 @pytest.mark.parametrize(
