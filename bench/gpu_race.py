@@ -15,7 +15,11 @@ from pathlib import Path
 from typing import Any
 
 PEERS = {"compiled": "16-bit, compiled", "tinygemm": "tinygemm int4, compiled"}
-SETTINGS = {"ours-int8": 'activations="int8"'}
+SETTINGS = {
+    "ours-int8": 'activations="int8"',
+    "ours-kv-int4": 'kv_cache_dtype="int4"',
+    "ours-kv-int8": 'kv_cache_dtype="int8"',
+}
 SHAPES = {"0.5b": "qwen2.5-0.5b", "7b": "qwen2.5-7b", "experts": "qwen3-30b-a3b"}
 EXPERT_LAYERS = 8  # of the 48, so that the 16-bit peer fits in 24 GB
 ROUNDS = 5
@@ -49,6 +53,12 @@ def heats_of(race: str) -> list[Heat]:
     if race.endswith("-int8"):
         batches = {f"batch {batch}": {"batch": batch, "prompt": 4, "new": 128} for batch in (64, 256)}
         return [Heat("ours-int8", prompts(512, 4096) | batches)]
+    if race.endswith("-kv"):
+        long_texts = {
+            "after 16384 tokens": {"batch": 1, "prompt": 16384, "new": 128},
+            "16 after 2048 tokens": {"batch": 16, "prompt": 2048, "new": 128},
+        }
+        return [Heat(setting, long_texts) for setting in ("ours-kv-int4", "ours-kv-int8")]
     if race.endswith("-more"):
         long_text = {"after 8192 tokens": {"batch": 1, "prompt": 8192, "new": 128}}
         return [Heat("compiled", cases) for cases in (decoding(64), long_text, prompts(128, 512, 4096))]
@@ -121,7 +131,7 @@ def describe(row: dict[str, Any]) -> str:
     def side(rates: list[float], notes: dict[str, Any]) -> str:
         return f"{statistics.median(rates):.0f} tokens/s {'with' if notes['replays'] else 'without'} graphs"
 
-    line = f"  {row['case']:<20}"
+    line = f"  {row['case']:<22}"
     if not row["ours"]:
         return f"{line}{SETTINGS[row['peer']]}: stopped"
     if row["peer"] in SETTINGS:

@@ -23,7 +23,7 @@ BENCH = Path(__file__).resolve().parent
 ROOT = BENCH.parent
 SECONDS = 470
 SECONDS_TO_STOP = 10  # after an interrupt, in which pytest prints what has failed
-RACES = ["0.5b", "7b", "0.5b-more", "7b-more", "experts", "7b-int8"]
+RACES = ["0.5b", "7b", "0.5b-more", "7b-more", "experts", "7b-int8", "7b-kv"]
 STAGES = ["tokens", *RACES, "profile", "tests", "doctor", "kernel-tests"]
 REHEARSED = ["tokens", "0.5b", "7b-int8", "profile", "doctor"]
 

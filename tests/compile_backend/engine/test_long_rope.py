@@ -126,4 +126,4 @@ def test_with_yarn_a_refusal_names_the_setting(wanted, cure):
     settings = rope("yarn", original_max_position_embeddings=32) | {"max_position_embeddings": 32}
     model = accelerate_awq(tiny("llama", **settings), mode="eager")
     with open_engine(model) as engine, pytest.raises(ValueError, match=cure):
-        engine.warm_up_for_serving(wanted, memory_share=1)
+        engine.warm_up_for_serving(wanted)
