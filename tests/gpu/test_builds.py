@@ -38,16 +38,16 @@ def test_the_server_s_cache_leaves_room_for_its_largest_step(qwen, monkeypatch):
         model = qwen.load(max_batch=8)
         with open_engine(model) as engine:
             block_bytes = engine._model.cache.groups[0].block_bytes
-            engine.warm_up_for_serving(None, 1.0)
+            engine.warm_up_for_serving(None)
             assert room - block_bytes < engine.stats().cache_tokens // 16 * block_bytes <= room
         too_large = open_engine(model, cache_tokens=(room // block_bytes + 1) * 16)
         with too_large as engine, pytest.raises(torch.OutOfMemoryError, match="Ask for fewer tokens, or a smaller"):
-            engine.warm_up_for_serving(None, 1.0)
+            engine.warm_up_for_serving(None)
 
 
 def test_the_server_records_its_largest_sampled_step_first_and_keeps_it(qwen):
     with simulated_graphs(), open_engine(qwen.load(max_batch=8)) as engine:
-        engine.warm_up_for_serving(None, 1.0)
+        engine.warm_up_for_serving(None)
         (first, sampler, _), *later = engine._runner.cuda_graphs._graphs
     assert (first.tokens, sampler.rows) == (256, 8)
     assert sampler.filters

@@ -123,7 +123,7 @@ def main():
             one_layer_of("qwen2.5-7b").generate(torch.arange(20)[None], max_new_tokens=4, do_sample=True)
     with new_process(), open_engine(one_layer_of("qwen2.5-0.5b"), max_batch=40) as engine:
         with part(report, "warm-up"):
-            context = engine.warm_up_for_serving(None, 1.0)
+            context = engine.warm_up_for_serving(None)
         with part(report, "serving"):
             for count, longest in ((1, 2), (2, 20), (3, 150), (40, 3), (5, 400), (1, 3000), (9, 900), (17, 9)):
                 lengths = [min(choices.randint(longest // 2, longest), context - 4) for _ in range(count)]
