@@ -39,7 +39,7 @@ def is_eagle(settings: Mapping[str, Any]) -> bool:
 
 
 @dataclass(frozen=True)
-class _Options:
+class HeadOptions:
     layer_ids: tuple[int, ...]
     norm_before_residual: bool
     norm_before_fc: bool
@@ -47,12 +47,12 @@ class _Options:
     norm_output: bool
 
     @staticmethod
-    def of(settings: Mapping[str, Any], depth: int) -> "_Options":
+    def of(settings: Mapping[str, Any], depth: int) -> "HeadOptions":
         given = {**(settings.get("eagle_config") or {}), **{k: x for k, x in settings.items() if x is not None}}
         layer_ids = tuple(given.get(_LAYER_IDS) or (2, depth // 2, depth - 3))
         if not all(type(count) is int and 0 < count <= depth for count in layer_ids):
             raise CheckpointError(f"it reads the states after {list(layer_ids)} layers, and the model has {depth}")
-        return _Options(
+        return HeadOptions(
             layer_ids,
             norm_before_residual=given.get("norm_before_residual", "speculators_model_type" in settings),
             norm_before_fc=given.get("norm_before_fc", False),
@@ -91,7 +91,7 @@ class _Parts(nn.Module):
 
     d2t: Tensor | None
 
-    def __init__(self, decoder: Any, options: _Options, target_width: int, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, decoder: Any, options: HeadOptions, target_width: int, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
         config = decoder.config
         count = len(options.layer_ids)
@@ -150,7 +150,7 @@ class EagleHead(Drafter):
         if config.rope_parameters.get("partial_rotary_factor", 1) != 1:
             raise CheckpointError("its rotary turns only part of each head, which is not supported")
         text = target.config.get_text_config(decoder=True)
-        self._options = _Options.of(settings, text.num_hidden_layers)
+        self._options = HeadOptions.of(settings, text.num_hidden_layers)
         tensors = _read(self.name)
         with torch.device("meta"):
             model = AutoModelForCausalLM.from_config(config, dtype=target.dtype)

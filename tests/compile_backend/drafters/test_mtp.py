@@ -11,6 +11,7 @@ from transformers import DynamicCache, modeling_layers
 from accelerate_awq import accelerate_awq, explain, load, quantize
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.engine import SamplingParams
+from support.architectures import tiny_architecture
 from support.drafters import (
     always_drafting,
     answers,
@@ -18,6 +19,7 @@ from support.drafters import (
     assert_lossless,
     cheap_rows,
     mtp_names,
+    put_on_grid,
     stock,
     write_counter,
     write_with_mtp,
@@ -112,6 +114,25 @@ def test_in_a_model_for_images_it_drafts_for_text_and_the_logits_keep_their_bits
     assert engine_of(model).stats().acceptance[NAME].num_drafted == drafted > 0
 
 
+@pytest.mark.parametrize("form", ["fused", "packed"])
+def test_its_experts_may_be_fused_or_packed(tmp_path, form):
+    """The layer is a copy of the model's last, so both must end up with the same 4-bit experts."""
+    original = put_on_grid(tiny_architecture("qwen3_5_moe_text"))
+    model = quantize(copy.deepcopy(original), method="rtn")
+    model.save_pretrained(tmp_path)
+    with edit_tensors(tmp_path) as tensors:
+        source = original.state_dict() if form == "fused" else tensors
+        last = {key: x.clone() for key, x in source.items() if "layers.1." in key}
+        tensors |= {f"mtp.layers.0.{key.partition('layers.1.')[2]}": x for key, x in last.items()}
+        projection, *norms = mtp_names("qwen3_5", 2)[1]
+        tensors |= {f"{projection}.weight": torch.eye(128, 256)} | {f"{x}.weight": torch.zeros(128) for x in norms}
+    loaded = load(tmp_path, device_map="cpu", dtype=torch.float32)
+    own = loaded.generate.engines.config.draft.network(loaded).model.model.layers[0].mlp
+    x = torch.randn(1, 3, 128)
+    torch.testing.assert_close(own(x), model.model.layers[1].mlp(x))
+    assert type(own.experts).__name__ == "AwqExperts"
+
+
 def test_with_latent_attention_it_is_kept_and_explain_says_why_it_is_not_used(tmp_path):
     write_with_mtp("deepseek_v3", tmp_path / "a")
     model = accelerate_awq(quantize(stock(tmp_path / "a"), method="rtn"))
@@ -164,9 +185,10 @@ def test_it_stays_right_in_batches_after_pre_emption_and_behind_a_cached_prefix(
     counts = stats.acceptance[NAME]
     assert (actual, stats.num_preemptions > 0) == (expected, True)
     assert counts.num_accepted - before.num_accepted > 0.8 * (counts.num_drafted - before.num_drafted) > 0
-    model.generate(torch.arange(100)[None], max_new_tokens=60)
-    model.generate(torch.arange(120)[None], max_new_tokens=60)
-    assert (last_request(model).cached, last_request(model).tokens_per_step > 1.8) == (112, True)
+    with always_drafting():
+        model.generate(torch.arange(100)[None], max_new_tokens=40)
+        model.generate(torch.arange(120)[None], max_new_tokens=40)
+    assert (last_request(model).cached, last_request(model).tokens_per_step > 3.5) == (112, True)
 
 
 class Skipping:
