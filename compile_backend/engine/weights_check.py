@@ -52,7 +52,8 @@ class WeightsCheck:
         self._is_first_of_lone_call = False
         is_new = self._seen.keys().isdisjoint(openings.values())
         self._remember(openings.values())
-        if may_wait and is_new:
+        has_images = any(seq.request.images is not None for seq in openings)  # their features need the check anyway
+        if may_wait and is_new and not has_images:
             self._unchecked = _Unchecked(uuid.uuid4().bytes, openings, snapshot)
             return [self._unchecked.stamp] * len(openings)
         self._settle()

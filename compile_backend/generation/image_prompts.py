@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import ImagesKwargs, PreTrainedModel, PreTrainedTokenizerBase
 
 from accelerate_awq.generation.chat_template import ChatTemplate, Message, TemplateRefusal, image_mark
-from accelerate_awq.model_patches.images.prompt import TOKEN_TYPES, placeholder_id
+from accelerate_awq.model_patches.images.prompt import TOKEN_TYPES
 
 if TYPE_CHECKING:
     from PIL.Image import Image as Picture
@@ -76,7 +76,7 @@ class ImagePrompts:
         images = [self.process([picture]) for picture in pictures]
         input_ids = torch.tensor([self.template.encode(self.expanded(self.template.render(messages), images))])
         together = images[0] if len(images) == 1 else self.process(pictures)  # which pads them to one size
-        token_types = dict.fromkeys(together.type_names, (input_ids == placeholder_id(self.model)).long())
+        token_types = dict.fromkeys(together.type_names, input_ids.eq(self.model.config.image_token_id).long())
         return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids), **together.tensors, **token_types}
 
     def _shows_an_image(self) -> bool:

@@ -180,7 +180,7 @@ def _rope_positions(model: Any, token_ids: list[int], images: Sequence[Image]) -
         raise UnsupportedImages(f"its images have no {GRID}")
     input_ids = torch.tensor([token_ids], device="cpu")
     grids = torch.cat([image.tensors[GRID].cpu() for image in images])
-    token_types = (input_ids == placeholder_id(model)).int()
+    token_types = input_ids.eq(model.config.image_token_id).int()
     try:
         positions, _ = model.base_model.get_rope_index(input_ids, mm_token_type_ids=token_types, image_grid_thw=grids)
     except (TypeError, RuntimeError, StopIteration) as error:

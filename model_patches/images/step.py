@@ -15,7 +15,8 @@ from accelerate_awq.model_patches.proxies import shallow_copy, with_child
 
 def with_image_inputs(model: PreTrainedModel, decoder_path: str, images: ImageInputs) -> PreTrainedModel:
     decoder = model.get_submodule(decoder_path)
-    changes = {"__class__": _taking_images(type(decoder)), "image_inputs": images}
+    base: type = type(decoder)
+    changes = {"__class__": _taking_images(base), "image_inputs": images}
     return with_child(model, decoder_path, shallow_copy(decoder, changes))
 
 

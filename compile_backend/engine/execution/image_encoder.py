@@ -34,6 +34,7 @@ class ImageEncoder:
         self.is_probed = False
         self._unsupported_reason: str | None = None
         self._both_ways: tuple[str, ...] = ()
+        self._width = 0
         self._num_layer_features = 0
 
     def bind(self, snapshot: ModelSnapshot) -> None:
@@ -63,6 +64,7 @@ class ImageEncoder:
         except Exception as error:  # the fault may be this image's, so the next is tried again
             raise Unsupported(f"it fails on an image alone, with {first_line(error)}") from error
         else:
+            self._width = features.embeds.shape[1]
             self._num_layer_features = len(features.layer_features)
             self._keep(self._key(image, Request()), features)
             if self._both_ways and model.own_attention_reason is not None:
@@ -79,7 +81,7 @@ class ImageEncoder:
         images = request.images
         assert images is not None
         decoder = self._model.decoder
-        shape = item.num_tokens, decoder.model.get_input_embeddings().weight.shape[1]
+        shape = item.num_tokens, self._width
         is_image = torch.zeros(item.num_tokens, dtype=torch.bool, device=decoder.device)
         last_visible = torch.zeros_like(is_image, dtype=torch.int32)
         targets = [is_image.new_zeros(shape, dtype=decoder.dtype) for _ in range(1 + self._num_layer_features)]

@@ -82,7 +82,7 @@ class ImageReader:
             raise _refusal(str(error)) from error
         num_tokens = len(encode(pieces, limit)) - len(urls)
         all_processed = []
-        images = []
+        images: list[Image] = []
         try:
             for index in order:
                 self._check_memory(images)
