@@ -64,7 +64,8 @@ class Assistant(Drafter):
     def network(self, target: PreTrainedModel) -> DraftNetwork:
         own = self._model
         own_input = HeadInput(target.get_input_embeddings(), SideBySide(), own.config.backbone_hidden_size, target)
-        attributes = {"__class__": _on_paged_cache(type(own)), "cache_layers": _cache_layers(target)}
+        own_class: type = type(own)
+        attributes = {"__class__": _on_paged_cache(own_class), "cache_layers": _cache_layers(target)}
         model = with_child(shallow_copy(own, attributes), "head_input", own_input)
         head = self._head
         target_norm = final_norm(target)

@@ -63,7 +63,7 @@ def read_headers(files: Iterable[str | Path]) -> dict[str, Stored]:
 
 def read_tensors(stored: Mapping[str, Stored]) -> dict[str, torch.Tensor]:
     """Each file is opened once, and mapped if its format allows that."""
-    tensors = {}
+    tensors: dict[str, torch.Tensor] = {}
     for file in {part.file for part in stored.values()}:
         keys = {name: part.key for name, part in stored.items() if part.file == file}
         if file.suffix == ".safetensors":

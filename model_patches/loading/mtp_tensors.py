@@ -105,7 +105,7 @@ def keep_mtp_tensors(model: PreTrainedModel, hub: Mapping[str, Any] | None = Non
     if MtpTensors.of(model) is None and has_files and not getattr(model, "is_quantized", False):
         options = {**(hub or {}), "local_files_only": True, "force_download": False}
         try:
-            config = cached_file(model.name_or_path, "config.json", **options)
+            config = cached_file(str(model.name_or_path), "config.json", **options)
             files = [] if config is None else weight_files(Path(config).parent)
             found = MtpTensors.among(read_headers(file for file in files if file.suffix == ".safetensors"), ())
         except (OSError, ValueError):  # the files are gone or have changed

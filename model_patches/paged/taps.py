@@ -72,9 +72,11 @@ def with_taps(model: PreTrainedModel, taps: Taps) -> PreTrainedModel:
     prefix = next(path for path, module in model.named_modules() if module is stack)
     for count in taps.layers:
         layer = stack[count - 1]
-        attributes = {"__class__": _tapped_layer(type(layer)), "taps": taps, "tap_name": _name(count)}
+        layer_class: type = type(layer)
+        attributes = {"__class__": _tapped_layer(layer_class), "taps": taps, "tap_name": _name(count)}
         model = with_child(model, f"{prefix}.{count - 1}", shallow_copy(layer, attributes))
-    return shallow_copy(model, {"__class__": _tapped_model(type(model)), "taps": taps})
+    model_class: type = type(model)
+    return shallow_copy(model, {"__class__": _tapped_model(model_class), "taps": taps})
 
 
 def _name(num_layers: int) -> str:
