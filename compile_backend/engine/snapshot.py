@@ -1,6 +1,7 @@
 """A model as one call finds it. It may have been moved, cast, adapted or trained since the last."""
 
 import hashlib
+from contextlib import nullcontext
 from functools import cached_property
 
 import torch
@@ -11,6 +12,7 @@ from accelerate_awq.compiler.fingerprint import Fingerprint, all_modules
 from accelerate_awq.config import EngineConfig
 from accelerate_awq.custom_ops import torch_compat
 from accelerate_awq.custom_ops.devices import device_for
+from accelerate_awq.custom_ops.runtime import interrupts
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.adapters import LoraAdapters, NotPlainLora
 from accelerate_awq.model_patches.layers.packed import PackedModule
@@ -81,7 +83,9 @@ class ModelSnapshot:
         for device in {tensor.device for tensor in tensors}:
             new = {id(x): x for x in tensors if x.device == device and id(x) not in self._checksums}
             if new:
-                checksums = device_for(device).kernels.checksums(list(new.values()))
+                kernels = device_for(device).kernels
+                with interrupts.deferred(), (kernels.own_threads or nullcontext)():
+                    checksums = kernels.checksums(list(new.values()))
                 self._checksums.update(zip(new, checksums, strict=True))
         return [self._checksums[id(tensor)] for tensor in tensors]
 

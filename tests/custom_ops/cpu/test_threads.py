@@ -67,7 +67,7 @@ from accelerate_awq.custom_ops.devices.cpu import CPU
 from accelerate_awq.custom_ops.ops.samples import Samples
 
 def new_threads():
-    time.sleep(0.2)
+    time.sleep(0.5)
     return set(os.listdir("/proc/self/task")) - first
 
 def multiply():
@@ -133,7 +133,7 @@ def test_small_steps_take_the_pool_and_a_processor_keeps_torchs_threads(qwen, th
     threads(2)
     kernels = native_kernels()
     with registered(replace(CPU, load_kernels=lambda: replace(kernels, own_threads=own_threads))):
-        model = qwen.load(dtype=torch.float16, speculate=False)
+        model = qwen.load(dtype=torch.float16, speculate=False, prefix_cache=False)
         assert "thread pool  ours, for steps with up to 16 rows of logits" in explain(model)
         entered.clear()
         model.generate(prompt(200), max_new_tokens=3, logits_processor=[processor])

@@ -31,7 +31,10 @@ void use_pool(int64_t threads) { pool_threads = threads; }
 
 }  // namespace
 
-int num_threads() { return is_in_task ? 1 : pool_threads ? pool_threads : at::get_num_threads(); }
+int num_threads() {
+  if (is_in_task) return 1;
+  return pool_threads ? std::max(pool_threads - thread_pool().num_resting(), 1) : at::get_num_threads();
+}
 
 void run_tasks(int64_t count, const std::function<void(int64_t)>& task) {
   const ThreadPool::Task marked = [&](int64_t index) {

@@ -26,7 +26,7 @@ class ThreadPool {
     task_ = &task, count_ = count;
     unfinished_.store(count, std::memory_order_relaxed);
     unclaimed_.store(count, std::memory_order_release);
-    wake(std::min<int64_t>(count, threads) - 1);
+    wake(std::min<int64_t>(count + num_resting(), threads) - 1);
     while (run_one()) {
     }
     wait_for_claimed_tasks();
@@ -35,6 +35,9 @@ class ThreadPool {
     if (error) std::rethrow_exception(error);
     return true;
   }
+
+  // The workers that have left their cores to other programs for a while.
+  int num_resting() const { return num_resting_.load(std::memory_order_relaxed); }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -47,6 +50,10 @@ class ThreadPool {
   // A worker that the scheduler interrupts holds up its task for a whole time slice. So well before its own slice ends,
   // and between two tasks, it lets others have the core. That costs nothing if nobody wants it.
   static constexpr Microseconds kTurn{500};
+  // A worker that keeps losing its core rests, once the losses add up to this. Jobs are then split among the others,
+  // and the scheduler is free to give the caller a core of its own.
+  static constexpr Microseconds kMostLost{8000};
+  static constexpr Microseconds kRest{100000};
 
   static void relax() {
 #if defined(__x86_64__)
@@ -103,6 +110,7 @@ class ThreadPool {
 
   void work(int index, std::atomic<int>& is_asleep) {
     Clock::time_point last_task = Clock::now(), turn_start = last_task;
+    Clock::duration lost{};
     while (true) {
       const bool has_worked = index < num_wanted_.load(std::memory_order_relaxed) && run_one();
       const Clock::time_point now = Clock::now();
@@ -113,11 +121,20 @@ class ThreadPool {
         last_task = turn_start = Clock::now();
       } else if (now - turn_start > kTurn) {
         std::this_thread::yield();
+        lost = std::clamp<Clock::duration>(lost + (Clock::now() - now) - kTurn / 2, {}, kMostLost);
+        if (lost == kMostLost) rest();
         turn_start = Clock::now();
+        last_task += turn_start - now;
       } else if (!has_worked) {
         relax();
       }
     }
+  }
+
+  void rest() {
+    ++num_resting_;
+    std::this_thread::sleep_for(kRest);
+    --num_resting_;
   }
 
   // What different threads write lies on different cache lines.
@@ -129,6 +146,7 @@ class ThreadPool {
   std::atomic<bool> is_caller_asleep_ = false;
   alignas(128) std::atomic<bool> is_taken_ = false;
   std::atomic<bool> has_failed_ = false;
+  std::atomic<int> num_resting_ = 0;
   std::exception_ptr error_;
   std::deque<std::atomic<int>> is_asleep_;  // of each worker
 };
