@@ -14,6 +14,7 @@ from accelerate_awq.custom_ops.tuning.timing import seconds
 from accelerate_awq.custom_ops.weights.screen import BITS
 from accelerate_awq.engine import cache_bytes_per_token
 from accelerate_awq.generation.generate import Generate
+from accelerate_awq.model_patches.paged.cache_specs import BLOCK_SIZE
 
 _prompts = torch.Generator().manual_seed(0)  # no two are alike, so none is found in the prefix cache
 
@@ -74,4 +75,13 @@ def step_bytes(model: Any, batch: int, length: int) -> int:
         body += head.weight.numel() * BITS // 8
     else:
         body += sum(tensor.nbytes for tensor in (*head.parameters(), *head.buffers()))
-    return int(body + batch * length * cache_bytes_per_token(model))
+    return int(body + batch * length * _cache_bytes_per_token(model, generate))
+
+
+def _cache_bytes_per_token(model: Any, generate: Generate | None) -> int:
+    """Only its engine knows whether a model got the rounded cache that was asked for."""
+    last = None if generate is None else generate.last_request
+    if generate is None or last is None or not last.compiled or not generate.engines.config.kv_cache_bits:
+        return cache_bytes_per_token(model)
+    with generate.engines.session() as session:
+        return sum(spec.block_bytes for spec in session.engine.report().attention_specs) // BLOCK_SIZE

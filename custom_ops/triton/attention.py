@@ -98,9 +98,11 @@ def tilings(call: OpCall, chip: Chip) -> list[Tiling]:
     vector = [split(1, slots // 2, 4), split(1, slots // 2, 1)]
     crowded = chip.is_rdna or (chip.is_cdna and size.head_dim > 128)  # the matrix instructions' operands would spill
     if crowded or not chip.has_matrix_units or call.query.dtype == torch.float32:
-        found = [Tiling(16, 16, warps=8)] * (is_long and size.head_dim <= 128) + vector
+        warps = 16 if size.cache_bits and chip.is_rdna else 8
+        found = [Tiling(16, 16, warps=warps)] * (is_long and size.head_dim <= 128) + vector
     elif is_long and size.cache_bits:  # unpacking needs registers too
-        found = [Tiling(64, 32, warps=8), Tiling(32, 32)] if size.head_dim <= 128 else [Tiling(16, 16, warps=8)]
+        tall = Tiling(64, 32 if size.head_dim <= 64 else 16, warps=8)
+        found = [tall, Tiling(32, 32)] if size.head_dim <= 128 else [Tiling(16, 16, warps=8)]
     elif is_long:
         found = [Tiling(64, 32), Tiling(32, 64)] if size.head_dim <= 128 else [Tiling(16, 32)]
         if chip.target == "sm_90" and size.head_dim <= 128:  # whose `wgmma` keeps the keys out of the registers

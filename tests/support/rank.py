@@ -82,6 +82,15 @@ def check_moved_weight(name):
     assert graphs.recorded == 2 * recorded > 0
 
 
+def check_rounded_cache(name):
+    """Each rank has the statistics of its own heads."""
+    sample, options = Sample(name), {"max_new_tokens": 1, "return_dict_in_generate": True, "output_logits": True}
+    model = sample.load(tensor_parallel=True, kv_cache_dtype="int8")
+    logits = model.generate(sample.input_ids, **options).logits[0]
+    assert (logits - sample.logits[:, -1]).norm() < 0.02 * logits.norm()
+    assert "KV cache     int8" in explain(model)
+
+
 def share_of(folder):
     model, whole = load(folder, tensor_parallel=True, mode="eager", **OPTIONS), load(folder, **OPTIONS)
     assert_same_generation(model, twin_of(whole), prompt(5), max_new_tokens=4)
@@ -98,6 +107,7 @@ if __name__ == "__main__":
     found["shares"] = list(map(share_of, folders))
     check_doubt("qwen2-gemm")
     check_moved_weight("qwen2-gemm")
+    check_rounded_cache("qwen2-gemm")
     everyone = ranks.all_gather(found)
     if os.environ["RANK"] == "0":
         print(json.dumps(everyone))

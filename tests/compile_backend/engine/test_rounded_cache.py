@@ -9,12 +9,24 @@ import torch
 from transformers import DynamicCache
 
 from accelerate_awq import accelerate_awq, explain, quantize
+from accelerate_awq.benchmark.measuring import step_bytes
 from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.engine.execution.calibration import Calibration
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from support.architectures import tiny_architecture
+from support.drafters import always_drafting, assistant_for
 from support.graphs import simulated_graphs
-from support.models import GREEDY, assert_same_generation, last_request, prompt, summary, tally, tiny, twin_of
+from support.models import (
+    GREEDY,
+    assert_same_generation,
+    engine_of,
+    last_request,
+    prompt,
+    summary,
+    tally,
+    tiny,
+    twin_of,
+)
 
 WITH_LOGITS = GREEDY | {
     "max_new_tokens": 4,
@@ -40,6 +52,11 @@ def qwen_with_outliers():
 def qwen(kv_cache_dtype):
     model = accelerate_awq(qwen_with_outliers(), kv_cache_dtype=kv_cache_dtype)
     return model, twin_of(model)
+
+
+@cache
+def in_8_bits(name):
+    return accelerate_awq(quantize(tiny_architecture(name), method="rtn"), kv_cache_dtype="int8")
 
 
 def with_options(model, **options):
@@ -140,7 +157,7 @@ def test_changed_weights_get_the_statistics_of_a_fresh_model():
 
 @pytest.mark.parametrize("name", ["gpt_oss", "qwen3_5", "gemma4_text"])
 def test_windows_hybrids_and_shared_keys(name):
-    model = accelerate_awq(quantize(tiny_architecture(name), method="rtn"), kv_cache_dtype="int8")
+    model = in_8_bits(name)
     assert 1e-5 < error_of(model, twin_of(model), prompt(70, 2)) < 0.05
     assert "KV cache     int8" in explain(model)
 
@@ -165,3 +182,17 @@ def test_a_model_that_cannot_have_it_is_told_why_and_stays_exact():
 def test_an_unknown_dtype_is_refused(given):
     with pytest.raises(ValueError, match='Pass "int8" or "int4"'):
         accelerate_awq(qwen("int8")[0], kv_cache_dtype=given)
+
+
+def test_an_assistant_drafts_from_the_target_s_rounded_cache():
+    model = in_8_bits("gemma4_text")
+    expected = model.generate(prompt(9), **GREEDY)
+    with always_drafting():
+        assert torch.equal(model.generate(prompt(9), **GREEDY, assistant_model=assistant_for(model)), expected)
+    assert engine_of(model).stats().acceptance["Gemma4AssistantForCausalLM"].num_drafted
+
+
+def test_the_benchmark_counts_the_rounded_bytes():
+    model = qwen("int4")[0]
+    model.generate(prompt(9), **GREEDY)
+    assert step_bytes(model, 1, 1001) - step_bytes(model, 1, 1) == 1000 * 160

@@ -66,6 +66,17 @@ def chosen_calls(samples):
     yield "decoding in a window", "paged_attention", samples.paged_attention([1], [131], wide, **options)
     yield "drafts", "paged_attention", samples.paged_attention([1, 0, 5], [70, 0, 21], heads, chunk_size=32)
     yield "prompts", "paged_attention", samples.paged_attention([3, 70], [3, 99], Heads(4, 1, 128, 128), offset=0.0)
+    yield (
+        "a 4-bit cache",
+        "paged_attention",
+        samples.paged_attention([1, 1], [270, 2], Heads(2, 1, 64, 64), cache_bits=4),
+    )
+    yield (
+        "an 8-bit cache",
+        "paged_attention",
+        samples.paged_attention([2, 66], [9, 70], Heads(1, 1, 96, 32), cache_bits=8),
+    )
+    yield "spans", "paged_attention", samples.paged_attention([20], [40], Heads(1, 1, 32, 32), span=8, writes=False)
     yield "feeding", "feed", samples.feed(150, 5, 9)
     yield "penalties", "penalize", TUNABLE_KERNELS["penalize"].probe(samples.penalize(1, 1, 1))
     yield "greedy", "sample_into", TUNABLE_KERNELS["sample_into"].probe(samples.sample_into(1, 8208, is_greedy=True))
@@ -83,6 +94,8 @@ def int8_calls(samples):
 def outcome(chip, op, arguments, config, **options):
     ours, theirs = (map_tensors(among_nans, arguments) for _ in range(2))
     compared = slice(op.startswith("sample"), None)  # logits with a NaN would not equal themselves
+    if OPS[op].rounds_writes(arguments):  # the results are read from what was written
+        compared = slice(0)
     with references_only():
         rounded = TUNABLE_KERNELS[op].as_rounded_by(config, theirs)
         expected = OPS[op].compared(OPS[op].reference(*rounded or theirs), theirs), theirs[compared]
