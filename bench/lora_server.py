@@ -20,7 +20,7 @@ import torch
 
 from accelerate_awq import load
 
-NAMES = "abcd"
+NAMES = ("first", "second", "third", "fourth")
 TOPICS = ("rivers", "bread", "chess", "the moon", "bicycles", "glass", "bees", "clocks")
 
 
@@ -35,7 +35,7 @@ def write_adapters(model: str, folder: Path, rank: int) -> None:
 
 
 @contextmanager
-def serving(model: str, folder: Path, names: str) -> Iterator[str]:
+def serving(model: str, folder: Path, names: tuple[str, ...]) -> Iterator[str]:
     """Without drafts, whose gain would depend on the answers."""
     command = [sys.executable, "-m", "accelerate_awq", "serve", model, "--port", "0", "--no-speculate"]
     command += [f"--lora={name}={folder / name}" for name in names]
@@ -57,7 +57,7 @@ def answer(address: str, tokens: int, name: str, topic: str) -> str:
 
 
 def throughput(model: str, folder: Path, tokens: int, rounds: int) -> None:
-    mixes = {"four": NAMES * 2, "one": NAMES[0] * 8}
+    mixes = {"four": NAMES * 2, "one": NAMES[:1] * 8}
     rates: dict[str, list[float]] = {mix: [] for mix in mixes}
     with serving(model, folder, NAMES) as address, ThreadPoolExecutor(8) as clients:
         ask = partial(answer, address, tokens)
@@ -78,13 +78,13 @@ def throughput(model: str, folder: Path, tokens: int, rounds: int) -> None:
 
 def warm_start(model: str, folder: Path, rounds: int) -> None:
     """The first round fills the cache."""
-    seconds: dict[str, list[float]] = {NAMES[:2]: [], "": []}
+    seconds: dict[tuple[str, ...], list[float]] = {NAMES[:2]: [], (): []}
     for turn in range(1 + rounds):
         for names in reversed(seconds) if turn % 2 else seconds:
             start = time.perf_counter()
             with serving(model, folder, names):
                 seconds[names].append(time.perf_counter() - start)
-    report("a warm start with two adapters, and with none", seconds[NAMES[:2]][1:], seconds[""][1:], "s")
+    report("a warm start with two adapters, and with none", seconds[NAMES[:2]][1:], seconds[()][1:], "s")
 
 
 def report(what: str, first: list[float], second: list[float], unit: str) -> None:

@@ -13,7 +13,7 @@ from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.samples import Arguments
 from accelerate_awq.custom_ops.runtime.chips import Chip
 from accelerate_awq.custom_ops.runtime.tensor_trees import map_tensors
-from accelerate_awq.custom_ops.triton.launching import aligned, launch
+from accelerate_awq.custom_ops.triton.launching import aligned, launch, register_options
 from accelerate_awq.custom_ops.triton.projection_kernels import activate, locate, pick
 from accelerate_awq.custom_ops.tuning.probes import Noise, Shape, all_floats, dtypes_of
 from accelerate_awq.custom_ops.tuning.tuner import TunableKernel
@@ -218,7 +218,7 @@ class Adapters(TunableKernel):
             *(expand_kernel, (grid[0], sum(ceil_div(out.shape[-1], _COLUMNS.value) for out in outs)), parts, squares),
             *(bases, lora_b, ids, outs, rows, adapters, splits, float(inputs), float(call.eps)),
             *(rank, widths, call.activation),
-            num_stages=1,
+            **register_options(chip, warps=4, registers=255),
         )
         return list(outs)
 
