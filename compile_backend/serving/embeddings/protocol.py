@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Sequence
 from typing import Annotated, Literal, cast
 
 import torch.nn.functional as F
@@ -21,15 +22,15 @@ class EmbeddingsRequest(Body):
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Count | None = None
 
-    def inputs(self) -> list[str] | list[list[int]]:
+    def inputs(self) -> Sequence[str | list[int]]:
         given = self.input
         if isinstance(given, str):
             return [given]
         if given and isinstance(given[0], int):
-            return [cast(list[int], given)]
+            return [given]
         if not 0 < len(given) <= MAX_INPUTS:
             raise APIError(400, f"A request must have 1 to {MAX_INPUTS} inputs, and this has {len(given)}.", "input")
-        return cast(list[str] | list[list[int]], given)
+        return cast(Sequence[str | list[int]], given)
 
 
 def response_body(request: EmbeddingsRequest, model: str, vectors: Tensor, num_tokens: int, normalizes: bool) -> bytes:

@@ -1,5 +1,6 @@
 """From a request's inputs to the tokens that sentence-transformers would give the model."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -39,7 +40,7 @@ class TextEncoder:
             alone = self._encode("")
             self._num_prompt_tokens = len(alone) - (alone[-1] in tokenizer.all_special_ids)
 
-    def encode(self, inputs: list[str] | list[list[int]]) -> list[Text]:
+    def encode(self, inputs: Sequence[str | list[int]]) -> list[Text]:
         """Token ids are taken as they are."""
         texts = []
         total = 0
