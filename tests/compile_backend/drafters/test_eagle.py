@@ -91,6 +91,7 @@ def copy_of_sample(folder):
 def test_its_logits_are_the_equations_and_it_changes_no_token(tmp_path, is_own_format):
     model = target()
     twin = twin_of(model)
+    twin.model.norm = torch.nn.Identity()  # a head reads the last layer's states before it
     weights = load_file(SAMPLE / "model.safetensors")
     folder, options, layer_ids = SAMPLE, NORMS, (1, 2, 4)
     if is_own_format:
