@@ -19,9 +19,15 @@ def plan_frequencies(seq: Sequence, rope: LongRope) -> None:
         seq.restart_len = longest_short + 1
 
 
+def rope_length(batch: list[Scheduled]) -> int:
+    """The positions that transformers' rotary would see at once: whole prompts, and all rows of one `forward`."""
+    seqs = (item.seq for item in batch)
+    return max(max(len(seq.token_ids) + seq.request.position_offset, seq.request.longest_row) for seq in seqs)
+
+
 def mark_long_tokens(batch: list[Scheduled], rope: LongRope, positions: np.ndarray, marks: np.ndarray) -> None:
     if batch[0].output is OutputKind.LOGITS:  # these are the rows of one `forward`, in which the longest decides
-        marks[:] = any(len(item.seq.token_ids) + item.seq.request.position_offset > rope.limit for item in batch)
+        marks[:] = rope_length(batch) > rope.limit
         return
     marks[:] = positions >= rope.limit
     first_token = 0

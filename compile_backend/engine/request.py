@@ -89,6 +89,7 @@ class Request:
     output: OutputKind = OutputKind.TOKENS
     num_logits: int = 1  # for LOGITS: how many of the last tokens need them
     caller: object = None  # for LOGITS: one pass through the model has only one caller's rows
+    longest_row: int = 0  # for LOGITS: the positions of the longest of those, which may be in another step
     records_timestamps: bool = False
 
     prompt_embeds: Tensor | None = None  # [prompt tokens, features], which the model reads in the place of their ids

@@ -36,10 +36,11 @@ def extend_cache(
     if paged is None or not torch.equal(paged.mask, cached_mask):
         unknown_ids = torch.zeros_like(cached_mask, dtype=torch.long)
         paged = caches.open(cache, engine, cached_mask, unknown_ids)
+    longest_row = max(length + offset for length, offset in zip(mask.sum(1).tolist(), offsets, strict=True))
+    request = replace(paged.request, output=OutputKind.LOGITS, num_logits=num_logits, longest_row=longest_row)
     rows = zip(paged.seqs, input_ids, mask[:, num_cached:], offsets, images or [None] * num_rows, strict=True)
     for seq, row, is_token, offset, own_images in rows:
-        request = replace(paged.request, output=OutputKind.LOGITS, num_logits=num_logits, position_offset=offset)
-        seq.extend(row[is_token].tolist(), request.with_images(own_images))
+        seq.extend(row[is_token].tolist(), replace(request, position_offset=offset).with_images(own_images))
     paged.mask = mask
     return paged
 

@@ -16,6 +16,7 @@ from accelerate_awq.engine.execution.sampler import Sampler, SamplingStep
 from accelerate_awq.engine.execution.shapes import BatchShape
 from accelerate_awq.engine.execution.step_threads import Threads, threads_for
 from accelerate_awq.engine.kv_cache.manager import CacheManager
+from accelerate_awq.engine.long_texts import rope_length
 from accelerate_awq.engine.step import Scheduled
 from accelerate_awq.model_patches.parallel import ranks
 
@@ -101,7 +102,7 @@ class ModelRunner:
         if model.decoder.dynamic_ropes:
             # Each chunk of a prompt is rotated as the whole would be. Only LOGITS reach lengths at which the
             # frequencies change: whoever asks for TOKENS must stay within `Decoder.rope_limit`.
-            model.update_rope(max(len(item.seq.token_ids) + item.seq.request.position_offset for item in batch) - 1)
+            model.update_rope(rope_length(batch) - 1)
         shape = BatchShape.of(batch)
         may_compile = shape.is_decode or shape.tokens <= model.decoder.max_traced_prompt
         is_captured = may_compile and self._captures(shape)

@@ -9,7 +9,17 @@ from accelerate_awq import accelerate_awq, quantize
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from support.families import FACTORS, rope
 from support.graphs import simulated_graphs
-from support.models import batch_fallback, number_tokenizer, open_engine, prompt, sequence, summary, tiny, twin_of
+from support.models import (
+    batch_fallback,
+    last_request,
+    number_tokenizer,
+    open_engine,
+    prompt,
+    sequence,
+    summary,
+    tiny,
+    twin_of,
+)
 from support.servers import serving
 
 LIMIT, CONTEXT = 40, 160
@@ -91,6 +101,21 @@ def test_a_text_that_is_pre_empted_after_the_change(pair, prefix_cache):
         engine.complete(seqs)
         assert engine.stats().num_preemptions > before
     assert [seq.output_ids for seq in seqs] == [stock(tokens, 30) for tokens in prompts]
+
+
+@pytest.mark.parametrize(
+    "rotary", [ROPE, rope("dynamic") | {"max_position_embeddings": LIMIT}], ids=["longrope", "dynamic"]
+)
+def test_in_generate_the_longest_row_decides_also_if_the_prompts_take_several_steps(rotary):
+    model = accelerate_awq(quantize(tiny("llama", **rotary), method="rtn"), max_prefill_tokens=16)
+    input_ids = prompt(60).repeat(2, 1)
+    mask = torch.ones_like(input_ids)
+    mask[0, :30] = 0
+    options = {"max_new_tokens": 3, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    expected = twin_of(model).generate(input_ids, attention_mask=mask, **options)
+    actual = model.generate(input_ids, attention_mask=mask, **options)
+    torch.testing.assert_close(actual.logits, expected.logits, atol=2e-3, rtol=0)
+    assert not last_request(model).eager
 
 
 def test_steps_that_overlap_and_are_replayed():
