@@ -44,11 +44,10 @@ class Conversion:
 
 
 def convert_folder(source: Path, destination: Path, trust_remote_code: bool | None = None) -> Conversion:
-    model, plan, schemes = _plan(source, trust_remote_code)
+    model, plan, stored, schemes = _plan(source, trust_remote_code)
     origin = ", ".join(sorted({layer.format.name for layer in plan.layers.values()}))
     result = Conversion(origin, len(plan.layers), _common_group(plan))
     warn_of_group_size(result.group_size)
-    stored = {part.key: part for part in plan.found.values()}
     mtp = MtpTensors.among(stored, schemes) or MtpTensors()
     mtp_tensors = mtp.for_checkpoint([configs.Scheme(GEMM, result.group_size)])
     result.dropped = _unconvertible(plan, mtp, result)
@@ -92,7 +91,10 @@ def convert_folder(source: Path, destination: Path, trust_remote_code: bool | No
     return result
 
 
-def _plan(source: Path, trust_remote_code: bool | None) -> tuple[PreTrainedModel, Plan, list[configs.Scheme]]:
+def _plan(
+    source: Path, trust_remote_code: bool | None
+) -> tuple[PreTrainedModel, Plan, dict[str, Stored], list[configs.Scheme]]:
+    """With all of the files' tensors. Of those that transformers merges, as float experts, a plan has only one."""
     check_folder(str(source))
     config = read_config(str(source), {}, trust_remote_code)
     settings = quantization_settings(str(source), config, {}) or getattr(config, "quantization_config", None)
@@ -106,7 +108,7 @@ def _plan(source: Path, trust_remote_code: bool | None) -> tuple[PreTrainedModel
         with torch.device("meta"):
             model = auto_class.from_config(config, trust_remote_code=trust_remote_code)
         try:
-            return model, plan_loading(model, stored, ours), configs.schemes(ours)
+            return model, plan_loading(model, stored, ours), stored, configs.schemes(ours)
         except MissingWeights as error:
             faults.append(error)
     raise faults[0]

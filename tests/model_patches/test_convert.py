@@ -71,6 +71,22 @@ def test_experts_keep_their_names(tmp_path):
     torch.testing.assert_close(*(load_file(tmp_path / each / "model.safetensors") for each in "ab"))
 
 
+@pytest.mark.parametrize("prefix", ["model.layers.1.", "mtp.layers.0."])
+def test_unquantised_experts_are_all_kept(tmp_path, prefix):
+    model = tiny_of("qwen3_moe")
+    model.save_pretrained(tmp_path / "float")
+    floats = {key: x for key, x in load_file(tmp_path / "float/model.safetensors").items() if "layers.1." in key}
+    quantize(model, method="rtn").save_pretrained(tmp_path / "a")
+    with edit_tensors(tmp_path / "a") as tensors:
+        for key in [key for key in tensors if key.startswith(prefix)]:
+            del tensors[key]
+        tensors |= {key.replace("model.layers.1.", prefix): x for key, x in floats.items()}
+    assert run_command("convert", tmp_path / "a", tmp_path / "b") == 0
+    original, converted = (load_file(tmp_path / each / "model.safetensors") for each in "ab")
+    assert sum(key.startswith(f"{prefix}mlp.experts.") for key in original) > 3
+    torch.testing.assert_close(converted, original, rtol=0, atol=0)
+
+
 def test_it_says_when_float16_changes_a_scale(tmp_path, capsys):
     with edit_tensors(folder := Sample("llama-compressed-sym").copy_to(tmp_path)) as tensors:
         tensors["model.layers.1.mlp.up_proj.weight_scale"] = (
