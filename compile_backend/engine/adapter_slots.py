@@ -7,6 +7,7 @@ the KV cache's blocks does.
 
 import hashlib
 from collections.abc import Callable, Collection, Iterable, Iterator
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ class AdapterSlots:
         }
         self.before_moving: list[Callable[[], None]] = []
         self._digests: list[bytes | None] = [None]  # of what each slot holds
-        self._in_use: set[bytes] = set()  # by the calls that are under way
+        self._in_use: WeakValueDictionary[bytes, AdapterSlot] = WeakValueDictionary()  # by sequences, or `_by_name`
         self._snapshot: ModelSnapshot | None = None
         self._by_name: dict[str | None, AdapterSlot] = {}  # as that snapshot has the adapters
 
@@ -53,7 +54,7 @@ class AdapterSlots:
             seq.adapter = self._by_name[seq.request.adapter]
 
     def load(self, names: Collection[str | None], snapshot: ModelSnapshot) -> None:
-        """Copy these adapters into slots, unless they are there. They stay until `release`."""
+        """Copy these adapters into slots, unless they are there. They stay until the next snapshot at least."""
         if snapshot.adapters is None or not names:
             return
         if snapshot is not self._snapshot:
@@ -61,11 +62,11 @@ class AdapterSlots:
             self._by_name = {}
         unknown = {name: snapshot.adapters.updates(name) for name in dict.fromkeys(names) if name not in self._by_name}
         digests = {name: _digest(updates, snapshot) for name, updates in unknown.items() if updates}
-        self._in_use.update(digests.values())
-        if len(self._in_use) > len(self._digests):
-            self._grow(len(self._in_use))
+        kept = {*self._in_use, *digests.values()}
+        if len(kept) > len(self._digests):
+            self._grow(len(kept))
         for name, updates in unknown.items():
-            self._by_name[name] = self._slot_for(updates, digests[name]) if updates else _NO_SLOT
+            self._by_name[name] = self._slot_for(updates, digests[name], kept) if updates else _NO_SLOT
 
     def release(self) -> None:
         """Once no call is left. What a slot holds can then be replaced, and is found again until it is."""
@@ -73,15 +74,15 @@ class AdapterSlots:
         self._snapshot = None
         self._by_name = {}
 
-    def _slot_for(self, updates: dict[str, Update], digest: bytes) -> AdapterSlot:
+    def _slot_for(self, updates: dict[str, Update], digest: bytes, kept: set[bytes]) -> AdapterSlot:
         if digest not in self._digests:
-            free = [index for index, held in enumerate(self._digests) if held not in self._in_use]
+            free = [index for index, held in enumerate(self._digests) if held not in kept]
             index = min(free, key=lambda index: self._digests[index] is not None)
             self._digests[index] = None  # in case the copy fails
             for path, stack in self.stacks.items():
                 _write(stack.a[index], stack.b[index], updates.get(path))
             self._digests[index] = digest
-        return AdapterSlot(self._digests.index(digest), digest)
+        return self._in_use.setdefault(digest, AdapterSlot(self._digests.index(digest), digest))
 
     def _grow(self, num_slots: int) -> None:
         """All stacks or none, if memory runs out."""

@@ -23,7 +23,10 @@ class Token(NamedTuple):
     top_logprobs: tuple[tuple[int, float], ...] = ()
 
 
-class AdapterSlot(NamedTuple):
+@dataclass(frozen=True)
+class AdapterSlot:
+    """A slot keeps its adapter for as long as anything refers to this."""
+
     number: int  # in the step's stacks
     digest: bytes  # stands for the adapter's values
 

@@ -67,10 +67,6 @@ class EnginePool:
         finally:
             session.close()
 
-    def acquire_now(self) -> Engine:
-        """Without a session, for a user that outlives the thread which asks. It must `release` the engine."""
-        return self.acquire(ModelSnapshot(self.model, self.config, stacks_adapters=True))
-
     def acquire(self, snapshot: ModelSnapshot) -> Engine:
         try:
             return self._acquire(snapshot)

@@ -130,6 +130,16 @@ def test_an_adapter_that_is_in_use_keeps_its_slot_while_others_come():
     assert seq.token_ids.tolist() == expected[0]
 
 
+def test_calls_that_overlap_keep_no_slots_for_an_adapter_s_former_selves():
+    model, twin = pair()
+    with open_engine(unwrapped(model)) as engine:
+        for scale in range(2, 8):
+            for each in (model, twin):
+                up_proj(each).set_scale("wide", scale)
+            assert torch.equal(model.generate(prompt(7), **GREEDY), twin.generate(prompt(7), **GREEDY))
+        assert all(len(stack.a) <= 2 for stack in engine._model.adapters.stacks.values())
+
+
 def test_recorded_steps_follow_the_rows_adapters_and_their_training():
     with simulated_graphs() as graphs:
         model, twin = pair()
