@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
-from torch import Tensor
 from transformers import PreTrainedModel
 
 from accelerate_awq.custom_ops.runtime.streams import made_current
@@ -25,8 +25,8 @@ _MIN_WIDTH = 2  # a width of 1 would be a graph of its own
 class _Job:
     texts: list[Text]
     left: list[int]  # the numbers of the texts that have not run, with the shortest last
-    done: asyncio.Future[Tensor]
-    vectors: dict[int, Tensor] = field(default_factory=dict)
+    done: asyncio.Future[np.ndarray]
+    vectors: dict[int, np.ndarray] = field(default_factory=dict)
 
 
 class Batcher:
@@ -42,8 +42,11 @@ class Batcher:
         self._jobs: deque[_Job] = deque()
         self._has_jobs = asyncio.Event()
 
-    def vectors_of(self, texts: list[Text]) -> Tensor:
-        """`[texts, features]` on the CPU, from one pass. Padding goes on the right, where it shifts no position."""
+    def vectors_of(self, texts: list[Text]) -> np.ndarray:
+        """`[texts, features]`, from one pass. Padding goes on the right, where it shifts no position.
+
+        Not a tensor: a thread that computed with one would keep an OpenMP team, beside which the model's is slow.
+        """
         lengths = [len(text.token_ids) for text in texts]
         width = max(*lengths, _MIN_WIDTH)
         rows = [text.token_ids + [0] * (width - len(text.token_ids)) for text in texts]
@@ -53,7 +56,8 @@ class Batcher:
             states = self._model(input_ids=torch.tensor(rows, device=device), attention_mask=mask, use_cache=False)[0]
             skipped = [0 if self._pooler.includes_prompt else text.num_prompt_tokens for text in texts]
             skipped = [min(count, length - 1) for count, length in zip(skipped, lengths, strict=True)]
-            return self._pooler([own[:length] for own, length in zip(states, lengths, strict=True)], skipped).cpu()
+            vectors = self._pooler([own[:length] for own, length in zip(states, lengths, strict=True)], skipped)
+            return vectors.cpu().numpy()
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -75,7 +79,7 @@ class Batcher:
         finally:
             self.load -= 1
 
-    def embed(self, texts: list[Text]) -> asyncio.Future[Tensor]:
+    def embed(self, texts: list[Text]) -> asyncio.Future[np.ndarray]:
         """Cancelling the result drops the texts that have not run."""
         by_length = sorted(range(len(texts)), key=lambda number: -len(texts[number].token_ids))
         job = _Job(texts, by_length, asyncio.get_running_loop().create_future())
@@ -120,4 +124,4 @@ class Batcher:
         for (job, number), vector in zip(batch, vectors, strict=True):
             job.vectors[number] = vector
             if len(job.vectors) == len(job.texts) and not job.done.done():
-                job.done.set_result(torch.stack([job.vectors[index] for index in range(len(job.texts))]))
+                job.done.set_result(np.stack([job.vectors[index] for index in range(len(job.texts))]))

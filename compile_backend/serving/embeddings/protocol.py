@@ -5,14 +5,14 @@ import json
 from collections.abc import Sequence
 from typing import Annotated, Literal, cast
 
-import torch.nn.functional as F
+import numpy as np
 from pydantic import Field
-from torch import Tensor
 
 from accelerate_awq.serving.errors import APIError
 from accelerate_awq.serving.request import Body, Count, Items
 
 MAX_INPUTS = 2048  # as at OpenAI
+_MIN_NORM = 1e-12  # as in torch's `normalize`
 
 _TokenIds = Items[Annotated[int, Field(strict=True)]]
 
@@ -33,15 +33,18 @@ class EmbeddingsRequest(Body):
         return cast(Sequence[str | list[int]], given)
 
 
-def response_body(request: EmbeddingsRequest, model: str, vectors: Tensor, num_tokens: int, normalizes: bool) -> bytes:
+def response_body(
+    request: EmbeddingsRequest, model: str, vectors: np.ndarray, num_tokens: int, normalizes: bool
+) -> bytes:
     """Written row by row: `json.dumps` would keep all other threads waiting until it had finished."""
-    if not vectors.isfinite().all():
+    if not np.isfinite(vectors).all():
         raise APIError(500, "The model's states are not finite. Start the server with --dtype bfloat16 or float32.")
     if request.dimensions is not None:
         vectors = vectors[:, : request.dimensions]
-        vectors = F.normalize(vectors, dim=-1) if normalizes else vectors
+        if normalizes:
+            vectors = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(min=_MIN_NORM)
     items = []
-    for index, vector in enumerate(vectors.numpy().astype("<f4")):
+    for index, vector in enumerate(vectors.astype("<f4")):
         is_base64 = request.encoding_format == "base64"
         embedding = base64.b64encode(vector.tobytes()).decode() if is_base64 else vector.tolist()
         items.append(json.dumps({"object": "embedding", "index": index, "embedding": embedding}).encode())

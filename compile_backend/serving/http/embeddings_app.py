@@ -5,9 +5,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+import numpy as np
 from fastapi import Depends, FastAPI, Request
 from starlette.responses import JSONResponse, Response
-from torch import Tensor
 
 from accelerate_awq.serving.embeddings.batcher import Batcher
 from accelerate_awq.serving.embeddings.protocol import EmbeddingsRequest, response_body
@@ -17,6 +17,8 @@ from accelerate_awq.serving.http.access import Access
 from accelerate_awq.serving.http.bodies import SMALL_BODY_BYTES, json_body
 from accelerate_awq.serving.http.guards import add_guards
 from accelerate_awq.serving.request import parse
+
+_SMALL_VECTOR_BYTES = 1 << 20  # a short body can ask for vectors that take seconds to write
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def create_embeddings_app(model: EmbeddingModel, access: Access, address: str) -
             fields, texts = await in_thread(pool, model.read, body)
             vectors = await _unless_hung_up(model.batcher.embed(texts), request)
             num_tokens = sum(len(text.token_ids) for text in texts)
+            pool = small if vectors.nbytes < _SMALL_VECTOR_BYTES else large
             content = await in_thread(pool, response_body, fields, model.name, vectors, num_tokens, model.normalizes)
         return Response(content, media_type="application/json")
 
@@ -82,7 +85,7 @@ def create_embeddings_app(model: EmbeddingModel, access: Access, address: str) -
     return app
 
 
-async def _unless_hung_up(vectors: asyncio.Future[Tensor], request: Request) -> Tensor:
+async def _unless_hung_up(vectors: asyncio.Future[np.ndarray], request: Request) -> np.ndarray:
     """Once its body has been read, all that can come from a client is the end of its connection."""
     hung_up = asyncio.ensure_future(request.receive())
     hung_up.add_done_callback(lambda _: vectors.cancel())

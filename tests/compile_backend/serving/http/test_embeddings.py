@@ -1,17 +1,20 @@
 """`/v1/embeddings`, against sentence-transformers on the twin."""
 
+import asyncio
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModel
 
-from accelerate_awq.model_patches.loading.sentence_config import SentenceConfig
+from accelerate_awq.model_patches.loading.sentence_config import SentenceConfig, Stage
 from accelerate_awq.serving.embeddings.batcher import Batcher
 from accelerate_awq.serving.embeddings.pooling import Pooler
-from accelerate_awq.serving.embeddings.texts import TextEncoder
+from accelerate_awq.serving.embeddings.protocol import EmbeddingsRequest, response_body
+from accelerate_awq.serving.embeddings.texts import Text, TextEncoder
 from support.markup import byte_tokenizer
 from support.models import edit_config, tiny
 from support.processes import run_command
@@ -129,11 +132,30 @@ def test_it_asks_for_the_key_and_names_its_route(served):
     assert ROUTE in ask(served[0], "/v1/chat/completions", {})[1]["error"]["message"]
 
 
+def test_only_the_model_s_thread_computes_with_torch():
+    class NoOps(TorchDispatchMode):  # in this thread
+        def __torch_dispatch__(self, func, *_, **__):
+            raise AssertionError(f"{func} could leave this thread an OpenMP team")
+
+    async def answer():
+        with batcher.running():
+            vectors = await asyncio.wait_for(batcher.embed([Text([5, 6]), Text([7])]), 120)
+        return response_body(EmbeddingsRequest(input="a", dimensions=2), "tiny", vectors, 3, normalizes=True)
+
+    model = tiny("llama", num_hidden_layers=1).model
+    config = SentenceConfig({}, {}, [Stage("Pooling", {"pooling_mode": "mean"}, None)])
+    batcher = Batcher(model, Pooler(config, model.device), 1)
+    with NoOps():
+        body = asyncio.run(answer())
+    vectors = torch.tensor([item["embedding"] for item in json.loads(body)["data"]])
+    torch.testing.assert_close(vectors.norm(dim=1), torch.ones(2))
+
+
 def vectors_in_process(folder):
     config, model = SentenceConfig.find(str(folder)), AutoModel.from_pretrained(folder)
     tokenizer = st.SentenceTransformer(str(folder), device="cpu").tokenizer
     texts = TextEncoder(tokenizer, config, len(tokenizer), CONTEXT).encode(TEXTS)
-    return Batcher(model, Pooler(config, model.device), 1).vectors_of(texts)
+    return torch.from_numpy(Batcher(model, Pooler(config, model.device), 1).vectors_of(texts))
 
 
 @pytest.mark.parametrize(("includes_prompt", "is_chat"), [(True, False), (False, False), (True, True)])
