@@ -94,7 +94,9 @@ class CallImages:
         runs = [placeholder_runs(row, self._placeholder) for row in rows]
         if not any(runs):
             raise UnsupportedImages("the prompt has no placeholder for them")
-        waiting = split_images(tensors, [run for own in runs for run in own])
+        images = split_images(tensors, [run for own in runs for run in own])
+        by_digest = {image.digest: image for image in images}  # copies share the tower's work, also with no cache
+        waiting = [by_digest[image.digest] for image in images]
         placed: RowImages = []
         for row, own_runs in zip(rows, runs, strict=True):
             own: list[Image] = waiting[: len(own_runs)]

@@ -3,8 +3,8 @@
 import hashlib
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import groupby
+from dataclasses import dataclass, field
+from itertools import count, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from transformers import PreTrainedModel
 
 GRID = "image_grid_thw"  # of each image's patches, in a model with M-RoPE
 TOKEN_TYPES = ("mm_token_type_ids", "token_type_ids")  # 1 for a placeholder, and 0 for text
+
+_ids = count()
 
 
 class UnsupportedImages(ValueError):
@@ -26,6 +28,7 @@ class Image:
     tensors: dict[str, Tensor]  # the arguments of `forward`
     num_tokens: int
     digest: bytes
+    id: int = field(default_factory=_ids.__next__)
 
     @staticmethod
     def of(tensors: dict[str, Tensor], num_tokens: int) -> "Image":

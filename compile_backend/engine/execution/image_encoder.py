@@ -1,6 +1,5 @@
 """Images' features for prefill chunks. The tower runs when a chunk reaches an image whose features are not kept."""
 
-import uuid
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import replace
@@ -26,7 +25,6 @@ class ImageEncoder:
     def __init__(self, model: PagedModel) -> None:
         self._model = model
         self._snapshot: ModelSnapshot | None = None
-        self._call_salt = b""
         self._cache: OrderedDict[Hashable, Features] = OrderedDict()  # the latest is last
         self._cache_bytes = 0
         self._num_encoded = 0
@@ -39,7 +37,6 @@ class ImageEncoder:
 
     def bind(self, snapshot: ModelSnapshot) -> None:
         self._snapshot = snapshot
-        self._call_salt = b""
 
     def unbind(self) -> None:
         if self._cache and self._snapshot is not None and self._snapshot.no_prefix_cache_reason is not None:
@@ -54,6 +51,8 @@ class ImageEncoder:
         return ImageStats(self._num_encoded, len(self._cache), self._cache_bytes, MAX_CACHE_BYTES)
 
     def probe(self, image: Image) -> None:
+        if self.is_probed:  # by a thread that had the lock first
+            return
         model = self._model
         try:
             features, self._both_ways = tower.probe(model.decoder.model, image)
@@ -118,9 +117,8 @@ class ImageEncoder:
             self._cache_bytes -= self._cache.popitem(last=False)[1].nbytes
 
     def _key(self, image: Image, request: Request) -> Hashable:
-        """Features outlast a call, and pass between clients, only where blocks of the prefix cache would."""
+        """Features pass from one request to another only where blocks of the prefix cache would."""
         assert self._snapshot is not None
-        if self._snapshot.no_prefix_cache_reason is None:
-            return self._snapshot.weights_hash, request.cache_scope, image.digest
-        self._call_salt = self._call_salt or uuid.uuid4().bytes
-        return self._call_salt, request.cache_scope, image.digest
+        if self._snapshot.no_prefix_cache_reason is not None:
+            return image.id
+        return self._snapshot.weights_hash, request.cache_scope, image.digest

@@ -35,6 +35,7 @@ MAX_IMAGES = 32
 MAX_FILE_BYTES = 20 << 20
 MAX_PIXELS = 50_000_000
 MAX_PIXELS_IN_ALL = 200_000_000  # of one request
+MAX_ASPECT_RATIO = 256  # some processors scale the shorter side up to theirs, however long the other then gets
 MAX_HELD_BYTES = 2 << 30  # of the processor's tensors, for all requests whose answers have not ended
 
 _TRIAL_SIZE = (224, 224)
@@ -75,6 +76,14 @@ class ImageReader:
         self, urls: list[str], order: list[int], pieces: list[str], encode: Encode, limit: int
     ) -> tuple[list[int], PromptImages]:
         """`pieces` are the rendered chat, which has the `urls` with these indices. Raises `TooLong`."""
+        try:
+            return self._read(urls, order, pieces, encode, limit)
+        finally:
+            release_team()  # an idle one would slow the engine's
+
+    def _read(
+        self, urls: list[str], order: list[int], pieces: list[str], encode: Encode, limit: int
+    ) -> tuple[list[int], PromptImages]:
         opened = _open_all(urls)
         try:
             self.prompts.check_places(pieces, len(urls))
@@ -83,17 +92,14 @@ class ImageReader:
         num_tokens = len(encode(pieces, limit)) - len(urls)
         all_processed = []
         images: list[Image] = []
-        try:
-            for index in order:
-                self._check_memory(images)
-                processed = self._process(opened[index], index + 1)
-                num_tokens += len(processed.token_ids)
-                if num_tokens > limit + len(urls):  # an image's ends may join the text's tokens
-                    raise TooLong
-                all_processed.append(processed)
-                images += self._split(processed)
-        finally:
-            release_team()  # an idle one would slow the engine's
+        for index in order:
+            self._check_memory(images)
+            processed = self._process(opened[index], index + 1)
+            num_tokens += len(processed.token_ids)
+            if num_tokens > limit + len(urls):  # an image's ends may join the text's tokens
+                raise TooLong
+            all_processed.append(processed)
+            images += self._split(processed)
         token_ids = encode(self.prompts.expanded(pieces, all_processed), limit)
         try:
             return token_ids, self.place(token_ids, images, bool(all_processed[0].type_names))
@@ -146,6 +152,8 @@ def _open_all(urls: Sequence[str]) -> list["Picture"]:
             if picture.width * picture.height > MAX_PIXELS:
                 size = f"{picture.width} by {picture.height}"
                 raise ValueError(f"has {size} pixels, and may have {MAX_PIXELS:,} in all. Scale it down.")
+            if max(picture.size) > MAX_ASPECT_RATIO * min(picture.size):
+                raise ValueError(f"has one side over {MAX_ASPECT_RATIO} times as long as the other. Crop or pad it.")
         opened.append(picture)
     if sum(picture.width * picture.height for picture in opened) > MAX_PIXELS_IN_ALL:
         raise _refusal(f"A request's images may have {MAX_PIXELS_IN_ALL:,} pixels together. Scale them down.")

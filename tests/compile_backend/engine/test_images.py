@@ -148,6 +148,20 @@ def test_features_are_bounded_and_kept_apart_by_client_and_by_weights(monkeypatc
         check("idefics3", [4, "k", 4])
 
 
+def test_without_a_prefix_cache_only_one_call_s_rows_share_features():
+    model, _ = pair("idefics3")
+    row = [4, "m", 4]
+    with open_engine(model, prefix_cache=False) as engine:  # as in a server
+        answer(model, image_inputs("idefics3", [4, "n", 4]))  # which may be the first, and so the probe
+        before = tower_calls(model)
+        for _ in range(2):
+            engine.add([seq := image_sequence(engine, model, image_inputs("idefics3", row))])
+            engine.complete([seq])
+        assert tower_calls(model) == before + 2
+        answer(model, image_inputs("idefics3", row, [5, "m", 3]))
+        assert tower_calls(model) == before + 3
+
+
 def test_a_draft_changes_no_answer_about_an_image():
     model, twin = pair("qwen3_vl")
     inputs = image_inputs("qwen3_vl", [5, "a", 6])

@@ -150,7 +150,8 @@ def test_bad_images_get_a_400_that_says_why(server):
         ([bytes(21 << 20)], "over 20 MB"),
         ([huge], "8000 by 7000 pixels"),
         ([large] * 5, "pixels together"),
-        ([Image.new("RGB", (1, 900))], "refuses image 1, of 1 by 900"),
+        ([file_of(Image.new("1", (100_000, 1)))[:60]], "over 256 times as long"),
+        ([Image.new("RGB", (1, 250))], "refuses image 1, of 1 by 250"),
         ([RED] * 20, "maximum context length is 400"),
     ):
         with pytest.raises(openai.BadRequestError, match=message):
