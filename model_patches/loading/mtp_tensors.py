@@ -34,7 +34,7 @@ class MtpTensors:
     stored: dict[str, Stored] = field(default_factory=dict)
     tensors: dict[str, Tensor] = field(default_factory=dict)
     schemes: Sequence[Scheme] = ()  # the ways in which its checkpoint may pack a layer
-    damage: str | None = None  # why the files could not be read
+    damage: str | None = None  # why a file of its own could not be read
 
     def __deepcopy__(self, memo: object) -> "MtpTensors":
         return self
@@ -42,14 +42,15 @@ class MtpTensors:
     @staticmethod
     def among(stored: Mapping[str, Stored], schemes: Sequence[Scheme]) -> "MtpTensors | None":
         """From a checkpoint's headers."""
+        damage = None
         try:
             if stored:
                 files = {part.file for part in stored.values()}
                 stored = {**read_headers(sorted(set(min(files).parent.glob(_SIDE_FILES)) - files)), **stored}
         except CheckpointError as error:
-            return MtpTensors(damage=str(error))
+            damage = str(error)
         own = {key: stored[key] for key in draft_block_tensors(list(stored)) if not CACHE_SCALE.search(key)}
-        return MtpTensors(own, read_tensors(own), schemes) if own else None
+        return MtpTensors(own, read_tensors(own), schemes, damage) if own or damage else None
 
     @staticmethod
     def of(model: PreTrainedModel) -> "MtpTensors | None":
@@ -116,8 +117,10 @@ def keep_mtp_tensors(model: PreTrainedModel, hub: Mapping[str, Any] | None = Non
 
 
 def float_matrices(tensors: Mapping[str, Tensor]) -> list[str]:
-    """The layers that another engine must be told are not packed."""
-    return [key.removesuffix(".weight") for key, x in tensors.items() if key.endswith(".weight") and x.ndim == 2]
+    """The layers that another engine must be told are not packed, with blocks of fused experts."""
+    linear = [key for key, x in tensors.items() if key.endswith(".weight") and x.ndim == 2]
+    fused_experts = [key for key, x in tensors.items() if ".experts." in key and x.ndim == 3]
+    return [key.rpartition(".")[0] for key in (*linear, *fused_experts)]
 
 
 def _allows(schemes: Sequence[Scheme], plan: LayerPlan) -> bool:
@@ -152,8 +155,7 @@ def _naming_floats(
     settings: configs.AwqConfig, model: PreTrainedModel, tensors: Mapping[str, Tensor]
 ) -> configs.AwqConfig:
     packed = [*awq_layers(model), *(key.rpartition(".")[0] for key in tensors if key.endswith(CODE_TENSORS))]
-    fused_experts = [key.rpartition(".")[0] for key, x in tensors.items() if ".experts." in key and x.ndim == 3]
-    spelling = [*float_matrices(tensors), *fused_experts], packed
+    spelling = float_matrices(tensors), packed
     own = config_for(settings.group_size, [spelling], has_packed_head=False).modules_to_not_convert
     changed = copy.copy(settings)
     changed.modules_to_not_convert = (

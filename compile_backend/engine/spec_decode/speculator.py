@@ -191,6 +191,11 @@ class Speculator:
             return PreparedDrafter(drafter, self._runner, self._cache)
         except Unsupported as error:
             return str(error)
+        except Exception as error:  # such as no memory, where the model alone has enough
+            if drafter.is_required:
+                raise
+            raise_if_broken(self._runner.model.decoder.device, "preparing a drafter", DEVICE_FAULT_HINT)
+            return f"preparing it failed with {first_line(error)}"
 
     @contextlib.contextmanager
     def _giving_up_on_failure(self) -> Iterator[None]:

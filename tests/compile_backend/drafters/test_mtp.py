@@ -2,6 +2,7 @@
 
 import copy
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -284,3 +285,19 @@ def test_a_damaged_one_costs_one_warning(counter, tmp_path, damage, cause):
     assert sum(warning.category is FallbackWarning for warning in caught) == 1
     assert model.generate.engines.config.draft is None
     assert f"fallback     {NAME} is not used" in explain(accelerate_awq(model, mode="eager"))
+
+
+def test_a_damaged_file_of_its_own_loses_nothing_that_the_others_hold(counter, tmp_path):
+    folder = shutil.copytree(counter / "rounded", tmp_path / "a")
+    (folder / "model_mtp.safetensors").write_bytes(b"cut short")
+    with pytest.warns(FallbackWarning, match=f"{NAME} is not used, because .*model_mtp.safetensors"):
+        load(folder, device_map="cpu").save_pretrained(tmp_path / "b")
+    assert load_file(tmp_path / "b/model.safetensors").keys() == load_file(folder / "model.safetensors").keys()
+
+
+def test_without_memory_to_prepare_it_the_model_runs_alone(counter):
+    model = accelerate_awq(stock(counter / "rounded"))
+    failing = mock.patch.object(model.generate.engines.config.draft, "network", side_effect=torch.OutOfMemoryError)
+    with failing, pytest.warns(FallbackWarning, match=f"{NAME} is not used, because .*OutOfMemoryError"):
+        assert tokens_per_step(model) == 1
+    assert last_request(model).on_engine
