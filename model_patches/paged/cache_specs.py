@@ -82,7 +82,8 @@ class FullAttentionSpec(CacheSpec):
         """With neutral statistics for this many spans of positions."""
         heads, size = self.key_shape
         means = torch.zeros((heads, spans, size), dtype=self.dtype, device=device)
-        return replace(self, bits=bits, statistics=KeyStatistics(torch.ones((heads, size), device=device), means))
+        gains = torch.ones((heads, size), dtype=torch.float32, device=device)
+        return replace(self, bits=bits, statistics=KeyStatistics(gains, means))
 
     def unrounded(self) -> "FullAttentionSpec":
         return replace(self, bits=0, statistics=None)

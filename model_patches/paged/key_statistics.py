@@ -16,8 +16,8 @@ _LEAST_SHARE = 0.05  # of a head's mean size: a channel that is quiet in the sam
 
 def sample_positions(count: int, context_length: int) -> Tensor:
     """They rise over the whole context, evenly in their square root."""
-    index = torch.arange(count)
-    return index + ((index / count).square() * (context_length - count)).long()
+    index = torch.arange(count, device="cpu")
+    return index + ((index.float() / count).square() * (context_length - count)).long()
 
 
 def fit_statistics(queries: Tensor, keys: Tensor, positions: Tensor, spans: int) -> KeyStatistics:
@@ -25,7 +25,7 @@ def fit_statistics(queries: Tensor, keys: Tensor, positions: Tensor, spans: int)
     queries, keys = queries.nan_to_num(0, 0, 0), keys.nan_to_num(0, 0, 0)
     last = int(positions[-1])
     curve = torch.linalg.pinv(_powers(positions, last)) @ keys
-    points = (torch.arange(spans * _POINTS_IN_SPAN) + 0.5) * (MEAN_SPAN / _POINTS_IN_SPAN)
+    points = (torch.arange(spans * _POINTS_IN_SPAN, device="cpu").float() + 0.5) * (MEAN_SPAN / _POINTS_IN_SPAN)
     means = _powers(points, last).unflatten(0, (spans, -1)).mean(1) @ curve
     # All channels get the same error, which a score then multiplies by the query. These gains make that sum least.
     gains = (_sizes(queries) / _sizes(keys - means[:, positions // MEAN_SPAN])).sqrt()
@@ -34,7 +34,7 @@ def fit_statistics(queries: Tensor, keys: Tensor, positions: Tensor, spans: int)
 
 
 def _powers(positions: Tensor, last: int) -> Tensor:
-    return torch.vander(2 * (positions / last).clamp(max=1).sqrt() - 1, _DEGREE + 1)
+    return torch.vander(2 * (positions.float() / last).clamp(max=1).sqrt() - 1, _DEGREE + 1)
 
 
 def _sizes(heads: Tensor) -> Tensor:

@@ -86,7 +86,8 @@ def _watch_a_step(model: PagedModel, snapshot: ModelSnapshot, positions: Tensor)
             seen.append(_Seen())
             layer.attention.watch = seen[-1].add
 
-    token_ids = torch.randint(decoder.config.vocab_size, positions.shape, generator=torch.Generator().manual_seed(0))
+    generator = torch.Generator().manual_seed(0)
+    token_ids = torch.randint(decoder.config.vocab_size, positions.shape, generator=generator, device="cpu")
     item = Scheduled(Sequence(token_ids.tolist()), 0, len(positions), 1)
     coordinator = CacheCoordinator(cache, model.is_tensor_parallel)
     coordinator.attach(item.seq)

@@ -92,9 +92,10 @@ def test_logits_stay_near_those_of_an_unrounded_cache_despite_outliers(kv_cache_
 
 def test_the_statistics_are_what_tames_the_outliers_at_any_position():
     model, twin = qwen("int4")
+    error = error_of(model, twin, prompt(40, 2))
     with mock.patch.object(Calibration, "update"):
         plain = accelerate_awq(qwen_with_outliers(), kv_cache_dtype="int4")
-        assert error_of(plain, twin, prompt(40, 2)) > 3 * error_of(model, twin, prompt(40, 2))
+        assert error_of(plain, twin, prompt(40, 2)) > 3 * error
 
     with model.generate.engines.session() as session:
         statistics = session.engine.report().attention_specs[0].statistics
@@ -144,6 +145,20 @@ def test_a_returned_cache_is_an_ordinary_one_and_can_be_continued():
     )
     assert tally(model) == (3, {})
     assert (ours - theirs).norm() / theirs.norm() < MOST_ERROR["int8"]
+
+
+def test_torch_s_default_dtype_changes_no_statistic():
+    def statistics(model):
+        model.generate(prompt(9), max_new_tokens=2)
+        return [spec.statistics for spec in engine_of(model)._model.cache.attention_specs]
+
+    expected = statistics(qwen("int8")[0])
+    model = accelerate_awq(qwen_with_outliers(), kv_cache_dtype="int8")
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        torch.testing.assert_close(statistics(model), expected, rtol=0, atol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_changed_weights_get_the_statistics_of_a_fresh_model():
