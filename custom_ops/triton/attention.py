@@ -45,7 +45,7 @@ class Sizes(NamedTuple):
     @staticmethod
     def of(call: OpCall) -> "Sizes":
         kv_heads, _, block_size, width = call.key_cache.shape
-        head_dim = width if call.key_gains is None else call.key_gains.shape[-1]
+        head_dim = head_dim_of(call)
         bits = 0 if call.key_gains is None else rounded_cache.bits_of(width, head_dim)
         heads, rotary_dim = call.query.shape[-1] // head_dim, 0 if call.cos is None else call.cos.shape[-1]
         return Sizes(len(call.query), len(call.seq_lens), heads, kv_heads, head_dim, rotary_dim, block_size, bits)
@@ -60,6 +60,11 @@ class Sizes(NamedTuple):
         if self.is_decode:
             return triton.next_power_of_2(self.tokens)
         return _SHORT if self.tokens <= _SHORT_UP_TO else _LONG
+
+
+def head_dim_of(call: OpCall) -> int:
+    """It reads no size that varies, which would become a constant of a traced graph."""
+    return (call.key_cache if call.key_gains is None else call.key_gains).shape[-1]
 
 
 def buckets(max_tokens: int, max_seqs: int) -> list[tuple[int, int]]:

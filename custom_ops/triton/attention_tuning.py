@@ -28,7 +28,7 @@ class Attentions(TunableKernel):
         are_floats = all_floats(
             call.query, call.query_norm, call.key_norm, call.cos, call.sinks, call.key_gains, call.key_means
         )
-        return bool(alike and in_place and are_floats and attention.Sizes.of(call).head_dim <= _WIDEST_HEAD)
+        return bool(alike and in_place and are_floats and attention.head_dim_of(call) <= _WIDEST_HEAD)
 
     def shape(self, args: Arguments) -> Shape:
         call = OpCall(self.op, args)

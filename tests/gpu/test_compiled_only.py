@@ -29,6 +29,11 @@ def test_one_cuda_graph_that_writes_the_cache_in_place(steps, name):
     assert step["calls"].count("paged_attention") == 2
 
 
+@pytest.mark.parametrize("name", [*FAMILIES, "prompts", "qwen3.5-0.8b", "experts", "experts' prompt", "adapters"])
+def test_no_size_that_varies_becomes_a_constant(steps, name):
+    assert steps[name]["fixed_sizes"] == []
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(("batch", "most"), [(1, 8), (4, 12)])
 def test_launches_in_a_layer_whatever_tuning_selects(steps, family, batch, most):

@@ -57,7 +57,7 @@ SHAPE = {
     "head_dim": 128,
     "vocab_size": 32000,
 }
-wrappers, cuda_graphs = [], []
+wrappers, cuda_graphs, fixed_sizes = [], [], []
 
 
 class Compiled(BaseException):
@@ -117,6 +117,7 @@ def move_to_fake_cuda(model):
 def compile_until_it_would_run(function, arguments, compiler, **options):
     def backend(module, inputs):
         compiler(module, inputs)
+        fixed_sizes[:] = [int(size) for size in inputs if isinstance(size, torch.SymInt) and size.node.expr.is_number]
         raise Compiled
 
     wrappers.clear()
@@ -282,6 +283,7 @@ def describe(family, tokens=TRACED_ROWS, seqs=TRACED_ROWS, has_adapter=False):
     calls = wrapper_calls()
     found = {
         "graphs": len(wrappers),
+        "fixed_sizes": list(fixed_sizes),
         "on_the_host": on_the_host(),
         "cache_sized_buffers": re.findall(_CACHE_SIZED, wrapper()),
         "masks": wrapper().count("torch.bool)"),
