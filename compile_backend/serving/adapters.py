@@ -42,11 +42,12 @@ def _load(model: Any, path: str, name: str) -> None:
     except (OSError, ValueError, RuntimeError) as error:
         cure = "Give the folder that PEFT saved for an adapter of this model."
         raise ValueError(f"{path} does not load as an adapter ({str(error).strip()[:300]}). {cure}") from error
-    refuse_misfit(path, report.missing_keys, report.unexpected_keys)
     try:
         LoraAdapters.of(model.eval(), all_modules(model))
     except NotPlainLora as error:
         raise _cannot_share(path, str(error)) from None
+    missing = [key for key in report.missing_keys if name in key.split(".")]  # older transformers lists all adapters'
+    refuse_misfit(path, missing, report.unexpected_keys)
     after = _base_weights(model)
     for key, weight in before.items():
         if not weight.is_set_to(after[key]) and not torch.equal(weight, after[key]):
