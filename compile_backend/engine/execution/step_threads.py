@@ -17,7 +17,7 @@ Threads = Callable[[], AbstractContextManager[None]]
 
 _MAX_LOGITS = 16  # rows. For more, torch has large logits to convert, and may multiply by the head
 _MAX_TOKENS = 64  # for a graph that leaves element-wise arithmetic to torch
-_FEW_CALLS = 4  # of such arithmetic, and so not in every layer
+_FEW_CALLS = 12  # of such arithmetic: as many as a rotary that is not fused has, and fewer than one in every layer
 
 
 def threads_for(model: PagedModel, forward: Forward, shape: BatchShape) -> Threads:
