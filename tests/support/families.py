@@ -5,7 +5,8 @@ from support.models import tiny
 FIVE = {"norm_linears": 1, "paged_attention": 1, "linear_residual": 2, "norm_gated": 1}
 NORMED_OUTPUTS = {"norm_linears": 1, "paged_attention": 1, "norm_gated": 1, "awq_matmul": 2, "rms_norm": 2}
 PARALLEL = {"paged_attention": 1, "linear_residual": 1, "awq_matmul": 3}
-EXPERTS = {"norm_linears": 2, "paged_attention": 1, "linear_residual": 1, "rms_norm": 1, "expert_matmul": 2}
+MIXTURE = {"top_experts": 1, "expert_gated": 1, "expert_matmul": 1, "mix_experts": 1}
+EXPERTS = {"norm_linears": 2, "paged_attention": 1, "linear_residual": 1, "rms_norm": 1} | MIXTURE
 WINDOW = {"head_dim": 32, "sliding_window": 6}
 FACTORS = {"short_factor": [1.0] * 16, "long_factor": [4.0] * 16}
 

@@ -182,7 +182,7 @@ def test_further_choices_give_up_their_blocks_to_another_request(model):
         worker.step(Commands([EngineRequest("", [other], {})]))
         worker.step(Commands())  # two steps are what it needs alone
         assert other.finish_reason == "length"
-        while worker.has_work:
+        while engine.has_work:
             worker.step(Commands())
     for seq in choices[::5]:
         ids = seq.as_tensor()
