@@ -132,7 +132,7 @@ void locate(const Attention& job, const Tile& tile, int64_t index, int64_t slot_
   span.start = (tile.first_span + index) * kSpan;
   span.low = std::max<int64_t>(first_visible(job, tile.position) - span.start, 0);
   span.high = std::min(tile.stop - span.start, kSpan);
-  const int64_t begin = span.low / kBand * kBand / kRoundedBlock * kRoundedBlock;
+  const int64_t begin = span.low / kMostKeys * kMostKeys;
   const int32_t* block = job.block_table + tile.seq * job.table_width + (span.start + begin) / job.block_size;
   for (int64_t at = begin, inside = (span.start + begin) % job.block_size; at < span.high; inside = 0, ++block) {
     const int64_t count = std::min(job.block_size - inside, span.high - at);
@@ -141,13 +141,13 @@ void locate(const Attention& job, const Tile& tile, int64_t index, int64_t slot_
     for (int64_t i = 0; i < count; ++i) span.offsets[at + i] = first + i * slot_bytes;
     at += count;
   }
-  std::fill(span.offsets + span.high, span.offsets + round_up(span.high, kBand), span.offsets[begin]);
+  std::fill(span.offsets + span.high, span.offsets + round_up(span.high, kMostKeys), span.offsets[begin]);
 }
 
 // The scores of R rows, straight from the cache.
 template <class Format, int R>
 __attribute__((noinline)) void score_directly(Reading keys, int64_t low, int64_t high, const float* queries, int64_t padded, float* scores) {
-  constexpr int V = R <= kDirectRows / 2 ? Format::kKeyVectors : 1;
+  constexpr int V = R <= kDirectRows / 2 ? std::min(Format::kKeyVectors, kDirectRows / R) : 1;
   for (int64_t at = low / (V * kLanes) * (V * kLanes); at < high; at += V * kLanes) {
     Vec sums[R][V] = {};
     Format::template each_channel<V>(keys, at, [&](int64_t d, int v, Vec channel) __attribute__((always_inline)) {

@@ -11,6 +11,7 @@
 namespace awq {
 
 constexpr int64_t kSpan = 256;  // positions that share a softmax, and in a rounded cache a mean
+constexpr int64_t kMostKeys = std::max(kBand, 32);  // that are read together
 
 AWQ_INLINE float peak_of(Vec v) {
 #if defined(__AVX512F__)
@@ -23,7 +24,7 @@ AWQ_INLINE float peak_of(Vec v) {
 // Where a span lies in either cache. Positions count from its start.
 struct Span {
   int64_t start, low, high;  // the positions from `low` to `high` are those that a query may see
-  int64_t offsets[kSpan];    // of each one's slot, in bytes. Up to a multiple of kBand on both sides they can be read
+  int64_t offsets[kSpan];    // of each one's slot, in bytes. Up to a multiple of kMostKeys on both sides they can be read
 };
 
 // What is read, and what is prefetched meanwhile.
@@ -111,7 +112,7 @@ inline void hadamard(float* head, int64_t dim) {
 
 template <int Bits>
 struct Rounded {
-  static constexpr int kKeyVectors = 2;  // one sum alone would wait for itself
+  static constexpr int kKeyVectors = kLanes == 8 ? 4 : 2;  // fewer sums would wait for themselves
   static constexpr uint32_t kTopCode = (1 << Bits) - 1;
 
   static int64_t code_bytes(int64_t dim) { return dim * Bits / 8; }
@@ -211,11 +212,11 @@ struct Rounded {
   static AWQ_INLINE Vec value_codes(const uint8_t* run, uint64_t d) {
     if constexpr (Bits == 8) return to_float(extend_bytes(run + d));
     const Words pairs = extend_bytes(run + d / kRun * (kRun / 2) + d % (kRun / 2));
-    const Words codes = pairs >> uint32_t(d % kRun / (kRun / 2) * 4);
+    const bool is_high = d % kRun >= kRun / 2;
 #if defined(__AVX512F__)
-    return _mm512_permutexvar_ps((Raw)codes, Vec{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
+    return _mm512_permutexvar_ps((Raw)(pairs >> 4u * is_high), Vec{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15});
 #else
-    return to_float(codes & kTopCode);
+    return to_float(is_high ? pairs >> 4 : pairs & kTopCode);
 #endif
   }
 
