@@ -60,11 +60,15 @@ def image_prompts(
     settings: dict[str, Any],
     model: "PreTrainedModel",
     tokenizer: "PreTrainedTokenizerBase",
+    chat_template: str | None = None,
 ) -> "ImagePrompts":
+    """A `chat_template` that the user has given also takes the place of the processor's."""
     from accelerate_awq.generation.image_prompts import ImagePrompts
     from accelerate_awq.model_patches.images.prompt import placeholder_id
     from accelerate_awq.model_patches.loading.processor import load_processor
 
     if placeholder_id(model) is None:
         raise ValueError(f"{name} is a {type(model).__name__}, which takes no images as tokens. Name one that does.")
-    return ImagePrompts(model, tokenizer, load_processor(name, **hub), settings)
+    processor = load_processor(name, **hub)
+    processor.chat_template = chat_template or processor.chat_template
+    return ImagePrompts(model, tokenizer, processor, settings)

@@ -100,7 +100,7 @@ def serve(
         tokenizer = options.need_tokenizer(model, loading.hub)
         tokenizer.chat_template = template or tokenizer.chat_template
         if placeholder_id(loaded) is not None:
-            load_prompts = partial(images.image_prompts, model, loading.hub, processing, loaded, tokenizer)
+            load_prompts = partial(images.image_prompts, model, loading.hub, processing, loaded, tokenizer, template)
             config = replace(config, load_image_prompts=load_prompts)
         startup.run(loaded, tokenizer, config, listener)
 

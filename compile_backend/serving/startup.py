@@ -67,7 +67,7 @@ def _open_images(processor: RequestProcessor, load: Callable[[], ImagePrompts], 
         processor.no_images_reason = f"The compiled step does not take this model's: {error}."
         print(f"Warning: images will be refused. {processor.no_images_reason}", file=sys.stderr)
     except Exception as error:  # a processor may be the checkpoint's own code, and raise anything
-        processor.no_images_reason = "The model's processor did not load, and the server's log says why."
+        processor.no_images_reason = "The model's processor or template is at fault, and the server's log says how."
         print(f"Warning: images will be refused. {error}", file=sys.stderr)
     else:
         processor.images = reader

@@ -218,6 +218,14 @@ def test_text_is_read_while_images_are_being_decoded(model, monkeypatch):
         asyncio.run(clients(create_app(served, None, Access("127.0.0.1", (), [], [], False), "127.0.0.1")))
 
 
+def test_a_given_template_that_drops_images_is_not_swapped_for_the_processor_s(folder, tmp_path):
+    (template := tmp_path / "plain.jinja").write_text("{% for message in messages %}?{% endfor %}")
+    with serving(folder, "--mode", "eager", "--max-model-len", 400, "--chat-template", template) as server:
+        assert "images will be refused. The chat template does not write" in server.log()
+        assert ask(server, CHAT, {"messages": messages_of(RED, "What is this?")})[0] == 400
+        assert chat(server, "What is this?").usage.prompt_tokens == 1
+
+
 def test_the_commands_take_files(folder, model, tmp_path, capsys, monkeypatch):
     RED.save(red := tmp_path / "red.png")
     BLUE.save(blue := tmp_path / "blue one.bmp")
