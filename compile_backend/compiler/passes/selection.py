@@ -76,12 +76,12 @@ def select_after_attention(graph: Graph) -> None:
 
 
 def _tail_of(selection: Node, is_row_wise: Callable[[Node], bool]) -> set[Node]:
+    """`is_row_wise` is asked last. Of the head, it would add a guard on the number of logits."""
     tail = {selection}
     for node in reversed(selection.graph.nodes):
-        if is_row_wise(node):
-            parts = [user for user in node.users if user.target is operator.getitem and not m.is_tensor(node)]
-            if all(tail.issuperset(result.users) for result in parts or [node]):
-                tail |= {node, *parts}
+        parts = [user for user in node.users if user.target is operator.getitem and not m.is_tensor(node)]
+        if all(tail.issuperset(result.users) for result in parts or [node]) and is_row_wise(node):
+            tail |= {node, *parts}
     return tail
 
 
