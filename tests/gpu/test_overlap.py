@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from accelerate_awq import accelerate_awq, quantize
+from accelerate_awq.custom_ops.device_registry import RowCost
 from accelerate_awq.engine import Bias, Request, SamplingParams, Sequence, StopRules
 from accelerate_awq.engine.execution.sampling_metadata import SamplingMetadata
 from accelerate_awq.serving.commands import Commands
@@ -122,8 +123,10 @@ def test_tokens_streams_and_caches_are_those_of_a_host_that_waits(model, stop, r
     assert engine_of(model).overlaps
 
 
-def test_drafts_are_replayed(model, graphs):
+def test_drafts_are_replayed(model, graphs, monkeypatch):
     ids = twin_of(model).generate(prompt(4), max_new_tokens=120)
+    model.generate(ids, max_new_tokens=2)  # which builds the engine
+    monkeypatch.setattr(engine_of(model)._speculator, "_row_cost", RowCost(0.05, 0.05))  # on any CPU
     for _ in range(3):
         accelerate_awq(model).generate(ids, max_new_tokens=60)
     recorded, replayed = graphs.recorded, graphs.replayed

@@ -98,4 +98,4 @@ from accelerate_awq.compiler.fingerprint import Fingerprint, all_modules
 from support.models import tiny
 print(Fingerprint(model := accelerate_awq(tiny("llama")), all_modules(model)).key)
 """
-    assert run_python("-c", code).stdout.strip() + "-ids-paged_forward" == entry.name
+    assert run_python("-c", code).stdout.strip() + "-0-ids-paged_forward" == entry.name

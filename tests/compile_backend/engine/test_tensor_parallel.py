@@ -11,7 +11,7 @@ import torch
 
 from accelerate_awq import quantize
 from support.models import GPTQ_SAMPLES, SAMPLES, Sample, edit_tensors, number_tokenizer, tiny
-from support.processes import TESTS, environment, run_python
+from support.processes import environment, run_python
 from support.servers import serving, torchrun
 
 
@@ -30,7 +30,7 @@ def folders(tmp_path_factory):
 @pytest.mark.parametrize("world", [2, 3])
 def test_ranks_give_the_samples_logits_and_tokens_from_a_share_of_the_weights(folders, world):
     names = json.dumps(SAMPLES + GPTQ_SAMPLES)
-    output = run_python(*torchrun(world), TESTS / "support/rank.py", names, *folders).stdout
+    output = run_python(*torchrun(world), "-m", "support.rank", names, *folders).stdout
     found = json.loads(output.splitlines()[-1])
     assert len(found) == world
     assert max(rank["shares"][0] for rank in found) < 1 / world + 0.04

@@ -6,7 +6,7 @@ import torch
 from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.registry import OPS
 from accelerate_awq.custom_ops.ops.samples import Samples
-from support.kernels import BUILDS, NATIVE, kernel, place
+from support.kernel_builds import BUILDS, NATIVE, kernel, place
 
 reference = OPS["add_lora"].reference
 

@@ -17,7 +17,7 @@ from accelerate_awq.custom_ops.weights.checksums import checksums, checksums_at_
 from accelerate_awq.custom_ops.weights.layouts import layout_named
 from accelerate_awq.custom_ops.weights.packing import QuantizedWeight
 from support.devices import TRITON_DEVICE
-from support.kernels import BUILDS, NATIVE, exact, kernel, on_cpu, place, variants
+from support.kernel_builds import BUILDS, NATIVE, exact, kernel, on_cpu, place, variants
 from support.op_cases import DTYPES, among_nans, cases, example
 
 LAYER_OPS = ["awq_matmul", "expert_matmul", "rotary", "rms_norm", "norm_linears", "norm_gated", "linear_residual"]

@@ -10,7 +10,7 @@ from accelerate_awq.custom_ops.ops.arguments import OpCall
 from accelerate_awq.custom_ops.ops.rounded_cache import KeyStatistics, RoundedCache, hadamard
 from accelerate_awq.custom_ops.ops.samples import Heads, Samples
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
-from support.kernels import BUILDS, NATIVE, exact, kernel, on_cpu, place, variants
+from support.kernel_builds import BUILDS, NATIVE, exact, kernel, on_cpu, place, variants
 from support.op_cases import among_nans
 
 OP = "paged_attention"

@@ -6,7 +6,7 @@ import torch
 from accelerate_awq.custom_ops.ops import OPS
 from accelerate_awq.custom_ops.ops.samples import Samples
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference
-from support.kernels import NATIVE, kernel
+from support.kernel_builds import NATIVE, kernel
 from support.op_cases import DTYPES
 
 

@@ -19,7 +19,7 @@ from accelerate_awq.custom_ops.triton import projection
 from accelerate_awq.custom_ops.triton.tunable_kernels import TUNABLE_KERNELS
 from accelerate_awq.custom_ops.tuning import tuner
 from support.devices import TRITON_DEVICE, checking_bounds, registered
-from support.kernels import exact, on_cpu
+from support.kernel_builds import exact, on_cpu
 from support.models import prompt, tiny, twin_of
 from support.op_cases import among_nans
 
