@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-from peers import LlamaCpp, Transformers, write_gguf
+from peers import LlamaCpp, Transformers
+from random_gguf import write_gguf
 from race import report
 
 from accelerate_awq.benchmark.shapes import SHAPES, shape_config, write_checkpoint

@@ -12,7 +12,7 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from peers import IkLlamaCpp, LlamaCpp, Transformers, Worker, write_gguf, write_unquantised
+from peers import IkLlamaCpp, LlamaCpp, Transformers, Worker, write_unquantised
 
 from accelerate_awq.benchmark.shapes import SHAPES, shape_config, write_checkpoint
 from accelerate_awq.custom_ops.runtime.chips import processor_name
@@ -60,6 +60,8 @@ def main() -> None:
         write_checkpoint(config, folder)
         peers = {}
         if args.llama_cpp or args.ik_llama_cpp:
+            from random_gguf import write_gguf  # whose package a race on a GPU may lack
+
             write_gguf(config, folder / "q4_0.gguf")
         if args.llama_cpp:
             peers["llama.cpp Q4_0"] = LlamaCpp(args.llama_cpp, folder / "q4_0.gguf")

@@ -23,6 +23,7 @@ SHAPES: dict[str, tuple[str, tuple[int, ...], int, bool]] = {  # family, `_FIELD
     "qwen3.5-0.8b": ("qwen3_5_text", (1024, 3584, 24, 8, 2), 248320, True),
     "qwen3-30b-a3b": ("qwen3_moe", (2048, 6144, 48, 32, 4), 151936, False),
     "qwen3-30b-a3b-4-layers": ("qwen3_moe", (2048, 6144, 4, 32, 4), 151936, False),
+    "glm-4.7-flash-4-layers": ("glm4_moe_lite", (2048, 10240, 4, 20, 20), 154880, False),
 }
 _A3B = {"head_dim": 128, "num_experts": 128, "moe_intermediate_size": 768, "norm_topk_prob": True}
 _OTHER_SETTINGS: dict[str, dict[str, Any]] = {
@@ -75,7 +76,8 @@ def _random_tensors(module: nn.Module, is_quantized: bool, generator: torch.Gene
 
     if not (is_quantized and isinstance(module, nn.Linear)):
         own = module.named_parameters(recurse=False)
-        return {name: normal(*own_one.shape) + (own_one.ndim == 1) for name, own_one in own}
+        parameters = {name: normal(*own_one.shape) + (own_one.ndim == 1) for name, own_one in own}
+        return parameters | {name: torch.zeros(x.shape) for name, x in module.named_buffers(recurse=False)}
     inputs, words, groups = module.in_features, module.out_features // 8, module.in_features // GROUP_SIZE
     tensors = {
         "qweight": torch.randint(-(2**31), 2**31, (inputs, words), dtype=torch.int32, generator=generator),

@@ -9,7 +9,7 @@ from accelerate_awq.custom_ops.ops.samples import Arguments, Heads, LayerShape, 
 Case = tuple[str, Arguments]
 
 QWEN_7B = LayerShape(3584, 18944, Heads(28, 4, 128, 128), 128)
-SMOL_360M = LayerShape(960, 2560, Heads(15, 5, 64, 64), 64, head_norm=0.0, cache_bits=8)
+SMOL_360M = LayerShape(960, 2560, Heads(15, 5, 64, 64), 64, head_norm=0.0, cache_bits=8, latent_dim=256)
 UNUSUAL = LayerShape(
     1440, 2336, Heads(4, 4, 256, 128), 32, softcap=50.0, head_norm=1.0, has_sinks=True, sliding_window=128
 )

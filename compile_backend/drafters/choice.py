@@ -80,8 +80,6 @@ def _why_not_tried(stored: MtpTensors, target: PreTrainedModel) -> str | None:
     """What is known before the time and memory for a rounded copy are spent."""
     if ranks.is_tensor_parallel(target) or any(map(hf_compat.dispatch_hook, target.modules())):
         return "the model is not on one device"
-    if getattr(target.config.get_text_config(decoder=True), "kv_lora_rank", None):
-        return "a model with latent attention can check no drafts"
     if stored.damage is None and not is_known_kind(stored.tensors):
         return "it is of an unknown kind"
     return None

@@ -205,6 +205,7 @@ class Engine:
         """Run with the weights and options that a new call has found. A cache in use keeps its size."""
         config = snapshot.config
         with self._lock.held():
+            self._model.latent_weights.update(snapshot)
             self._weights_check.begin_call(is_alone=was_idle)
             self._scheduler.configure(config, self.decoder.device)
             if was_idle:
@@ -238,6 +239,7 @@ class Engine:
         with self._lock.held():
             self._cache.sizer.release_memory()
             self._runner.image_encoder.release_memory()
+            self._model.latent_weights.release_memory()
 
     def _is_worth_overlapping(self, pending: _Pending) -> bool:
         """Not if the text so far suggests a draft, which can only be made once the pending tokens are known."""

@@ -11,6 +11,7 @@ from accelerate_awq.custom_ops.ops.expert_gated import expert_gated
 from accelerate_awq.custom_ops.ops.expert_matmul import expert_matmul
 from accelerate_awq.custom_ops.ops.feed import feed
 from accelerate_awq.custom_ops.ops.gated_delta_rule import gated_delta_rule
+from accelerate_awq.custom_ops.ops.latent_attention import latent_attention
 from accelerate_awq.custom_ops.ops.linear_residual import linear_residual
 from accelerate_awq.custom_ops.ops.mix_experts import mix_experts
 from accelerate_awq.custom_ops.ops.norm_gated import norm_gated

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from accelerate_awq.custom_ops.ops.paged_batch import PagedBatch
 from accelerate_awq.custom_ops.ops.registry import Op, register_op, run_part
 from accelerate_awq.custom_ops.ops.rounded_cache import MEAN_SPAN, KeyStatistics, RoundedCache, slot_words
 from accelerate_awq.custom_ops.ops.samples import Arguments, Heads, LayerShape, Samples
@@ -57,16 +57,13 @@ def reference(
 
     With `key_gains` and `key_means` the caches are rounded, as `rounded_cache.py` says. The new tokens are too.
     """
-    tokens, seqs, block_size, dtype = query.shape[0], seq_lens.shape[0], key_cache.shape[2], query.dtype
+    block_size, dtype = key_cache.shape[2], query.dtype
     cache: _UnroundedCache | RoundedCache = _UnroundedCache(key_cache, value_cache)
     if key_gains is not None and key_means is not None:
         cache = RoundedCache(key_cache, value_cache, KeyStatistics(key_gains, key_means))
         query, key, query_norm, key_norm, cos, sin = map(_widened, (query, key, query_norm, key_norm, cos, sin))
-    seq, lengths = None, seq_lens.unsqueeze(1)
-    if not (isinstance(tokens, int) and isinstance(seqs, int) and tokens == seqs):
-        token = torch.arange(tokens, device=query.device)
-        seq = (token[:, None] >= query_start_loc[1:]).sum(1)
-        lengths = (seq_lens[seq] - query_start_loc[seq + 1] + token + 1)[:, None]
+    batch = PagedBatch(slot_mapping, block_table, seq_lens, query_start_loc)
+    seq, lengths = batch.places()
 
     query = _split_heads(query, cache.head_dim)
     if key is None or value is None:
@@ -76,7 +73,7 @@ def reference(
         query, key = _norm_and_rotate(query, key, query_norm, key_norm, eps, offset, cos, sin)
         cache.write(slot_mapping, lengths[:, 0] - 1, key.squeeze(2).transpose(0, 1), value.squeeze(2).transpose(0, 1))
 
-    column = torch.arange(block_table.shape[1] * block_size, device=query.device)
+    column = batch.columns(block_size)
     visible = column < lengths
     if last_visible is not None and seq is not None:
         visible |= (column <= last_visible[:, None]) & (column < seq_lens[seq, None])
@@ -84,16 +81,7 @@ def reference(
         visible &= column >= lengths - sliding_window
     if chunk_size:
         visible &= column >= (lengths - 1) // chunk_size * chunk_size
-    slots = column[:block_size].add(block_table.unsqueeze(2), alpha=block_size).flatten(1)
-
-    if seqs == 1 < tokens:  # one copy of the keys serves all tokens
-        query, mask, slots = query.transpose(0, 2), visible[None, None], slots.where(visible.any(0), slot_mapping[:1])
-    else:
-        mask = visible.view(tokens, 1, 1, -1)
-        slots = (slots if seq is None else slots[seq]).where(visible, slot_mapping.unsqueeze(1))
-    held = cache.read(slots.flatten(), column.expand_as(slots).flatten())
-    keys, values = (states.unflatten(1, slots.shape).transpose(0, 1) for states in held)
-    return _attend(query, keys, values, mask, sinks, scale, softcap).view(tokens, 1, -1).to(dtype)
+    return batch.attend(query, cache.read, block_size, seq, visible, scale, sinks, softcap).to(dtype)
 
 
 class _UnroundedCache(NamedTuple):
@@ -116,28 +104,6 @@ class _UnroundedCache(NamedTuple):
 
 def _widened(tensor: Any) -> Any:
     return None if tensor is None else tensor.float()
-
-
-def _attend(
-    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, sinks: Tensor | None, scale: float, softcap: float
-) -> Tensor:
-    """From `[B, heads, T, D]` to `[B, T, heads, D]`, under a `mask` `[B or 1, 1, T, S]`."""
-    (batch, heads, tokens, head_dim), dtype = query.shape, query.dtype
-    if query.is_cpu and dtype != torch.float64:  # where few processors multiply 16-bit floats
-        query, keys, values = query.float(), keys.float(), values.float()
-    group = heads // keys.shape[1]
-    grouped = query.reshape(batch, keys.shape[1], -1, head_dim)  # the heads of a GQA group act as rows of one head
-    mask = mask if tokens == 1 else mask.repeat(1, 1, group, 1)
-    if softcap or sinks is not None:
-        scores = grouped.float() @ keys.float().mT * scale
-        scores = (torch.tanh(scores / softcap) * softcap if softcap else scores).masked_fill(~mask, -torch.inf)
-        if sinks is not None:
-            column = sinks.float().repeat_interleave(tokens).view(1, keys.shape[1], -1, 1)
-            scores = torch.cat((scores, column.expand(batch, -1, -1, -1)), dim=-1)
-        mixed = scores.softmax(-1)[..., : keys.shape[2]].to(values.dtype) @ values
-    else:
-        mixed = F.scaled_dot_product_attention(grouped, keys, values, attn_mask=mask, scale=scale)
-    return mixed.reshape(batch, heads, tokens, head_dim).transpose(1, 2).to(dtype=dtype).contiguous()
 
 
 def _split_heads(flat: Tensor, head_dim: int) -> Tensor:
@@ -180,11 +146,8 @@ def make_inputs(
 
     The tokens of every other run of `span` positions see each other.
     """
-    tokens, width = sum(query_lens), ceil_div(max(seq_lens), block_size)
-    table = torch.randperm(len(seq_lens) * width, generator=samples.generator).view(-1, width)
-    slots = (table[:, :, None] * block_size + torch.arange(block_size)).flatten(1)
-    new = [own[length - count : length] for own, count, length in zip(slots, query_lens, seq_lens, strict=True)]
-    lengths = (table, torch.tensor(seq_lens), torch.tensor([0, *query_lens]).cumsum(0))
+    tokens = sum(query_lens)
+    batch = PagedBatch.scattered(samples, query_lens, seq_lens, block_size)
     last_visible = None
     if span:
         runs = torch.cat([torch.arange(n - count, n) for count, n in zip(query_lens, seq_lens, strict=True)]) // span
@@ -196,7 +159,7 @@ def make_inputs(
         *(1e-5, offset or 0.0),
         *(samples.angles(tokens, 1, heads) if heads.rotated else (None, None)),
     )
-    caches = [samples.floats(heads.keys, table.numel(), block_size, heads.width) for _ in range(2)]
+    caches = [samples.floats(heads.keys, batch.block_table.numel(), block_size, heads.width) for _ in range(2)]
     statistics: tuple[Tensor | None, ...] = (None, None)
     if cache_bits:
         *caches, statistics = _rounded(
@@ -205,8 +168,7 @@ def make_inputs(
     return (
         *arguments,
         *caches,
-        torch.cat(new).to(samples.device),
-        *(numbers.to(samples.device, torch.int32) for numbers in lengths),
+        *batch,
         samples.floats(heads.queries) if sinks else None,
         *(heads.width**-0.5, softcap, sliding_window, chunk_size, last_visible),
         *statistics,

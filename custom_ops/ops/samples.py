@@ -38,6 +38,7 @@ class LayerShape:
     has_sinks: bool = False
     sliding_window: int = 0
     cache_bits: int = 4  # of the rounded cache that is tried beside an unrounded one
+    latent_dim: int = 512  # of the latent attention that is tried beside the layer's own
     row_counts: tuple[int, ...] = (1,)
 
 

@@ -1,6 +1,7 @@
 """`paged_attention`: the ways to tile it, and its launches."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -61,6 +62,19 @@ class Sizes(NamedTuple):
             return triton.next_power_of_2(self.tokens)
         return _SHORT if self.tokens <= _SHORT_UP_TO else _LONG
 
+    @property
+    def is_long(self) -> bool:
+        return not self.is_decode and self.bucket == _LONG
+
+    @property
+    def is_short(self) -> bool:
+        return self.bucket <= _SHORT
+
+    def row_blocks(self, rows: int) -> int:
+        """For each KV head. With prompts, a few more than are needed, since only the device knows their lengths."""
+        group = self.heads // self.kv_heads
+        return self.seqs * ceil_div(group, rows) if self.is_decode else self.tokens * group // rows + self.seqs
+
 
 def head_dim_of(call: OpCall) -> int:
     """It reads no size that varies, which would become a constant of a traced graph."""
@@ -86,6 +100,13 @@ class Tiling:
         )
 
 
+def split_to_fill(size: Sizes, chip: Chip, rows: int, slots: int, blocks_per_processor: int) -> Tiling:
+    group = size.heads // size.kv_heads
+    blocks = size.bucket * ceil_div(group, rows) if size.is_decode else ceil_div(size.bucket * group, rows)
+    wanted = triton.next_power_of_2(ceil_div(blocks_per_processor * chip.processors, blocks * size.kv_heads))
+    return Tiling(rows, slots, min(wanted, _MAX_SPLITS))
+
+
 def tilings(call: OpCall, chip: Chip) -> list[Tiling]:
     """The first is the default. None depends on the sequences' lengths, so a longer text builds nothing."""
     size = Sizes.of(call)
@@ -94,21 +115,16 @@ def tilings(call: OpCall, chip: Chip) -> list[Tiling]:
     if size.cache_bits and size.head_dim > 64:
         slots = 32
 
-    def split(rows: int, slots: int, blocks_per_processor: int) -> Tiling:
-        blocks = size.bucket * ceil_div(group, rows) if size.is_decode else ceil_div(size.bucket * group, rows)
-        wanted = triton.next_power_of_2(ceil_div(blocks_per_processor * chip.processors, blocks * size.kv_heads))
-        return Tiling(rows, slots, min(wanted, _MAX_SPLITS))
-
-    is_long = not size.is_decode and size.bucket == _LONG
+    split = partial(split_to_fill, size, chip)
     vector = [split(1, slots // 2, 4), split(1, slots // 2, 1)]
     crowded = chip.is_rdna or (chip.is_cdna and size.head_dim > 128)  # the matrix instructions' operands would spill
     if crowded or not chip.has_matrix_units or call.query.dtype == torch.float32:
         warps = 16 if size.cache_bits and chip.is_rdna else 8
-        found = [Tiling(16, 16, warps=warps)] * (is_long and size.head_dim <= 128) + vector
-    elif is_long and size.cache_bits:  # unpacking needs registers too
+        found = [Tiling(16, 16, warps=warps)] * (size.is_long and size.head_dim <= 128) + vector
+    elif size.is_long and size.cache_bits:  # unpacking needs registers too
         tall = Tiling(64, 32 if size.head_dim <= 64 else 16, warps=8)
         found = [tall, Tiling(32, 32)] if size.head_dim <= 128 else [Tiling(16, 16, warps=8)]
-    elif is_long:
+    elif size.is_long:
         found = [Tiling(64, 32), Tiling(32, 64)] if size.head_dim <= 128 else [Tiling(16, 32)]
         if chip.target == "sm_90" and size.head_dim <= 128:  # whose `wgmma` keeps the keys out of the registers
             found = [Tiling(64, 64), found[0]]
@@ -133,7 +149,7 @@ def check_shapes(call: OpCall) -> None:
         **dict.fromkeys(("key", "value"), (tokens, 1, kv_heads * head_dim)),
         **dict.fromkeys(("query_norm", "key_norm"), (head_dim,)),
         **dict.fromkeys(("cos", "sin"), (tokens, 1, min(rotary_dim, head_dim))),
-        "value_cache": tuple(call.key_cache.shape),
+        **dict.fromkeys(("key_cache", "value_cache"), tuple(call.key_cache.shape)),
         **dict.fromkeys(("slot_mapping", "last_visible"), (tokens,)),
         "block_table": (seqs, call.block_table.shape[-1]),
         "seq_lens": (seqs,),
@@ -147,27 +163,28 @@ def check_shapes(call: OpCall) -> None:
         expected["key_cache"] = (kv_heads, call.key_cache.shape[1], rounded_cache.SLOTS, slot_words)
         expected["key_gains"] = (kv_heads, head_dim)
         expected["key_means"] = (kv_heads, max(call.key_means.shape[1], 1), head_dim)
-    for name, shape in expected.items():
-        tensor = getattr(call, name)
-        if tensor is not None and (tensor.shape != shape or tensor.device != call.key_cache.device):
-            raise RuntimeError(f"{name} has the shape {list(tensor.shape)} on {tensor.device}, expected {list(shape)}")
+    check_tensors(call, expected)
     if (call.key is None) != (call.value is None):
         raise RuntimeError("expected both a key and a value, or neither")
     if heads % kv_heads:
         raise RuntimeError(f"{heads} heads do not fit a cache of shape {list(call.key_cache.shape)}")
 
 
+def check_tensors(call: OpCall, expected: dict[str, tuple[int, ...]]) -> None:
+    for name, shape in expected.items():
+        tensor = getattr(call, name)
+        if tensor is not None and (tensor.shape != shape or tensor.device != call.query.device):
+            raise RuntimeError(f"{name} has the shape {list(tensor.shape)} on {tensor.device}, expected {list(shape)}")
+
+
 def attend(call: OpCall, tiling: Tiling, chip: Chip) -> Tensor:
     """When decoding over an unrounded cache, attention itself writes the new key. Otherwise a launch before does."""
     check_shapes(call)
     size = Sizes.of(call)
-    chip = overlapping_if(size.bucket <= _SHORT, chip)
+    chip = overlapping_if(size.is_short, chip)
     group, padded = size.heads // size.kv_heads, max(triton.next_power_of_2(size.head_dim), 16)
     out: Tensor = call.query.new_empty(call.query.shape)
-    parts, stats = out, None
-    if tiling.splits > 1:
-        shape = (size.tokens * size.heads, tiling.splits)
-        parts, stats = (out.new_empty((*shape, count), dtype=torch.float32) for count in (size.head_dim, 2))
+    parts, stats = partial_results(out, size, tiling)
 
     def tensors(*names: str) -> dict[str, Tensor | None]:
         return {name: None if (tensor := getattr(call, name)) is None else aligned(tensor) for name in names}
@@ -190,16 +207,12 @@ def attend(call: OpCall, tiling: Tiling, chip: Chip) -> Tensor:
         shared |= {"key": None, "value": None}
     elif call.key is not None and not size.is_decode:
         launch(store_kernel, grid, call.key_cache, **shared, BLOCK_H=_STORED_HEADS)
-    if size.is_decode:
-        blocks = size.seqs * ceil_div(group, tiling.rows)
-    else:
-        blocks = size.tokens * group // tiling.rows + size.seqs
     options = dot_options(chip, tiling.warps, 2)
     if size.cache_bits and chip.backend == "cuda":  # or the assembler spills to stay at 128
         options["maxnreg"] = 255
     launch(
         attend_kernel,
-        (blocks, size.kv_heads, tiling.splits),
+        (size.row_blocks(tiling.rows), size.kv_heads, tiling.splits),
         call.key_cache,
         **shared,
         **shared_if_rounded,
@@ -221,7 +234,20 @@ def attend(call: OpCall, tiling: Tiling, chip: Chip) -> Tensor:
         **options,
     )
     if stats is not None:
-        most = _FEW_SPLITS if tiling.splits <= _FEW_SPLITS else _MAX_SPLITS
-        sizes = tiling.splits, size.head_dim, most, padded
-        launch(combine_kernel, (len(stats),), parts, stats, out, *sizes, **overlap_options(chip))
+        combine(parts, stats, out, chip)
     return out
+
+
+def partial_results(out: Tensor, size: Sizes, tiling: Tiling) -> tuple[Tensor, Tensor | None]:
+    """Where a kernel writes each split's mix, and its peak and total. Without splits that is `out` alone."""
+    if tiling.splits == 1:
+        return out, None
+    shape = (size.tokens * size.heads, tiling.splits)
+    return out.new_empty((*shape, size.head_dim), dtype=torch.float32), out.new_empty((*shape, 2), dtype=torch.float32)
+
+
+def combine(parts: Tensor, stats: Tensor, out: Tensor, chip: Chip) -> None:
+    rows, splits, head_dim = parts.shape
+    most = _FEW_SPLITS if splits <= _FEW_SPLITS else _MAX_SPLITS
+    padded = max(triton.next_power_of_2(head_dim), 16)
+    launch(combine_kernel, (rows,), parts, stats, out, splits, head_dim, most, padded, **overlap_options(chip))

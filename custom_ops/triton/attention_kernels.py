@@ -11,7 +11,7 @@ from accelerate_awq.custom_ops.triton.overlap import await_inputs
 from accelerate_awq.custom_ops.triton.rotary import rotated_heads
 from accelerate_awq.custom_ops.triton.rounded_cache import hadamard, key_mean, load_rounded, store_rounded
 
-_NOTHING = tl.constexpr(-1e30)  # a peak before any score; unlike infinity it can be subtracted from itself
+NO_PEAK = tl.constexpr(-1e30)  # a peak before any score; unlike infinity it can be subtracted from itself
 
 
 @triton.jit
@@ -33,7 +33,7 @@ def _first_visible(position: tl.tensor, SLIDING_WINDOW: tl.constexpr, CHUNK_SIZE
 
 
 @triton.jit
-def _find_seq(query_start_loc: tl.tensor, num_seqs: int, GQA_GROUP: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tensor:
+def find_seq(query_start_loc: tl.tensor, num_seqs: int, GQA_GROUP: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tensor:
     """Sequence `s` owns the blocks from `query_start_loc[s] * GQA_GROUP // BLOCK_M + s` on, which always suffice."""
     low = tl.program_id(0) * 0
     high = low + num_seqs
@@ -192,7 +192,7 @@ def attend_kernel(
         seq = tl.program_id(0) // tl.cdiv(GQA_GROUP, BLOCK_M)
         first_row, first_token, count = tl.program_id(0) % tl.cdiv(GQA_GROUP, BLOCK_M) * BLOCK_M, seq, 1
     else:
-        seq = _find_seq(query_start_loc, num_seqs, GQA_GROUP, BLOCK_M)
+        seq = find_seq(query_start_loc, num_seqs, GQA_GROUP, BLOCK_M)
         first_token = tl.load(query_start_loc + seq)
         count = tl.load(query_start_loc + seq + 1) - first_token
         first_row = (tl.program_id(0) - (first_token * GQA_GROUP // BLOCK_M + seq)) * BLOCK_M
@@ -220,7 +220,7 @@ def attend_kernel(
             queries / tl.load(key_gains + kv_head * HEAD_DIM + channel, is_channel, other=1).to(tl.float32)
         )
 
-    peak = tl.full((BLOCK_M, 1), _NOTHING, tl.float32)
+    peak = tl.full((BLOCK_M, 1), NO_PEAK, tl.float32)
     total = tl.zeros((BLOCK_M, 1), tl.float32)
     mixed = tl.zeros((BLOCK_M, BLOCK_D), tl.float32)
     if sinks is not None:
@@ -272,7 +272,7 @@ def attend_kernel(
         else:
             earliest = _first_visible(position, SLIDING_WINDOW, CHUNK_SIZE)
             visible = (column[None, :] >= earliest) & (column[None, :] <= latest)
-        scores = tl.where(visible, _capped(scores, scale, SOFTCAP), _NOTHING)
+        scores = tl.where(visible, _capped(scores, scale, SOFTCAP), NO_PEAK)
         higher = tl.maximum(peak, tl.max(scores, 1, keep_dims=True))
         weights, fade = tl.where(visible, tl.exp(scores - higher), 0.0), tl.exp(peak - higher)
         peak = higher
@@ -307,7 +307,7 @@ def combine_kernel(
     await_inputs(OVERLAPS)
     head, channel = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK_D)
     part, is_part = head * splits + tl.arange(0, MAX_SPLITS), tl.arange(0, MAX_SPLITS) < splits
-    peaks = tl.load(stats + 2 * part, is_part, other=_NOTHING)
+    peaks = tl.load(stats + 2 * part, is_part, other=NO_PEAK)
     shares = tl.exp(peaks - tl.max(peaks))
     total = tl.sum(shares * tl.load(stats + 2 * part + 1, is_part, other=0))
     inside = is_part[:, None] & (channel[None, :] < HEAD_DIM)

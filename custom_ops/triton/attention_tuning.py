@@ -18,6 +18,23 @@ _WIDEST_HEAD = 256
 _MAX_PROBED_SLOTS = 1 << 17  # of all rows and heads together
 
 
+def probed_lengths(size: attention.Sizes, device: torch.device) -> tuple[list[int], list[int]]:
+    """Of the queries and of the sequences."""
+    tokens = min(size.bucket, 64) if device.type == "cpu" else size.bucket
+    query_lens = [1] * tokens if size.is_decode else [1, tokens - 1] if tokens <= 64 else [tokens]
+    cached = max(64, min(128 if device.type == "cpu" else 1024, _MAX_PROBED_SLOTS // (tokens * size.kv_heads)))
+    return query_lens, [cached - index % 23 + count for index, count in enumerate(query_lens)]
+
+
+def resized_calls(call: OpCall, by_token: Sequence[str], tokens: int, seqs: int) -> Iterator[Arguments]:
+    """One for each bucket. `by_token` names the arguments, beside the slots, that have a row for each token."""
+    for count, rows in attention.buckets(tokens, seqs):
+        lengths = dict.fromkeys((*by_token, "slot_mapping"), count)
+        lengths |= {"block_table": rows, "seq_lens": rows, "query_start_loc": rows + 1}
+        given = {name: tensor for name in lengths if (tensor := getattr(call, name)) is not None}
+        yield call.replace(**{name: x.new_empty((lengths[name], *x.shape[1:])) for name, x in given.items()})
+
+
 class Attentions(TunableKernel):
     def accepts(self, args: Arguments) -> bool:
         call = OpCall(self.op, args)
@@ -49,10 +66,7 @@ class Attentions(TunableKernel):
         """A cache of its own, with sequences of uneven lengths."""
         call = OpCall(self.op, args)
         size, device = attention.Sizes.of(call), call.query.device
-        tokens = min(size.bucket, 64) if device.type == "cpu" else size.bucket
-        query_lens = [1] * tokens if size.is_decode else [1, tokens - 1] if tokens <= 64 else [tokens]
-        cached = max(64, min(128 if device.type == "cpu" else 1024, _MAX_PROBED_SLOTS // (tokens * size.kv_heads)))
-        seq_lens = [cached - index % 23 + count for index, count in enumerate(query_lens)]
+        query_lens, seq_lens = probed_lengths(size, device)
         heads = Heads(size.heads, size.kv_heads, size.head_dim, size.rotary_dim)
         made = Samples(device, call.query.dtype, ROWS.name).paged_attention(
             query_lens,
@@ -71,12 +85,8 @@ class Attentions(TunableKernel):
         return tuple(new.to(old.dtype) if isinstance(old, Tensor) else old and new for old, new in pairs)
 
     def other_sizes(self, args: Arguments, tokens: int, seqs: int) -> Iterator[Arguments]:
-        call = OpCall(self.op, args)
-        for count, rows in attention.buckets(tokens, seqs):
-            lengths = dict.fromkeys(("query", "key", "value", "cos", "sin", "slot_mapping", "last_visible"), count)
-            lengths |= {"block_table": rows, "seq_lens": rows, "query_start_loc": rows + 1}
-            given = {name: tensor for name in lengths if (tensor := getattr(call, name)) is not None}
-            yield call.replace(**{name: x.new_empty((lengths[name], *x.shape[1:])) for name, x in given.items()})
+        by_token = ("query", "key", "value", "cos", "sin", "last_visible")
+        return resized_calls(OpCall(self.op, args), by_token, tokens, seqs)
 
     def candidates(self, args: Arguments, chip: Chip) -> Sequence[attention.Tiling]:
         return attention.tilings(OpCall(self.op, args), chip)

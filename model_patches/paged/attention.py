@@ -25,6 +25,7 @@ from accelerate_awq.model_patches.paged.cache_specs import (
 )
 from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
 from accelerate_awq.model_patches.paged.kv_cache import CacheEntry, LayerCache
+from accelerate_awq.model_patches.paged.latent import HeadWeights
 from accelerate_awq.model_patches.paged.recurrent import StateLayer, class_with_our_ops
 from accelerate_awq.model_patches.proxies import with_changes
 
@@ -158,9 +159,11 @@ def _attention(
     **others: object,
 ) -> tuple[Tensor, None]:
     layer, batch, head_dim = keys.layer, keys.layer.batch, query.shape[-1]
+    scale = head_dim**-0.5 if scaling is None else scaling
     unknown = [name for name, value in others.items() if name not in _IRRELEVANT and value not in (None, False)]
+    head_weights: HeadWeights | None = getattr(module, "head_weights", None)
     is_alike = keys.new is None or values.new is None or keys.new.shape == values.new.shape
-    if unknown or dropout or not is_alike or values.layer is not layer:
+    if unknown or dropout or (head_weights is None and not is_alike) or values.layer is not layer:
         raise NotImplementedError(
             f"paged_attention lacks {unknown[0] if unknown else 'dropout and values of another size'}"
         )
@@ -173,6 +176,10 @@ def _attention(
     if isinstance(tuning := module.temperature_tuning, tuple):
         steps = ((batch.positions + 1) // tuning[0]).float()
         query = (query * (steps.log1p() * tuning[1] + 1).view(-1, 1, 1, 1)).to(query.dtype)
+    if head_weights is not None:
+        if softcap or s_aux is not None:
+            raise NotImplementedError("latent_attention lacks capped scores and sinks")
+        return _latent_attention(query, keys, values, head_weights, scale), None
     spec, tensors, inputs = layer.entry.spec, layer.entry.tensors, batch.groups[layer.entry.group]
     if layer.entry.watch is not None and keys.new is not None:
         layer.entry.watch(query, keys.new)
@@ -181,11 +188,28 @@ def _attention(
         *(None, None, 0.0, 0.0, None, None),  # a pass moves the norms and the rotary in
         *(tensors["keys"], tensors["values"], inputs["slot_mapping"], inputs["block_table"]),
         *(batch.seq_lens, batch.query_start_loc, s_aux),
-        *(head_dim**-0.5 if scaling is None else scaling, softcap or 0.0, spec.sliding_window, spec.chunk_size),
+        *(scale, softcap or 0.0, spec.sliding_window, spec.chunk_size),
         _last_visible(batch, spec),
         *((None, None) if spec.statistics is None else spec.statistics),
     )
     return mixed.unflatten(-1, (-1, head_dim)), None
+
+
+def _latent_attention(
+    query: Tensor, latents: PagedStates, rotary_keys: PagedStates, weights: HeadWeights, scale: float
+) -> Tensor:
+    """transformers caches the latents in the place of keys, and the rotary keys in that of values."""
+    entry, batch = latents.layer.entry, latents.layer.batch
+    if entry.spec.sliding_window or entry.spec.chunk_size or _last_visible(batch, entry.spec) is not None:
+        raise NotImplementedError("latent_attention has only a causal mask")
+    assert latents.new is not None and rotary_keys.new is not None
+    inputs = batch.groups[entry.group]
+    mixed: Tensor = ops.latent_attention(
+        *(states.transpose(1, 2).flatten(2) for states in (query, latents.new, rotary_keys.new)),
+        *(weights.key, weights.value, entry.tensors["keys"], entry.tensors["values"]),
+        *(inputs["slot_mapping"], inputs["block_table"], batch.seq_lens, batch.query_start_loc, scale),
+    )
+    return mixed.unflatten(-1, (query.shape[1], -1))
 
 
 def _last_visible(batch: ForwardBatch, spec: FullAttentionSpec) -> Tensor | None:

@@ -171,6 +171,20 @@ def paged_attention(run, call):
     return result
 
 
+@binding
+def latent_attention(run, call):
+    heads, _, value_dim = call.value_weight.shape
+    result = with_width(call.query, heads * value_dim)
+    run(
+        "latents",
+        (len(call.query), *call.block_table.shape, *call.key_weight.shape, value_dim, *call.rotary_cache.shape[2:]),
+        (call.query, call.latent, call.rotary_key, call.key_weight, call.value_weight),
+        (Written(call.latent_cache), Written(call.rotary_cache), Written(result)),
+        (call.slot_mapping, call.block_table, call.seq_lens, call.query_start_loc, float(call.scale)),
+    )
+    return result
+
+
 def sequences_of(call):
     return len(call.read_slots), call.read_slots, call.write_slots, call.query_start_loc
 

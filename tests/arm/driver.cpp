@@ -123,6 +123,20 @@ void call_attend(Call& in) {
   attend(job);
 }
 
+void call_latents(Call& in) {
+  LatentAttention job;
+  for (int64_t* size : {&job.tokens, &job.seqs, &job.table_width, &job.heads, &job.key_dim, &job.latent_dim, &job.value_dim, &job.block_size,
+                        &job.rotary_dim})
+    *size = in.integer();
+  for (Floats* floats : {&job.query, &job.latent, &job.rotary_key, &job.key_weight, &job.value_weight, &job.latent_cache, &job.rotary_cache,
+                         &job.result})
+    *floats = in.floats();
+  job.slot_mapping = in.array<int64_t>();
+  for (const int32_t** indices : {&job.block_table, &job.seq_lens, &job.query_start_loc}) *indices = in.array<int32_t>();
+  job.scale = in.number();
+  attend_to_latents(job);
+}
+
 void call_convolve(Call& in) {
   convolve({in.sequences(), in.integer(), in.integer(), in.floats(), in.floats(), in.floats(), in.floats(), in.floats(), in.flag()});
 }
@@ -187,6 +201,7 @@ const std::map<std::string, void (*)(Call&)> kFunctions = {
     {"convolve", call_convolve}, {"delta_rule", call_delta_rule}, {"sum", call_sum},       {"pointwise", call_pointwise},
     {"rowwise", call_rowwise},   {"penalize", call_penalize},     {"sample", call_sample}, {"checksum", call_checksum},
     {"route", call_route},       {"mix", call_mix},               {"project_experts", call_project_experts},
+    {"latents", call_latents},
 };
 
 }  // namespace

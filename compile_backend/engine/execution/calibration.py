@@ -27,6 +27,8 @@ _MAX_POSITIONS = 1 << 17  # later ones share the last mean
 def why_not_rounded(model: PagedModel) -> str | None:
     if model.own_attention_reason is not None:
         return "attention is the model's own, which cannot read a rounded cache"
+    if model.latent_weights.is_used:
+        return "latent attention cannot read a rounded cache"
     widths = {spec.key_shape[1] for spec in model.cache.attention_specs}
     if not widths:
         return "the model keeps no keys and values"

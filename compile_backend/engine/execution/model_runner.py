@@ -50,6 +50,7 @@ class ModelRunner:
         self._captured_inputs: dict[BatchShape, InputBuffers] = {}  # CUDA graphs hold their addresses
         model.cache.before_moving.append(self._bound.clear)
         model.adapters.before_moving.append(self._bound.clear)
+        model.latent_weights.before_moving.append(self._bound.clear)
 
     def reset(self) -> None:
         """Let go of the weights, the cache and the sequences, which may have changed by the next step."""

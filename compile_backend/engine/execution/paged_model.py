@@ -16,6 +16,7 @@ from accelerate_awq.custom_ops.device_registry import FLOAT_TYPES
 from accelerate_awq.custom_ops.devices import device_for
 from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.engine.adapter_slots import AdapterSlots
+from accelerate_awq.engine.execution.latent_weights import LatentWeights
 from accelerate_awq.engine.execution.lm_head import LMHead
 from accelerate_awq.model_patches.images.step import with_image_inputs
 from accelerate_awq.model_patches.images.tower import decoder_path
@@ -24,6 +25,7 @@ from accelerate_awq.model_patches.paged.decoder import Decoder, SelectingHead
 from accelerate_awq.model_patches.paged.dynamic_rope import frequencies_at
 from accelerate_awq.model_patches.paged.forward_batch import ForwardBatch
 from accelerate_awq.model_patches.paged.kv_cache import KVCache, LayerCache
+from accelerate_awq.model_patches.paged.latent import with_head_weights
 from accelerate_awq.model_patches.paged.lora import CurrentBatch, with_stacks
 from accelerate_awq.model_patches.paged.taps import Taps, with_taps
 from accelerate_awq.model_patches.parallel import ranks
@@ -54,11 +56,12 @@ class PagedModel:
         self.decoder = decoder
         self.cache = cache
         self.adapters = adapters
+        self.latent_weights = LatentWeights(decoder)
         self.mode = mode
         self.is_tensor_parallel = ranks.is_tensor_parallel(decoder.model)
         # `preparation.py` settles these:
         self.eager_reason: str | None = "the step is being checked"
-        self.own_attention_reason: str | None = None  # why the op `paged_attention` cannot stand for the model's
+        self.own_attention_reason: str | None = None  # why our ops cannot stand for the model's
         self.skips_inductor = False
         self.taps: Taps | None = None
 
@@ -78,8 +81,9 @@ class PagedModel:
     @property
     def mixes_prefill(self) -> bool:
         """Whether a step can have several tokens of one sequence beside others. Only the kernel does that cheaply."""
-        has_kernel = "paged_attention" in self._device.kernels.by_op and self.decoder.dtype in FLOAT_TYPES
-        is_refused = self.summary is not None and "paged_attention" in self.summary.without_kernel
+        op = "latent_attention" if self.latent_weights.is_used else "paged_attention"
+        has_kernel = op in self._device.kernels.by_op and self.decoder.dtype in FLOAT_TYPES
+        is_refused = self.summary is not None and op in self.summary.without_kernel
         return has_kernel and not is_refused and self.own_attention_reason is None
 
     @property
@@ -135,6 +139,7 @@ class PagedModel:
             key = self._disk_key and f"{self._disk_key}-{kind}"
             self._functions[function, kind] = CompiledFunction(function, self.mode, key)
         tensors = self.weights | self._frequencies | dict(self.cache.named_statistics())
+        tensors.update(self.latent_weights.named_tensors())
         varying: dict[str, tuple[int, ...]] = {}
         for name, tensor, dims in batch.named_tensors():
             tensors[name] = tensor
@@ -159,6 +164,7 @@ class PagedModel:
             model = with_stacks(model, self.adapters.stacks, self._current)
             if self.own_attention_reason is None:
                 model = attention.with_paged_attention(model)
+                model = with_head_weights(model, self.latent_weights.by_path)
             if self.taps is not None:
                 model = with_taps(model, self.taps)
             self._proxy = model, head

@@ -72,10 +72,12 @@ class Preparation:
             self.runner.cuda_graphs = CudaGraphRunner(model.decoder.device, model.is_tensor_parallel)
 
     def _choose_attention(self) -> None:
+        model = self.model
+        model.latent_weights.use(self._snapshot)
         problem = self._problem()
         if problem is None:
             return
-        model = self.model
+        model.latent_weights.stop_using()
         model.own_attention_reason = f"with ours the step {problem}"
         model.bind(model.weights)
         for layer, spec in zip(model.cache.layers, self._probe.specs, strict=True):

@@ -62,7 +62,9 @@ class PreparedDrafter:
     def open(self, drafter: Drafter) -> None:
         """For as long as calls use the target's engine."""
         _follow(drafter, self._target)
-        self._runner.model.bind(ModelSnapshot(self._model, self._config).fingerprint.tensors)
+        snapshot = ModelSnapshot(self._model, self._config)
+        self._runner.model.latent_weights.update(snapshot)
+        self._runner.model.bind(snapshot.fingerprint.tensors)
         self._runner.reset()
         self.cache.open()
 

@@ -69,8 +69,8 @@ class Heads {
   }
 
   __attribute__((noinline)) void query(int64_t head, int64_t kv_head, float* to) const {
-    const int64_t dim = job_.head_dim;
-    prepare(job_.query + (token_ * job_.heads + head) * dim, job_.query_norm, to);
+    const int64_t dim = job_.query_dim();
+    prepare(job_.query + (token_ * job_.heads + head) * dim, dim, job_.query_norm, to);
     for (int64_t d = 0; d < dim; d += kLanes) write(to + d, load({to}, d, dim - d) * (job_.scale * kLog2e));
     if (!job_.cache_bits) return;
     for (int64_t d = 0; d < dim; d += kLanes) write(to + d, read<Vec>(to + d) / load(job_.key_statistics.gains, kv_head * dim + d));
@@ -79,7 +79,7 @@ class Heads {
 
   void key(int64_t kv_head, int64_t position, float* to) const {
     const int64_t dim = job_.head_dim;
-    prepare(job_.key + (token_ * job_.kv_heads + kv_head) * dim, job_.key_norm, to);
+    prepare(job_.key + (token_ * job_.kv_heads + kv_head) * dim, dim, job_.key_norm, to);
     if (!job_.cache_bits) return;
     for (int64_t d = 0; d < dim; d += kLanes) write(to + d, read<Vec>(to + d) * load(job_.key_statistics.gains, kv_head * dim + d));
     hadamard(to, dim);
@@ -92,9 +92,9 @@ class Heads {
   }
 
  private:
-  void prepare(Floats head, const Norm& norm, float* to) const {
-    widen(head, to, job_.head_dim);
-    normalize(to, job_.head_dim, norm);
+  void prepare(Floats head, int64_t dim, const Norm& norm, float* to) const {
+    widen(head, to, dim);
+    normalize(to, dim, norm);
     rotate(to, angles_.get(), angles_.get() + job_.rotary_dim, job_.rotary_dim);
   }
 
@@ -278,9 +278,9 @@ class Worker {
  public:
   Worker(const Attention& job, int64_t max_rows)
       : job_(job), reader_(reader_for(job)), heads_(job), group_(job.heads / job.kv_heads), padded_(round_up(job.head_dim, kLanes)),
-        size_(Partial::floats(padded_)), bounds_(2 * max_rows),
-        scratch_(max_rows * (padded_ + kScores + 2 * size_) + (max_rows > kDirectRows) * std::max<int64_t>(kBand, kValues) * padded_) {
-    queries_ = scratch_.get(), scores_ = queries_ + max_rows * padded_, parts_ = scores_ + max_rows * kScores;
+        query_stride_(round_up(job.query_dim(), kLanes)), size_(Partial::floats(padded_)), bounds_(2 * max_rows),
+        scratch_(max_rows * (query_stride_ + kScores + 2 * size_) + !is_direct(max_rows) * std::max<int64_t>(kBand, kValues) * query_stride_) {
+    queries_ = scratch_.get(), scores_ = queries_ + max_rows * query_stride_, parts_ = scores_ + max_rows * kScores;
     sums_ = parts_ + max_rows * size_, widened_ = sums_ + max_rows * size_;
     lows_ = bounds_.get(), highs_ = lows_ + max_rows;
   }
@@ -290,7 +290,7 @@ class Worker {
     for (int64_t token = 0; token < tile.tokens; ++token) {
       heads_.seek(tile.token + token);
       for (int64_t head = 0, row = token * group_; head < group_; ++head, ++row) {
-        heads_.query(tile.kv_head * group_ + head, tile.kv_head, queries_ + row * padded_);
+        heads_.query(tile.kv_head * group_ + head, tile.kv_head, queries_ + row * query_stride_);
         lows_[row] = first_visible(job_, tile.position + token);
         highs_[row] = last_visible(job_, tile.seq, tile.token + token) + 1;
       }
@@ -303,8 +303,8 @@ class Worker {
     const Reading keys{key_cache, value_cache, span.offsets, span.offsets, job_.head_dim};
     const Reading values{value_cache, key_cache, span.offsets, next.offsets, job_.head_dim};
     parts = parts ? parts : parts_;
-    if (rows_ <= kDirectRows) {
-      reader_.score[rows_ - 1](keys, span.low, span.high, queries_, padded_, scores_);
+    if (is_direct(rows_)) {
+      reader_.score[rows_ - 1](keys, span.low, span.high, queries_, query_stride_, scores_);
       weigh_rows(tile, span, 0, rows_, parts);
       reader_.mix[rows_ - 1](values, span.low, span.high, scores_, parts, size_);
     } else {
@@ -338,6 +338,7 @@ class Worker {
   }
 
  private:
+  bool is_direct(int64_t rows) const { return rows <= kDirectRows && !job_.extra_dim; }
   Partial partial(float* all, int64_t row) const { return {all + row * size_, padded_}; }
 
   // After the last position of `span` that any of these rows sees.
@@ -345,12 +346,21 @@ class Worker {
     return std::clamp(*std::max_element(highs_ + row, highs_ + row + count) - span.start, span.low, span.high);
   }
 
+  void widen_extra_channels(const Span& span, int64_t first) {
+    int64_t offsets[kBand];
+    for (int i = 0; i < kBand; ++i) offsets[i] = span.offsets[first + i] / job_.head_dim * job_.extra_dim;
+    const auto* cache = static_cast<const char*>(job_.extra_cache.data);
+    reader_.widen_keys({cache, cache, offsets, offsets, job_.extra_dim}, 0, widened_ + job_.head_dim * kBand);
+  }
+
   void score_many(const Reading& keys, const Span& span) {
     for (int64_t at = span.low / kBand * kBand; at < span.high; at += kBand) {
       reader_.widen_keys(keys, at, widened_);
+      if (job_.extra_dim) widen_extra_channels(span, at);
       in_groups<kGemmRows>(rows_, [&]<int R>(int64_t row) {
         if (at >= reach(span, row, R)) return;
-        multiply<R, kGemmVectors>(queries_ + row * padded_, padded_, widened_, kBand, job_.head_dim, false, scores_ + row * kScores + at, kScores);
+        multiply<R, kGemmVectors>(queries_ + row * query_stride_, query_stride_, widened_, kBand, job_.query_dim(), false,
+                                  scores_ + row * kScores + at, kScores);
       });
     }
   }
@@ -358,7 +368,7 @@ class Worker {
   void weigh_rows(const Tile& tile, const Span& span, int64_t first, int64_t count, float* parts) {
     const int64_t begin = span.low / kLanes * kLanes, end = round_up(reach(span, first, count), kLanes);
     for (int64_t row = first; row < first + count; ++row) {
-      const float bias = job_.cache_bits ? dot(queries_ + row * padded_, key_mean(job_, tile.kv_head, span.start), job_.head_dim) : 0;
+      const float bias = job_.cache_bits ? dot(queries_ + row * query_stride_, key_mean(job_, tile.kv_head, span.start), job_.head_dim) : 0;
       const int64_t low = lows_[row] - span.start, high = highs_[row] - span.start;
       weigh(scores_ + row * kScores, bias, job_.softcap * kLog2e, begin, end, low, high, partial(parts, row));
     }
@@ -380,7 +390,7 @@ class Worker {
   const Attention& job_;
   const Reader& reader_;
   Heads heads_;
-  const int64_t group_, padded_, size_;
+  const int64_t group_, padded_, query_stride_, size_;
   const Scratch<int64_t> bounds_;
   const Scratch<> scratch_;
   int64_t rows_ = 0;

@@ -125,6 +125,20 @@ struct Attention {
   const int32_t* last_visible;  // or none
   float scale, softcap;
   int64_t sliding_window, chunk_size;
+  // Further channels that end each query and key, and that no value has. The cache is [kv_heads, num_slots, extra_dim].
+  Floats extra_cache;
+  int64_t extra_dim = 0;
+
+  int64_t query_dim() const { return head_dim + extra_dim; }
+};
+
+// The arguments of `latent_attention`.
+struct LatentAttention {
+  int64_t tokens, seqs, heads, latent_dim, key_dim, rotary_dim, value_dim, block_size, table_width;
+  Floats query, latent, rotary_key, key_weight, value_weight, latent_cache, rotary_cache, result;
+  const int64_t* slot_mapping;
+  const int32_t *block_table, *seq_lens, *query_start_loc;
+  float scale;
 };
 
 // One row of `penalize`.
@@ -176,6 +190,7 @@ void mix(const Mixing& job);
 void add_lora(const LowRank& job);
 void screen(const Screening& job);
 void attend(const Attention& job);
+void attend_to_latents(const LatentAttention& job);
 void penalize(float* logits, int64_t vocab_size, const Penalties& row);
 int64_t sample(const float* logits, int64_t vocab_size, const Sampling& row);
 uint64_t checksum(const char* bytes, int64_t count);

@@ -30,7 +30,7 @@ from support.processes import run_command
 from support.vision import image_inputs, tiny_vlm
 
 NAME = "the model's MTP layer"
-FAMILIES = ["qwen3_5_text", "qwen3_next", "glm4_moe", "nemotron_h"]
+FAMILIES = ["qwen3_5_text", "qwen3_next", "glm4_moe", "deepseek_v3", "nemotron_h"]
 START = torch.tensor([[3, 4, 5]])
 
 
@@ -132,15 +132,6 @@ def test_its_experts_may_be_fused_or_packed(tmp_path, form):
     x = torch.randn(1, 3, 128)
     torch.testing.assert_close(own(x), model.model.layers[1].mlp(x))
     assert type(own.experts).__name__ == "AwqExperts"
-
-
-def test_with_latent_attention_it_is_kept_and_explain_says_why_it_is_not_used(tmp_path):
-    write_with_mtp("deepseek_v3", tmp_path / "a")
-    model = accelerate_awq(quantize(stock(tmp_path / "a"), method="rtn"))
-    assert f"{NAME} is not used, because a model with latent attention" in explain(accelerate_awq(model, mode="eager"))
-    model.save_pretrained(tmp_path / "b")
-    original, saved = (load_file(tmp_path / name / "model.safetensors") for name in "ab")
-    assert all(torch.equal(saved[key], tensor) for key, tensor in original.items() if "layers.2." in key)
 
 
 @pytest.fixture(scope="module")

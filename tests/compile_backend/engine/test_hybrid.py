@@ -45,7 +45,6 @@ KINDS = {  # with the ops that mix tokens in its step: attention, convolutions a
     "gemma4_text": (4, 0, 0),  # shared keys and two head sizes
     "llama4_text": (4, 0, 0),  # chunks, and queries that are scaled by their position
     "mllama": (2, 0, 0),  # cross-attention
-    "deepseek_v3": (0, 0, 0),  # latent attention, which stays the model's own
 }
 SHORT = GREEDY | {"max_new_tokens": 5, "eos_token_id": None}
 

@@ -12,6 +12,7 @@ import torch
 
 from accelerate_awq.custom_ops.device_registry import references_only
 from accelerate_awq.custom_ops.ops import OPS
+from accelerate_awq.custom_ops.ops.latent_attention import LatentHeads
 from accelerate_awq.custom_ops.ops.samples import Heads, Samples
 from accelerate_awq.custom_ops.runtime.chips import chip_named
 from accelerate_awq.custom_ops.runtime.tensor_trees import difference, map_tensors
@@ -77,6 +78,9 @@ def chosen_calls(samples):
         samples.paged_attention([2, 66], [9, 70], Heads(1, 1, 96, 32), cache_bits=8),
     )
     yield "spans", "paged_attention", samples.paged_attention([20], [40], Heads(1, 1, 32, 32), span=8, writes=False)
+    latents = LatentHeads(5, 80, 32, 16, 32)
+    yield "latents, decoding", "latent_attention", samples.latent_attention([1, 1], [70, 1], latents)
+    yield "latents, prompts", "latent_attention", samples.latent_attention([2, 0, 3], [40, 0, 3], latents)
     yield "feeding", "feed", samples.feed(150, 5, 9)
     yield "penalties", "penalize", TUNABLE_KERNELS["penalize"].probe(samples.penalize(1, 1, 1))
     yield "greedy", "sample_into", TUNABLE_KERNELS["sample_into"].probe(samples.sample_into(1, 8208, is_greedy=True))
