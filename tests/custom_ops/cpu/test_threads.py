@@ -12,7 +12,7 @@ from accelerate_awq.custom_ops import ops
 from accelerate_awq.custom_ops.devices.cpu import CPU, native_kernels
 from accelerate_awq.custom_ops.ops.samples import Samples
 from support.devices import registered
-from support.models import GREEDY, prompt
+from support.models import CHECKPOINTS, GREEDY, prompt
 from support.processes import run_python
 
 
@@ -114,6 +114,24 @@ with sleeping_waits():
     assert torch.get_num_threads() == 2
 time.sleep(0.2)
 assert count() - others == 2
+"""
+    run_python("-c", code)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU OpenMP")
+def test_so_it_has_while_a_checkpoint_is_repacked():
+    code = f"""
+import threading, torch, accelerate_awq
+from accelerate_awq.custom_ops.cpu import threads
+from accelerate_awq.model_patches.loading.stored import StoredLinear
+from transformers import AutoModelForCausalLM
+
+torch.set_num_threads(2)
+events, start_team, repacked = [], threads._start_team, StoredLinear.repacked
+threads._start_team = lambda size: events.append(threading.current_thread()) or start_team(size)
+StoredLinear.repacked = lambda layer: events.append(events[0].is_alive()) or repacked(layer)
+AutoModelForCausalLM.from_pretrained({str(CHECKPOINTS / "qwen2-gemm")!r})
+assert set(events[1:]) == {{True}}
 """
     run_python("-c", code)
 
