@@ -294,7 +294,8 @@ class Engine:
 
     @cached_property
     def _warm_up(self) -> WarmUp:
-        return WarmUp(self._run_to_the_end, self._scheduler, self._runner, self._cache.sizer, self._lock)
+        sizer = self._cache.sizer
+        return WarmUp(self._run_to_the_end, self._scheduler, self._runner, sizer, self._speculator, self._lock)
 
     def _run_to_the_end(self, seqs: list[Sequence]) -> None:
         with interrupts.deferred():

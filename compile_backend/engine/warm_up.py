@@ -17,6 +17,7 @@ from accelerate_awq.engine.lock import EngineLock
 from accelerate_awq.engine.request import Request, SamplingParams, StopRules
 from accelerate_awq.engine.scheduler import Scheduler
 from accelerate_awq.engine.sequence import Sequence
+from accelerate_awq.engine.spec_decode.speculator import Speculator
 from accelerate_awq.model_patches.paged.cache_specs import BLOCK_SIZE
 from accelerate_awq.model_patches.parallel import ranks
 
@@ -38,12 +39,14 @@ class WarmUp:
         scheduler: Scheduler,
         runner: ModelRunner,
         sizer: CacheSizer,
+        speculator: Speculator,
         lock: EngineLock,
     ) -> None:
         self._complete = complete
         self._scheduler = scheduler
         self._runner = runner
         self._sizer = sizer
+        self._speculator = speculator
         self._lock = lock
         self._decoder = runner.model.decoder
 
@@ -67,17 +70,20 @@ class WarmUp:
             # The cache is about to move, and their memory pool must begin with the largest step.
             self._runner.cuda_graphs.clear()
         budget = None
+        drafter_block_bytes = self._speculator.drafter_block_bytes
         if cache_tokens is None:
             budget = self._cache_budget(reserved)
             wanted_blocks = ceil_div(self._wanted_tokens(context, max_model_len), BLOCK_SIZE)
-            text_blocks = min(wanted_blocks, self._sizer.text_blocks_within(budget, max_batch))
+            text_blocks = min(wanted_blocks, self._sizer.text_blocks_within(budget, max_batch, drafter_block_bytes))
+            budget -= text_blocks * drafter_block_bytes
         else:
             text_blocks = ceil_div(cache_tokens, BLOCK_SIZE)
         if max_model_len is not None and max_model_len > text_blocks * BLOCK_SIZE:
             problem = f"--max-model-len is {max_model_len}, but the cache holds {text_blocks * BLOCK_SIZE} tokens."
             raise ValueError(f"{problem} Lower it, or raise --cache-tokens.")
         with self._lock.held():
-            self._sizer.fix(text_blocks, max_batch, budget, reserved)
+            self._sizer.fix(text_blocks, max_batch, budget, reserved + text_blocks * drafter_block_bytes)
+            self._speculator.size_drafter_cache()
 
         context = min(context, text_blocks * BLOCK_SIZE)
         with long_step("Warming up"):

@@ -73,11 +73,14 @@ class CacheSizer:
                 "Use a smaller batch, a shorter prompt or fewer new tokens."
             )
 
-    def text_blocks_within(self, budget: int, num_seqs: int) -> int:
+    def text_blocks_within(self, budget: int, num_seqs: int, drafter_block_bytes: int) -> int:
         """Leaving room for the windows and states of this many sequences, but no more than half of `budget`."""
 
         def fitting(size: int, count: int) -> int:
-            return bisect_right(range(1, _MAX_BLOCKS), size, key=lambda blocks: self.bytes_needed(blocks, count))
+            def taken(blocks: int) -> int:
+                return self.bytes_needed(blocks, count) + blocks * drafter_block_bytes
+
+            return bisect_right(range(1, _MAX_BLOCKS), size, key=taken)
 
         return max(fitting(budget, num_seqs), fitting(budget // 2, 1), 1)
 

@@ -23,6 +23,7 @@ class DraftCache(Protocol):
     """Each method takes one of the target's sequences. A share is None if there is no room for it."""
 
     can_go_back: bool  # by a number of tokens that only the device knows
+    block_bytes: int  # for the tokens of a block of the target's
 
     def num_unread(self, target: Sequence) -> int: ...
 
@@ -41,7 +42,8 @@ class DraftCache(Protocol):
 
     def forget(self, target: Sequence) -> None: ...
 
-    def open(self) -> None: ...
+    def open(self, cache_tokens: int | None) -> None:
+        """With the size of the target's cache, if that is fixed. No sequence may hold a block."""
 
     def close(self, keeps_prefixes: bool) -> None: ...
 
@@ -57,6 +59,7 @@ class OwnCache:
 
     def __init__(self, cache: CacheCoordinator, is_head: bool) -> None:
         self.can_go_back = not cache.cache.is_recurrent
+        self.block_bytes = cache.text_pool.group.block_bytes
         self.coordinator = cache
         self._skipped = int(is_head)
         self._texts: dict[Sequence, _Text] = {}
@@ -117,8 +120,8 @@ class OwnCache:
         if text is not None:
             self.coordinator.free(text.seq)
 
-    def open(self) -> None:
-        self.coordinator.sizer.start(None, MAX_ROWS)
+    def open(self, cache_tokens: int | None) -> None:
+        self.coordinator.sizer.start(cache_tokens, MAX_ROWS)
 
     def close(self, keeps_prefixes: bool) -> None:
         self._texts.clear()
@@ -148,6 +151,7 @@ class TargetCache:
     """For a drafter with queries only. Each pass stands at the last token that the target has computed."""
 
     can_go_back = True
+    block_bytes = 0
 
     def num_unread(self, target: Sequence) -> int:
         return 1
@@ -171,7 +175,7 @@ class TargetCache:
     def forget(self, target: Sequence) -> None:
         """It keeps nothing."""
 
-    def open(self) -> None:
+    def open(self, cache_tokens: int | None) -> None:
         """It keeps nothing."""
 
     def close(self, keeps_prefixes: bool) -> None:

@@ -66,7 +66,6 @@ class PreparedDrafter:
         self._runner.model.latent_weights.update(snapshot)
         self._runner.model.bind(snapshot.fingerprint.tensors)
         self._runner.reset()
-        self.cache.open()
 
     def close(self, keeps_prefixes: bool) -> None:
         self._runner.model.bind({})

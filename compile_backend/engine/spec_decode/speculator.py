@@ -28,6 +28,7 @@ from accelerate_awq.engine.spec_decode.proposer import MAX_ROWS, DraftToken, Ste
 from accelerate_awq.engine.spec_decode.trained import TrainedProposer
 from accelerate_awq.engine.stats import Acceptance
 from accelerate_awq.engine.step import Scheduled
+from accelerate_awq.model_patches.paged.cache_specs import BLOCK_SIZE
 
 _MIN_NEW_TOKENS = 4  # a shorter answer does not pay for reading its prompt
 _MIN_GAIN = 1.03
@@ -97,6 +98,19 @@ class Speculator:
         if drafter is not None:
             self._open(drafter)
         self._drafter = drafter
+        self.size_drafter_cache()
+
+    @property
+    def drafter_block_bytes(self) -> int:
+        """What the drafter's cache takes for each block of the target's."""
+        return 0 if self._in_use is None else self._in_use.cache.block_bytes
+
+    def size_drafter_cache(self) -> None:
+        """It is fixed if the target's is, for as many tokens. No sequence may have had a draft."""
+        blocks = self._cache.sizer.limit.fixed_text_blocks
+        if self._in_use is not None:
+            with self._giving_up_on_failure():
+                self._in_use.cache.open(None if blocks is None else blocks * BLOCK_SIZE)
 
     def close(self) -> None:
         if self._in_use is not None:

@@ -7,11 +7,12 @@ import torch
 
 from accelerate_awq import accelerate_awq, quantize
 from accelerate_awq.engine import SamplingParams
+from accelerate_awq.engine.kv_cache import sizing
 from accelerate_awq.engine.spec_decode.trained import TrainedProposer
 from support.architectures import tiny_architecture
 from support.drafters import always_drafting, answers, assistant_for, cheap_rows, stock, write_counter
 from support.graphs import simulated_graphs
-from support.models import engine_of, last_request, open_engine, tiny
+from support.models import engine_of, last_request, open_engine, prompt, sequence, tiny
 
 WINDOW_AND_FULL = {
     "num_hidden_layers": 2,
@@ -63,6 +64,23 @@ def test_so_it_is_with_the_policy_s_own_depths_and_the_count_notices_a_host_that
         assert last_request(counter).tokens_per_step > 1.8
         with mock.patch.object(TrainedProposer, "drafts_ahead", False):
             assert counts_of_64_more_tokens(graphs, counter)["blocking reads"] > 0
+
+
+def test_a_server_s_two_caches_share_its_budget_and_the_drafter_s_graphs_outlast_a_long_text(graphs, monkeypatch):
+    monkeypatch.setattr(sizing.MemoryLimit, "available_bytes", lambda self: 16 << 20)
+    model, small = with_draft_model(None)
+    with always_drafting(3), open_engine(accelerate_awq(model, draft=small), max_batch=2) as engine:
+        context = engine.warm_up_for_serving(None)
+        drafter = engine._speculator._in_use
+        own = drafter.cache.coordinator
+        assert own.text_pool.num_blocks * 16 == engine.stats().cache_tokens
+        assert 0.95 < (own.cache.nbytes + engine._model.cache.nbytes) / (4 << 20) < 1.01  # and a null block each
+        recorded = dict(drafter._runner.cuda_graphs._graphs)
+        engine.add(seqs := [sequence(prompt(context - 60, seed=seed)[0].tolist(), 16) for seed in range(2)])
+        engine.complete(seqs)
+        assert all(seq.stats.num_steps < 16 for seq in seqs)
+        assert recorded
+        assert all(drafter._runner.cuda_graphs._graphs[key] is graph for key, graph in recorded.items())
 
 
 def drafts_of(model, sampling):

@@ -176,6 +176,8 @@ def test_it_stays_right_in_batches_after_pre_emption_and_behind_a_cached_prefix(
         actual, stats = answers(model, 4, SamplingParams(0.4), 40, cache_tokens=160)
     counts = stats.acceptance[NAME]
     assert (actual, stats.num_preemptions > 0) == (expected, True)
+    (prepared,) = engine_of(model)._speculator._prepared.values()
+    assert prepared.cache.coordinator.text_pool.num_blocks == 160 // 16
     assert counts.num_accepted - before.num_accepted > 0.8 * (counts.num_drafted - before.num_drafted) > 0
     with always_drafting():
         model.generate(torch.arange(100)[None], max_new_tokens=40)
