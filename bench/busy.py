@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 from peers import LlamaCpp, Transformers
-from random_gguf import write_gguf
 from race import report
+from random_gguf import write_gguf
 
 from accelerate_awq.benchmark.shapes import SHAPES, shape_config, write_checkpoint
 from accelerate_awq.custom_ops.cpu.cores import usable_cores

@@ -1,4 +1,4 @@
-"""A GGUF file with random weights in a model's shape. The tensor types are those that `llama-quantize` picks for Q4_0."""
+"""A GGUF file with random weights in a model's shape, in the tensor types that `llama-quantize` picks for Q4_0."""
 
 import math
 from pathlib import Path

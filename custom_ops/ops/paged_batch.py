@@ -23,7 +23,9 @@ class PagedBatch(NamedTuple):
     query_start_loc: Tensor
 
     @staticmethod
-    def scattered(samples: Samples, query_lens: Sequence[int], seq_lens: Sequence[int], block_size: int) -> "PagedBatch":
+    def scattered(
+        samples: Samples, query_lens: Sequence[int], seq_lens: Sequence[int], block_size: int
+    ) -> "PagedBatch":
         """A sample, over a cache with as many blocks as its table has entries."""
         width = ceil_div(max(seq_lens), block_size)
         table = torch.randperm(len(seq_lens) * width, generator=samples.generator).view(-1, width)

@@ -143,7 +143,9 @@ class LatentAttentions(TunableKernel):
     def shape(self, args: Arguments) -> Shape:
         call = OpCall(self.op, args)
         size = _sizes_of(call)
-        wording = "{1} heads over latents of {2}, " + ("batch to {0}" if size.is_decode else "prompts of {0} tokens or so")
+        wording = "{1} heads over latents of {2}, " + (
+            "batch to {0}" if size.is_decode else "prompts of {0} tokens or so"
+        )
         return Shape(wording, (size.bucket, *_heads_of(call), size.block_size), dtypes_of(call.query))
 
     def validate(self, args: Arguments) -> None:

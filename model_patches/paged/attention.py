@@ -202,7 +202,8 @@ def _latent_attention(
     entry, batch = latents.layer.entry, latents.layer.batch
     if entry.spec.sliding_window or entry.spec.chunk_size or _last_visible(batch, entry.spec) is not None:
         raise NotImplementedError("latent_attention has only a causal mask")
-    assert latents.new is not None and rotary_keys.new is not None
+    assert latents.new is not None
+    assert rotary_keys.new is not None
     inputs = batch.groups[entry.group]
     mixed: Tensor = ops.latent_attention(
         *(states.transpose(1, 2).flatten(2) for states in (query, latents.new, rotary_keys.new)),

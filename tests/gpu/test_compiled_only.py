@@ -11,11 +11,12 @@ from support.processes import TESTS, run_command, run_python
 pytest.importorskip("triton")
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral"]
+LATENT = "glm-4.7-flash-4-layers"
 
 
 @pytest.fixture(scope="module")
 def steps():
-    return json.loads(run_python("-m", "support.fake_cuda", *FAMILIES, "qwen3.5-0.8b").stdout.splitlines()[-1])
+    return json.loads(run_python("-m", "support.fake_cuda", *FAMILIES, "qwen3.5-0.8b", LATENT).stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "prompts"])
@@ -29,7 +30,9 @@ def test_one_cuda_graph_that_writes_the_cache_in_place(steps, name):
     assert step["calls"].count("paged_attention") == 2
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "prompts", "qwen3.5-0.8b", "experts", "experts' prompt", "adapters"])
+@pytest.mark.parametrize(
+    "name", [*FAMILIES, "prompts", "qwen3.5-0.8b", LATENT, "experts", "experts' prompt", "adapters"]
+)
 def test_no_size_that_varies_becomes_a_constant(steps, name):
     assert steps[name]["fixed_sizes"] == []
 
@@ -63,6 +66,12 @@ def test_a_delta_net_is_in_the_one_graph_and_writes_its_states_in_place(steps):
     assert (step["graphs"], step["on_the_host"], step["cache_sized_buffers"]) == (1, [], [])
     ours = [call for call in step["calls"] if call in ("causal_conv", "gated_delta_rule", "paged_attention")]
     assert ours == ["causal_conv", "gated_delta_rule", "paged_attention"]
+
+
+def test_latent_attention_is_in_the_one_graph_and_writes_its_cache_in_place(steps):
+    step = steps[LATENT]
+    assert (step["graphs"], step["on_the_host"], step["cache_sized_buffers"]) == (1, [], [])
+    assert step["calls"].count("latent_attention") == 2
 
 
 def test_a_layer_of_experts_has_ten_launches_whatever_tuning_selects(steps):

@@ -37,6 +37,7 @@ from accelerate_awq.model_patches.paged import attention
 from accelerate_awq.model_patches.paged.cache_specs import FullAttentionSpec, LayerSpec, RecurrentSpec, StateSpec
 from accelerate_awq.model_patches.paged.decoder import Decoder
 from accelerate_awq.model_patches.paged.kv_cache import KVCache
+from accelerate_awq.model_patches.paged.latent import HeadWeights, latent_layers, with_head_weights
 from accelerate_awq.model_patches.paged.lora import CurrentBatch, Stack, with_stacks
 
 TRACED_ROWS = 3  # with older transformers, one row would become a constant
@@ -133,6 +134,9 @@ def compile_until_it_would_run(function, arguments, compiler, **options):
 
 def specs_of(config):
     """What the engine's probe would find."""
+    if hasattr(config, "kv_lora_rank"):
+        latents = FullAttentionSpec((1, config.kv_lora_rank), (1, config.qk_rope_head_dim), torch.float16)
+        return [LayerSpec(latents)] * config.num_hidden_layers
     window = getattr(config, "sliding_window", None) or 0
     shape = config.num_key_value_heads, config.head_dim
     keys = LayerSpec(FullAttentionSpec(shape, shape, torch.float16, sliding_window=window))
@@ -156,6 +160,11 @@ def empty_stacks(model):
     return {path: Stack(empty(rank, inputs), empty(outputs, rank)) for path, (rank, inputs, outputs) in shapes.items()}
 
 
+def empty_head_weights(layer):
+    shapes = (layer.qk_nope_head_dim, layer.kv_lora_rank), (layer.kv_lora_rank, layer.v_head_dim)
+    return HeadWeights(*(torch.empty((layer.num_heads, *x), dtype=torch.float16, device="cuda:0") for x in shapes))
+
+
 def compile_ours(model, tokens=1, seqs=1):
     """The fused graph, after Inductor has compiled it."""
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -170,6 +179,7 @@ def compile_ours(model, tokens=1, seqs=1):
                 {name: torch.empty(size, dtype=kind, device="cuda:0") for name, (size, kind) in specs.items()}
             )
         batch = attention.ForwardBatch(*wide, *narrow, tuple(groups))
+        head_weights = {path: empty_head_weights(layer) for path, layer in latent_layers(model).items()}
         stacks = empty_stacks(model)
         if stacks:
             batch = batch._replace(adapter_ids=torch.empty_like(batch.input_ids))
@@ -185,7 +195,7 @@ def compile_ours(model, tokens=1, seqs=1):
     current = CurrentBatch()
     current.batch = batch
     stand_in = with_stacks(stand_in, stacks, current)
-    arguments = attention.with_paged_attention(stand_in), cache.layers, batch
+    arguments = with_head_weights(attention.with_paged_attention(stand_in), head_weights), cache.layers, batch
     calls = []
 
     def compiler(module, inputs):

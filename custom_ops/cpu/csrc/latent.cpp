@@ -4,7 +4,7 @@
 namespace awq {
 namespace {
 
-constexpr int64_t kStripDepth = 32;  // rows of a weight that are held in float32 at a time
+constexpr int64_t kStripDepth = 32;  // rows of a weight that all tokens pass over before the next
 constexpr int64_t kTaskTokens = 48;
 constexpr int64_t kGroupHeads = 32;  // that attend together, if there are more. So a short text still has several tasks
 
@@ -16,35 +16,58 @@ struct HeadRows {
   Floats row(int64_t index) const { return all + index * stride; }
 };
 
-// sums [R, stride] += x [R, depth] @ strip [depth, stride]
-template <int R>
-void add_strip(const float* x, int64_t x_stride, const float* strip, int64_t depth, int64_t stride, float* sums) {
-  constexpr int V = R == 1 ? std::min(kTileVectors, 8) : R == 2 ? 4 : kGemmVectors;
-  for (int64_t column = 0; column < stride; column += V * kLanes) {
-    Vec block[R][V];
+// Some rows of a head's weight.
+struct WeightRows {
+  Floats weights;
+  int64_t depth, width;
+};
+
+// sums [R, stride] += x [R, depth] @ strip, in V vectors of columns. Only a lone one may be cut short.
+template <Type T, int R, int V>
+AWQ_INLINE void add_columns(const float* x, int64_t x_stride, const WeightRows& strip, int64_t column, float* sums, int64_t stride) {
+  constexpr int kSize = T == Type::f32 ? 4 : 2;
+  Vec block[R][V];
+  AWQ_UNROLL for (int r = 0; r < R; ++r)
+    AWQ_UNROLL for (int v = 0; v < V; ++v) block[r][v] = read<Vec>(sums + r * stride + column + v * kLanes);
+  // The strip is read by columns, and the next one is prefetched from front to back at the same pace.
+  const char* next = static_cast<char*>(strip.weights.data) + (strip.width + column) * strip.depth * kSize;
+  for (int64_t k = 0; k < strip.depth; ++k, next += V * kLanes * kSize) {
+    AWQ_UNROLL for (int byte = 0; byte < V * kLanes * kSize; byte += 64) __builtin_prefetch(next + byte, 0, 2);
+    const int64_t at = k * strip.width + column;
+    Vec weights[V];
+    if (V == 1) weights[0] = load(strip.weights, at, strip.width - column);
+    else AWQ_UNROLL for (int v = 0; v < V; ++v) weights[v] = load<T>(strip.weights.data, at + v * kLanes);
     AWQ_UNROLL for (int r = 0; r < R; ++r)
-      AWQ_UNROLL for (int v = 0; v < V; ++v) block[r][v] = read<Vec>(sums + r * stride + column + v * kLanes);
-    gemm_block(x, x_stride, strip + column, stride, depth, block);
-    AWQ_UNROLL for (int r = 0; r < R; ++r)
-      AWQ_UNROLL for (int v = 0; v < V; ++v) write(sums + r * stride + column + v * kLanes, block[r][v]);
+      AWQ_UNROLL for (int v = 0; v < V; ++v) block[r][v] = multiply_add(weights[v], splat(x[r * x_stride + k]), block[r][v]);
   }
+  AWQ_UNROLL for (int r = 0; r < R; ++r)
+    AWQ_UNROLL for (int v = 0; v < V; ++v) write(sums + r * stride + column + v * kLanes, block[r][v]);
+}
+
+template <Type T>
+void add_strip(const float* x, int64_t x_stride, int64_t rows, const WeightRows& strip, float* sums, int64_t stride) {
+  in_groups<kGemmRows>(rows, [&]<int R>(int64_t row) {
+    constexpr int V = R == 1 ? 8 : R == 2 ? 4 : kGemmVectors;
+    int64_t column = 0;
+    for (; column + V * kLanes <= strip.width; column += V * kLanes)
+      add_columns<T, R, V>(x + row * x_stride, x_stride, strip, column, sums + row * stride, stride);
+    for (; column < strip.width; column += kLanes) add_columns<T, R, 1>(x + row * x_stride, x_stride, strip, column, sums + row * stride, stride);
+  });
 }
 
 // out = x @ weights[head], for each head. Each sum takes its terms in order, however many tokens there are.
 void multiply_heads(const LatentAttention& job, HeadRows x, Floats weights, HeadRows out) {
-  const int64_t stride = round_up(out.width, kTile), parts = round_up(job.tokens, kTaskTokens) / kTaskTokens;
+  const int64_t stride = round_up(out.width, kLanes) + 16;  // the extra cache line keeps rows out of each other's cache sets
+  const int64_t parts = round_up(job.tokens, kTaskTokens) / kTaskTokens;
+  const auto add = AWQ_TYPED(add_strip, weights);
   run_tasks(job.heads * parts, [&](int64_t task) {
     const int64_t head = task / parts, first = task % parts * kTaskTokens, rows = std::min(kTaskTokens, job.tokens - first);
-    const Scratch inputs(rows * x.width), sums(rows * stride), strip(kStripDepth * stride);
+    const Scratch inputs(rows * x.width), sums(rows * stride);
     for (int64_t row = 0; row < rows; ++row) widen(x.row((first + row) * job.heads + head), inputs.get() + row * x.width, x.width);
     std::fill_n(sums.get(), rows * stride, 0.f);
-    std::fill_n(strip.get(), kStripDepth * stride, 0.f);
-    for (int64_t start = 0; start < x.width; start += kStripDepth) {
-      const int64_t depth = std::min(kStripDepth, x.width - start);
-      for (int64_t k = 0; k < depth; ++k) widen(weights + (head * x.width + start + k) * out.width, strip.get() + k * stride, out.width);
-      in_groups<kGemmRows>(rows, [&]<int R>(int64_t row) {
-        add_strip<R>(inputs.get() + row * x.width + start, x.width, strip.get(), depth, stride, sums.get() + row * stride);
-      });
+    for (int64_t k = 0; k < x.width; k += kStripDepth) {
+      const WeightRows strip{weights + (head * x.width + k) * out.width, std::min(kStripDepth, x.width - k), out.width};
+      add(inputs.get() + k, x.width, rows, strip, sums.get(), stride);
     }
     for (int64_t row = 0; row < rows; ++row) narrow(sums.get() + row * stride, out.row((first + row) * job.heads + head), out.width);
   });
