@@ -100,8 +100,7 @@ def plot(title: str, results: dict[str, dict[str, list[float]]], tasks: Path | N
 
     panels: dict[str, dict[str, dict[str, float]]] = {}
     if tasks is not None:
-        names = {"on": "accelerate_awq", "off": "accelerate_awq, speculate=False", "llama.cpp": "llama.cpp Q4_0"}
-        panels["a trained model, by task"] = {names.get(x, x): y for x, y in json.loads(tasks.read_text()).items()}
+        panels["a trained model, by task"] = json.loads(tasks.read_text())
     for scenario, rates in results.items():
         for name, found in rates.items():
             panel = panels.setdefault("prefill" if "prefill" in scenario else "decode", {})

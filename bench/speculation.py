@@ -21,6 +21,7 @@ from accelerate_awq.benchmark.measuring import Clock
 from accelerate_awq.custom_ops.runtime.chips import processor_name
 
 Contender = Callable[[list[int]], tuple[list[int], float]]  # from a prompt to its answer, and tokens/s after the first
+LABELS = {"on": "accelerate_awq", "off": "accelerate_awq, speculate=False", "llama.cpp": "llama.cpp Q4_0"}
 
 
 def loops(answer: list[int]) -> bool:
@@ -67,6 +68,7 @@ def main() -> None:
     parser.add_argument("--llama-depths", type=int, nargs="+", default=[4], help="its most draft tokens: a server each")
     parser.add_argument("--llama-draft-options", default="--spec-draft-p-min 0.4", help="its further options for them")
     parser.add_argument("--json", type=Path, metavar="FILE", help="the medians, for the chart of race.py")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="a chart of the medians")
     args, medians = parser.parse_args(), {}
     model, tokenizer = load(args.model), AutoTokenizer.from_pretrained(args.model)
 
@@ -95,7 +97,8 @@ def main() -> None:
             field[name] = llama_server(stack, *args.llama_server, options, settings | {"seed": 0})
         for contender in field.values():
             contender(tokenizer.encode("One, two, one, two, one, two. The capital of France is"))
-        print(f"{args.model} on {processor_name()}, {torch.get_num_threads()} threads")
+        title = f"{Path(args.model).name} on {processor_name()}, {torch.get_num_threads()} threads"
+        print(title)
         for kind in args.kinds:
             chats = ([{"role": "user", "content": text}] for text in TASKS[kind])
             prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
@@ -109,8 +112,14 @@ def main() -> None:
                 line = f"{kind:<14}{name:<20}{medians[name][kind]:7.1f} tokens/s"
                 ratio = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
                 print(line, f"  {len(runs) - len(kept)} loops" if name == "on" else f"  {ratio}", flush=True)
+    labelled = {LABELS.get(name, name): by_kind for name, by_kind in medians.items() if name != "text alone"}
     if args.json:
-        args.json.write_text(json.dumps(medians, indent=1))
+        args.json.write_text(json.dumps(labelled, indent=1))
+    if args.plot:
+        from accelerate_awq.benchmark.chart import draw
+
+        heading = "by task" if args.draft is None else f"with {Path(args.draft).name} as its draft"
+        draw(title, {heading: labelled}, args.plot)
 
 
 if __name__ == "__main__":
