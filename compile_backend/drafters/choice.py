@@ -8,7 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from accelerate_awq.config import EngineConfig
-from accelerate_awq.custom_ops.cpu.threads import sleeping_waits
+from accelerate_awq.custom_ops.cpu.threads import sleeping_waits_on
 from accelerate_awq.custom_ops.runtime import fallback_log
 from accelerate_awq.custom_ops.runtime.notices import first_line, long_step
 from accelerate_awq.drafters.assistant import Assistant, check_assistant, is_assistant
@@ -53,13 +53,13 @@ def named_drafter(given: Any, target: PreTrainedModel) -> Drafter:
         file = optional_file(name, "config.json", {})
         settings = {} if file is None else read_json(file)
         if is_eagle(settings):
-            with sleeping_waits():
+            with sleeping_waits_on(target.device):
                 return EagleHead(name, settings, target)
         _refuse_other_heads(name, settings)
         given = load_pretrained(name, dtype=target.dtype, device_map=target.device)
     (check_assistant if is_assistant(given) else check_fit)(given, name, target)
     if given not in _made_from:
-        with sleeping_waits():
+        with sleeping_waits_on(target.device):
             _made_from[given] = Assistant(given, name, target) if is_assistant(given) else DraftModel(given, name)
     return _made_from[given]
 
@@ -71,7 +71,7 @@ def _own_layer(stored: MtpTensors, target: PreTrainedModel) -> Drafter | None:
         fallback_log.record(stored, f"{MtpLayer.name} is not used, because {reason}", warns=False)
         return None
     try:
-        with long_step("Rounding the MTP layer"), sleeping_waits():
+        with long_step("Rounding the MTP layer"), sleeping_waits_on(target.device):
             return MtpLayer(stored, target)
     except Exception as error:  # a family's classes raise all sorts on a config that they do not expect
         cause = str(error) if isinstance(error, CheckpointError) else f"it failed with {first_line(error)}"

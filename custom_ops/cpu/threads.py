@@ -4,7 +4,7 @@ import ctypes
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -49,6 +49,11 @@ def sleeping_waits() -> Iterator[None]:
     with ThreadPoolExecutor(1) as owner:  # a team ends with its thread
         owner.submit(_start_team, max(len(os.sched_getaffinity(0)) - threads, 0) + 2).result()
         yield
+
+
+def sleeping_waits_on(device: torch.device) -> AbstractContextManager[None]:
+    """For work that another device would not give to the CPU's threads."""
+    return sleeping_waits() if device.type == "cpu" else nullcontext()
 
 
 def _start_team(size: int) -> None:

@@ -7,7 +7,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
-from accelerate_awq.custom_ops.cpu.threads import sleeping_waits
+from accelerate_awq.custom_ops.cpu.threads import sleeping_waits_on
 from accelerate_awq.model_patches import hf_compat
 from accelerate_awq.model_patches.errors import CheckpointError
 from accelerate_awq.model_patches.formats import GEMM
@@ -55,8 +55,11 @@ class Quantizer(hf_compat.HookedQuantizer):
         self.origin = ", ".join(sorted({layer.format.name for layer in plan.layers.values()}))
         self._dtypes = {name: parameter.dtype for name, parameter in model.named_parameters()}
 
-    @sleeping_waits()  # repacking is thousands of short parallel loops
     def after_loading(self, model: PreTrainedModel) -> None:
+        with sleeping_waits_on(model.device):  # since that is thousands of short parallel loops
+            self._repack(model)
+
+    def _repack(self, model: PreTrainedModel) -> None:
         assert self._unpacking is not None
         self._unpacking.finish(model)
         self._unpacking = None
