@@ -82,8 +82,9 @@ class EnginePool:
         with interrupts.deferred(), self._lock:
             entry = next((each for each in self._entries if each.key == key), None)
             others = [each for each in self._entries if each is not entry]
+            needs_memory = entry is None or entry.engine is not None
             for other in others:
-                if other.engine is not None and not other.num_sessions:
+                if needs_memory and other.engine is not None and not other.num_sessions:
                     other.engine.release_memory()
             entry = entry or self._build(key, snapshot)
             in_use_or_recent = [each for each in others if each.num_sessions or each in others[1 - _MAX_ENGINES :]]

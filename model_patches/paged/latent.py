@@ -14,6 +14,7 @@ from transformers import PreTrainedModel
 from accelerate_awq.model_patches.proxies import shallow_copy, with_child
 
 EXPANDING_LAYER = "kv_b_proj"
+_KNOWN_PACKAGES = ("torch", "transformers", "peft", "accelerate_awq")  # whose layers keep all their state in modules
 
 States = TypeVar("States")
 
@@ -32,14 +33,21 @@ class HeadWeights(NamedTuple):
 
 
 def latent_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """By their paths. A bias, which an adapter may bring, would not be linear."""
-    found = {}
-    for path, module in model.named_modules():
-        if hasattr(module, "expand_kv") and hasattr(module, EXPANDING_LAYER):
-            parts = module.get_submodule(EXPANDING_LAYER).modules()
-            if not any(isinstance(getattr(part, "bias", None), Tensor) for part in parts):
-                found[path] = module
-    return found
+    """By their paths."""
+    modules = model.named_modules()
+    return {path: each for path, each in modules if hasattr(each, "expand_kv") and hasattr(each, EXPANDING_LAYER)}
+
+
+def more_than_a_matrix(layer: nn.Module) -> str | None:
+    """What the expanding layer has beside its weights, as an adapter or a wrapper may bring."""
+    for part in layer.modules():
+        if type(part).__module__.partition(".")[0] not in _KNOWN_PACKAGES:
+            return f"the code of {type(part).__name__}"
+        if isinstance(getattr(part, "bias", None), Tensor):
+            return "the bias"
+        if isinstance(part, nn.Dropout) and part.training and part.p:
+            return "the dropout"
+    return None
 
 
 def with_head_weights(proxy: PreTrainedModel, weights: Mapping[str, HeadWeights]) -> PreTrainedModel:

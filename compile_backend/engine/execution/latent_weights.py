@@ -8,7 +8,7 @@ from torch import Tensor
 from accelerate_awq.engine.execution.probe import without_tuning
 from accelerate_awq.engine.snapshot import ModelSnapshot
 from accelerate_awq.model_patches.paged.decoder import Decoder
-from accelerate_awq.model_patches.paged.latent import EXPANDING_LAYER, HeadWeights, latent_layers
+from accelerate_awq.model_patches.paged.latent import EXPANDING_LAYER, HeadWeights, latent_layers, more_than_a_matrix
 
 
 class LatentWeights:
@@ -30,16 +30,17 @@ class LatentWeights:
             yield f"{path} key weight", weights.key
             yield f"{path} value weight", weights.value
 
-    def use(self, snapshot: ModelSnapshot) -> None:
-        """Unless a copy would leave something out, such as a hook, or an adapter that each token chooses."""
-        if snapshot.interference is not None:
-            return
-        stacked = () if snapshot.adapters is None else snapshot.adapters.shapes
-        for path in latent_layers(snapshot.model):
-            source = f"{path}.{EXPANDING_LAYER}"
-            if source not in stacked:
-                self._sources[path] = [name for name in snapshot.fingerprint.tensors if name.startswith(source)]
+    def use(self, snapshot: ModelSnapshot) -> str | None:
+        """Unless a step that reads copies would do something wrong. Then it returns what."""
+        layers = {path: f"{path}.{EXPANDING_LAYER}" for path in latent_layers(snapshot.model)}
+        for layer in layers.values():
+            problem = _problem_with_a_copy(layer, snapshot)
+            if problem is not None:
+                return problem
+        for path, layer in layers.items():
+            self._sources[path] = [name for name in snapshot.fingerprint.tensors if name.startswith(layer)]
         self.update(snapshot)
+        return None
 
     def stop_using(self) -> None:
         self._sources = {}
@@ -72,3 +73,15 @@ class LatentWeights:
             if held is not new:
                 held.key.copy_(new.key)
                 held.value.copy_(new.value)
+
+
+def _problem_with_a_copy(path: str, snapshot: ModelSnapshot) -> str | None:
+    if snapshot.interference is not None:
+        return f"would skip {EXPANDING_LAYER}, though {snapshot.interference}"
+    if snapshot.adapters is not None and path in snapshot.adapters.shapes:
+        return f"would leave out each row's adapter in {path}"
+    unread = [name for name in snapshot.fingerprint.unread if name.startswith(path)]
+    if unread:
+        return f"could miss a change in {unread[0]}"
+    part = more_than_a_matrix(snapshot.model.get_submodule(path))
+    return None if part is None else f"would leave out {part} in {path}"

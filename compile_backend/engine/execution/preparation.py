@@ -73,8 +73,7 @@ class Preparation:
 
     def _choose_attention(self) -> None:
         model = self.model
-        model.latent_weights.use(self._snapshot)
-        problem = self._problem()
+        problem = model.latent_weights.use(self._snapshot) or self._problem()
         if problem is None:
             return
         model.latent_weights.stop_using()

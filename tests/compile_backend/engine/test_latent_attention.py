@@ -12,7 +12,17 @@ from accelerate_awq.custom_ops.runtime.notices import FallbackWarning
 from accelerate_awq.model_patches.hf_compat import CACHE_ARGUMENT
 from support.architectures import compare, tiny_architecture
 from support.graphs import simulated_graphs
-from support.models import GREEDY, assert_same_generation, engine_of, prompt, summary, tally, twin_of, warns_once
+from support.models import (
+    GREEDY,
+    assert_same_generation,
+    engine_of,
+    last_request,
+    prompt,
+    summary,
+    tally,
+    twin_of,
+    warns_once,
+)
 
 SHORT = GREEDY | {"max_new_tokens": 5, "eos_token_id": None}
 
@@ -82,11 +92,43 @@ def test_an_adapter_counts_and_so_does_its_training(layers, adapters):
     assert adapters in explain(model)
 
 
+def test_an_adapter_on_the_expanding_layer_costs_neither_the_copies_nor_the_prefix():
+    model = with_adapter(rounded(), ["kv_b_proj"])
+    model.generate(prompt(100), **SHORT)
+    copies = engine_of(model)._model.latent_weights.by_path
+    model.generate(prompt(100), **SHORT)
+    assert engine_of(model)._model.latent_weights.by_path is copies
+    assert last_request(model).cached == 96
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x):
+        return self.layer(x).tanh()
+
+
+def with_wrapper(model):
+    attention = model.model.layers[0].self_attn
+    attention.kv_b_proj = Wrapper(attention.kv_b_proj)
+    return model
+
+
 @pytest.mark.filterwarnings("ignore:`lora_bias=True` was passed")
-def test_an_adapter_with_a_bias_keeps_the_model_s_own_attention():
-    model, unaccelerated = (with_adapter(x, ["kv_b_proj"], lora_bias=True) for x in (rounded(), twin_of(rounded())))
-    assert_same_generation(model, unaccelerated, prompt(9), **SHORT)
-    assert "attention is the model's own" in explain(model)
+@pytest.mark.parametrize(
+    ("part", "change"),
+    [
+        ("the bias", lambda model: with_adapter(model, ["kv_b_proj"], lora_bias=True)),
+        ("the dropout", lambda model: with_adapter(model, ["kv_b_proj"], lora_dropout=1.0).train()),
+        ("the code of Wrapper", with_wrapper),
+    ],
+)
+def test_what_no_copy_can_hold_keeps_the_model_s_own_attention(part, change):
+    model = change(rounded())
+    assert_same_generation(model, change(twin_of(rounded())), prompt(9), **SHORT)
+    assert f"because with ours the step would leave out {part} in model.layers.0" in " ".join(explain(model).split())
 
 
 def test_a_hook_on_the_expanding_layer_sees_the_latents():
