@@ -240,6 +240,7 @@ class Engine:
             self._cache.sizer.release_memory()
             self._runner.image_encoder.release_memory()
             self._model.latent_weights.release_memory()
+            self._speculator.release_memory()
 
     def _is_worth_overlapping(self, pending: _Pending) -> bool:
         """Not if the text so far suggests a draft, which can only be made once the pending tokens are known."""

@@ -70,19 +70,19 @@ class WarmUp:
             # The cache is about to move, and their memory pool must begin with the largest step.
             self._runner.cuda_graphs.clear()
         budget = None
-        drafter_block_bytes = self._speculator.drafter_block_bytes
+        drafter_bytes = self._speculator.drafter_bytes_for
         if cache_tokens is None:
             budget = self._cache_budget(reserved)
             wanted_blocks = ceil_div(self._wanted_tokens(context, max_model_len), BLOCK_SIZE)
-            text_blocks = min(wanted_blocks, self._sizer.text_blocks_within(budget, max_batch, drafter_block_bytes))
-            budget -= text_blocks * drafter_block_bytes
+            text_blocks = min(wanted_blocks, self._sizer.text_blocks_within(budget, max_batch, drafter_bytes))
+            budget -= drafter_bytes(text_blocks)
         else:
             text_blocks = ceil_div(cache_tokens, BLOCK_SIZE)
         if max_model_len is not None and max_model_len > text_blocks * BLOCK_SIZE:
             problem = f"--max-model-len is {max_model_len}, but the cache holds {text_blocks * BLOCK_SIZE} tokens."
             raise ValueError(f"{problem} Lower it, or raise --cache-tokens.")
         with self._lock.held():
-            self._sizer.fix(text_blocks, max_batch, budget, reserved + text_blocks * drafter_block_bytes)
+            self._sizer.fix(text_blocks, max_batch, budget, reserved + drafter_bytes(text_blocks))
             self._speculator.size_drafter_cache()
 
         context = min(context, text_blocks * BLOCK_SIZE)

@@ -4,6 +4,7 @@ Sizes are given in text blocks, which are 16 tokens of any text. All ranks get t
 """
 
 from bisect import bisect_right
+from collections.abc import Callable
 
 import torch
 
@@ -73,12 +74,12 @@ class CacheSizer:
                 "Use a smaller batch, a shorter prompt or fewer new tokens."
             )
 
-    def text_blocks_within(self, budget: int, num_seqs: int, drafter_block_bytes: int) -> int:
+    def text_blocks_within(self, budget: int, num_seqs: int, drafter_bytes: Callable[[int], int]) -> int:
         """Leaving room for the windows and states of this many sequences, but no more than half of `budget`."""
 
         def fitting(size: int, count: int) -> int:
             def taken(blocks: int) -> int:
-                return self.bytes_needed(blocks, count) + blocks * drafter_block_bytes
+                return self.bytes_needed(blocks, count) + drafter_bytes(blocks)
 
             return bisect_right(range(1, _MAX_BLOCKS), size, key=taken)
 

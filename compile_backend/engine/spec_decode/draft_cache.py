@@ -23,7 +23,6 @@ class DraftCache(Protocol):
     """Each method takes one of the target's sequences. A share is None if there is no room for it."""
 
     can_go_back: bool  # by a number of tokens that only the device knows
-    block_bytes: int  # for the tokens of a block of the target's
 
     def num_unread(self, target: Sequence) -> int: ...
 
@@ -47,6 +46,12 @@ class DraftCache(Protocol):
 
     def close(self, keeps_prefixes: bool) -> None: ...
 
+    def release_memory(self) -> None:
+        """While it is closed."""
+
+    def bytes_missing_for(self, num_blocks: int) -> int:
+        """To grow to as many tokens as this many of the target's blocks hold."""
+
 
 @dataclass(eq=False)
 class _Text:
@@ -59,7 +64,6 @@ class OwnCache:
 
     def __init__(self, cache: CacheCoordinator, is_head: bool) -> None:
         self.can_go_back = not cache.cache.is_recurrent
-        self.block_bytes = cache.text_pool.group.block_bytes
         self.coordinator = cache
         self._skipped = int(is_head)
         self._texts: dict[Sequence, _Text] = {}
@@ -129,6 +133,12 @@ class OwnCache:
         self.coordinator.free_all()
         self.coordinator.sizer.shrink_when_idle(keeps_prefixes)
 
+    def release_memory(self) -> None:
+        self.coordinator.sizer.release_memory()
+
+    def bytes_missing_for(self, num_blocks: int) -> int:
+        return max(self.coordinator.sizer.bytes_needed(num_blocks, 1) - self.coordinator.cache.nbytes, 0)
+
     def _text_of(self, target: Sequence) -> _Text:
         if target not in self._texts:
             seq = Sequence(target.token_ids[self._skipped :])
@@ -151,7 +161,6 @@ class TargetCache:
     """For a drafter with queries only. Each pass stands at the last token that the target has computed."""
 
     can_go_back = True
-    block_bytes = 0
 
     def num_unread(self, target: Sequence) -> int:
         return 1
@@ -180,3 +189,9 @@ class TargetCache:
 
     def close(self, keeps_prefixes: bool) -> None:
         """It keeps nothing."""
+
+    def release_memory(self) -> None:
+        """It keeps nothing."""
+
+    def bytes_missing_for(self, num_blocks: int) -> int:
+        return 0

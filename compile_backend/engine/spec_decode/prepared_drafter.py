@@ -72,6 +72,11 @@ class PreparedDrafter:
         self._runner.reset()
         self.cache.close(keeps_prefixes)
 
+    def release_memory(self) -> None:
+        """While it is closed."""
+        self.cache.release_memory()
+        self._runner.model.latent_weights.release_memory()
+
 
 def _follow(drafter: Drafter, target: Decoder) -> None:
     """The target may have been moved or cast."""

@@ -100,10 +100,9 @@ class Speculator:
         self._drafter = drafter
         self.size_drafter_cache()
 
-    @property
-    def drafter_block_bytes(self) -> int:
-        """What the drafter's cache takes for each block of the target's."""
-        return 0 if self._in_use is None else self._in_use.cache.block_bytes
+    def drafter_bytes_for(self, num_blocks: int) -> int:
+        """By how much the drafter's cache grows if the target's gets this many blocks."""
+        return 0 if self._in_use is None else self._in_use.cache.bytes_missing_for(num_blocks)
 
     def size_drafter_cache(self) -> None:
         """It is fixed if the target's is, for as many tokens. No sequence may have had a draft."""
@@ -118,6 +117,12 @@ class Speculator:
         self._in_use = None
         self.trained = None
         self._drafter = None
+
+    def release_memory(self, keep: PreparedDrafter | None = None) -> None:
+        """Of the drafters, which must be closed."""
+        for prepared in self._prepared.values():
+            if isinstance(prepared, PreparedDrafter) and prepared is not keep:
+                prepared.release_memory()
 
     @property
     def fallbacks(self) -> list[str]:
@@ -189,6 +194,7 @@ class Speculator:
             self._prepared[drafter.weights] = self._prepare(drafter)
         prepared = self._prepared[drafter.weights]
         if isinstance(prepared, PreparedDrafter):
+            self.release_memory(keep=prepared)
             prepared.open(drafter)
             self._in_use = prepared
             self.trained = TrainedProposer(prepared)

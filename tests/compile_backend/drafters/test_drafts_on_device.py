@@ -67,20 +67,33 @@ def test_so_it_is_with_the_policy_s_own_depths_and_the_count_notices_a_host_that
 
 
 def test_a_server_s_two_caches_share_its_budget_and_the_drafter_s_graphs_outlast_a_long_text(graphs, monkeypatch):
-    monkeypatch.setattr(sizing.MemoryLimit, "available_bytes", lambda self: 16 << 20)
+    monkeypatch.setattr(sizing.MemoryLimit, "available_bytes", lambda self: 8 << 20)
     model, small = with_draft_model(None)
     with always_drafting(3), open_engine(accelerate_awq(model, draft=small), max_batch=2) as engine:
-        context = engine.warm_up_for_serving(None)
         drafter = engine._speculator._in_use
         own = drafter.cache.coordinator
+        held = own.cache.nbytes  # and so not among the available bytes
+        engine.warm_up_for_serving(None)
         assert own.text_pool.num_blocks * 16 == engine.stats().cache_tokens
-        assert 0.95 < (own.cache.nbytes + engine._model.cache.nbytes) / (4 << 20) < 1.01  # and a null block each
+        assert 0.95 < (own.cache.nbytes + engine._model.cache.nbytes - held) / (2 << 20) < 1.01  # with the null blocks
         recorded = dict(drafter._runner.cuda_graphs._graphs)
-        engine.add(seqs := [sequence(prompt(context - 60, seed=seed)[0].tolist(), 16) for seed in range(2)])
+        engine.add(seqs := [sequence(prompt(1300, seed=seed)[0].tolist(), 16) for seed in range(2)])
         engine.complete(seqs)
         assert all(seq.stats.num_steps < 16 for seq in seqs)
         assert recorded
         assert all(drafter._runner.cuda_graphs._graphs[key] is graph for key, graph in recorded.items())
+
+
+def test_a_drafter_s_fixed_cache_counts_once_and_is_released_with_the_model_s(graphs, monkeypatch):
+    model, small = with_draft_model(None)
+    with open_engine(accelerate_awq(model, draft=small), max_batch=1, cache_tokens=8192) as engine:
+        own = engine._speculator._in_use.cache.coordinator.cache
+        taken = own.nbytes
+        monkeypatch.setattr(sizing, "free_bytes", lambda _: taken // 4)
+        engine.warm_up_for_serving(32)
+        assert (engine.stats().cache_tokens, own.nbytes) == (8192, taken)
+    engine.release_memory()
+    assert own.nbytes < taken / 100
 
 
 def drafts_of(model, sampling):
