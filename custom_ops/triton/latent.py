@@ -53,7 +53,8 @@ def _tilings(call: OpCall, chip: Chip) -> list[Tiling]:
     vector = split_to_fill(size, chip, 1, 8, 4)
     if chip.is_rdna or not chip.has_matrix_units or call.query.dtype == torch.float32:  # `tl.dot` would spill
         return [vector]
-    dots = [Tiling(16, 32)] if size.is_long else [split_to_fill(size, chip, 16, 32, blocks) for blocks in (1, 2)]
+    slots = 16 if chip.is_cdna else 32
+    dots = [Tiling(16, slots)] if size.is_long else [split_to_fill(size, chip, 16, slots, each) for each in (1, 2)]
     if size.is_long and chip.backend == "cuda":
         dots.insert(0, Tiling(32, 32))
     return list(dict.fromkeys([*(replace(tiling, warps=8) for tiling in dots), vector]))

@@ -48,6 +48,8 @@ class LatentWeights:
 
     def update(self, snapshot: ModelSnapshot) -> None:
         """Copy again those that have changed. A copy keeps its address, which CUDA graphs hold."""
+        if not self.is_used:
+            return
         tensors = snapshot.fingerprint.tensors
         snapshot.checksums_of([tensors[name] for names in self._sources.values() for name in names])  # in one go
         for path, names in self._sources.items():
