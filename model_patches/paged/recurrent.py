@@ -35,6 +35,11 @@ class PooledState(NamedTuple):
     def clone(self) -> "PooledState":
         return self
 
+    def to(self, dtype: torch.dtype) -> "PooledState":
+        if dtype != self.pool.dtype:
+            raise NotImplementedError("it rounds its recurrent state")
+        return self
+
     def arguments(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         inputs = self.layer.state_inputs
         return self.pool, inputs["read_slots"], inputs["write_slots"], self.layer.batch.query_start_loc
