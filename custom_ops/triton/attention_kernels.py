@@ -33,7 +33,7 @@ def _first_visible(position: tl.tensor, SLIDING_WINDOW: tl.constexpr, CHUNK_SIZE
 
 
 @triton.jit
-def find_seq(query_start_loc: tl.tensor, num_seqs: int, GQA_GROUP: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tensor:
+def _find_seq(query_start_loc: tl.tensor, num_seqs: int, GQA_GROUP: tl.constexpr, BLOCK_M: tl.constexpr) -> tl.tensor:
     """Sequence `s` owns the blocks from `query_start_loc[s] * GQA_GROUP // BLOCK_M + s` on, which always suffice."""
     low = tl.program_id(0) * 0
     high = low + num_seqs
@@ -42,6 +42,22 @@ def find_seq(query_start_loc: tl.tensor, num_seqs: int, GQA_GROUP: tl.constexpr,
         is_reached = tl.load(query_start_loc + middle) * GQA_GROUP // BLOCK_M + middle <= tl.program_id(0)
         low, high = tl.where(is_reached, middle, low), tl.where(is_reached, high, middle)
     return low
+
+
+@triton.jit
+def rows_of_block(
+    query_start_loc: tl.tensor, num_seqs: int, IS_DECODE: tl.constexpr, GQA_GROUP: tl.constexpr, BLOCK_M: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The block's sequence, that one's first token and number of tokens, and the block's first row among its rows."""
+    if IS_DECODE:
+        seq = tl.program_id(0) // tl.cdiv(GQA_GROUP, BLOCK_M)
+        first_row, first_token, count = tl.program_id(0) % tl.cdiv(GQA_GROUP, BLOCK_M) * BLOCK_M, seq, 1
+    else:
+        seq = _find_seq(query_start_loc, num_seqs, GQA_GROUP, BLOCK_M)
+        first_token = tl.load(query_start_loc + seq)
+        count = tl.load(query_start_loc + seq + 1) - first_token
+        first_row = (tl.program_id(0) - (first_token * GQA_GROUP // BLOCK_M + seq)) * BLOCK_M
+    return seq, first_token, count, first_row
 
 
 @triton.jit
@@ -188,16 +204,9 @@ def attend_kernel(
     await_inputs(OVERLAPS)
     kv_head, split = tl.program_id(1).to(tl.int64), tl.program_id(2)
     splits = 1 if stats is None else tl.num_programs(2)
-    if IS_DECODE:
-        seq = tl.program_id(0) // tl.cdiv(GQA_GROUP, BLOCK_M)
-        first_row, first_token, count = tl.program_id(0) % tl.cdiv(GQA_GROUP, BLOCK_M) * BLOCK_M, seq, 1
-    else:
-        seq = find_seq(query_start_loc, num_seqs, GQA_GROUP, BLOCK_M)
-        first_token = tl.load(query_start_loc + seq)
-        count = tl.load(query_start_loc + seq + 1) - first_token
-        first_row = (tl.program_id(0) - (first_token * GQA_GROUP // BLOCK_M + seq)) * BLOCK_M
-        if first_row >= count * GQA_GROUP:
-            return
+    seq, first_token, count, first_row = rows_of_block(query_start_loc, num_seqs, IS_DECODE, GQA_GROUP, BLOCK_M)
+    if not IS_DECODE and first_row >= count * GQA_GROUP:
+        return
     cached = tl.minimum(tl.load(seq_lens + seq), table_width * BLOCK_SIZE) - count
     row, channel = (first_row + tl.arange(0, BLOCK_M))[:, None], tl.arange(0, BLOCK_D)[None, :]
     is_row, is_channel = row < count * GQA_GROUP, channel < HEAD_DIM

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from accelerate_awq.custom_ops.triton.attention_kernels import NO_PEAK, find_seq
+from accelerate_awq.custom_ops.triton.attention_kernels import NO_PEAK, rows_of_block
 from accelerate_awq.custom_ops.triton.overlap import await_inputs
 
 
@@ -84,16 +84,9 @@ def attend_to_latents_kernel(
     await_inputs(OVERLAPS)
     split = tl.program_id(1)
     splits = 1 if stats is None else tl.num_programs(1)
-    if IS_DECODE:
-        seq = tl.program_id(0) // tl.cdiv(HEADS, BLOCK_M)
-        first_row, first_token, count = tl.program_id(0) % tl.cdiv(HEADS, BLOCK_M) * BLOCK_M, seq, 1
-    else:
-        seq = find_seq(query_start_loc, num_seqs, HEADS, BLOCK_M)
-        first_token = tl.load(query_start_loc + seq)
-        count = tl.load(query_start_loc + seq + 1) - first_token
-        first_row = (tl.program_id(0) - (first_token * HEADS // BLOCK_M + seq)) * BLOCK_M
-        if first_row >= count * HEADS:
-            return
+    seq, first_token, count, first_row = rows_of_block(query_start_loc, num_seqs, IS_DECODE, HEADS, BLOCK_M)
+    if not IS_DECODE and first_row >= count * HEADS:
+        return
     cached = tl.minimum(tl.load(seq_lens + seq), table_width * BLOCK_SIZE) - count
     stop = cached + tl.minimum((first_row + BLOCK_M - 1) // HEADS + 1, count)
     row = (first_row + tl.arange(0, BLOCK_M))[:, None]
